@@ -1,0 +1,35 @@
+"""What users see when something is wrong."""
+
+import reprlib
+import warnings
+from collections.abc import Iterable
+
+
+class ManyLoraError(Exception):
+    """Says what was found, what was expected and what to do."""
+
+
+class ManyLoraWarning(UserWarning):
+    """The engine goes on, but perhaps not as the user meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, ManyLoraWarning, stacklevel=2)
+
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 160
+
+
+def show(value: object) -> str:
+    """A user's value for a message: quoted, escaped and of bounded length."""
+    try:
+        return _short.repr(value)
+    except ValueError:  # Python refuses to print huge integers
+        return "a huge number"
+
+
+def some(items: Iterable[object], limit: int = 8) -> str:
+    listed = list(items)
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(map(show, listed[:limit])) + more

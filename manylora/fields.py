@@ -1,0 +1,79 @@
+"""Checked values, for arguments and for the fields of configuration files."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from manylora.errors import ManyLoraError, show, some
+
+LARGEST_COUNT = 2**31 - 1
+
+
+def integer(name: str, value: object, low: int = 1, high: int = LARGEST_COUNT) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise ManyLoraError(f"{name} is {show(value)}; expected a whole number from {low} to {high}")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = -1e30, high: float = 1e30, *, above: bool = False) -> float:
+    """With `above`, `low` itself is refused."""
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_real or not (math.nextafter(low, math.inf) if above else low) <= value <= high:
+        span = f"above {low:g}, up to {high:g}" if above else f"from {low:g} to {high:g}"
+        raise ManyLoraError(f"{name} is {show(value)}; expected a number {span}")
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ManyLoraError(f"{name} is {show(value)}; expected true or false")
+    return value
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ManyLoraError(f"{name} is {show(value)}, which is not supported; expected one of {some(choices, 40)}")
+    return value
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A JSON object from a file. A null field counts as absent, and errors name the file and the field."""
+
+    values: Mapping[str, Any]
+    origin: str
+
+    def label(self, key: str) -> str:
+        return f"{self.origin}: {show(key)}"
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def integer(self, key: str, default: int | None = None, low: int = 1, high: int = LARGEST_COUNT) -> int:
+        return integer(self.label(key), self.get(key, default), low, high)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        return number(self.label(key), self.get(key, default), 0, above=True)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return flag(self.label(key), self.get(key, default))
+
+    def choice(self, key: str, default: str | None, choices: Collection[str]) -> str:
+        return choice(self.label(key), self.get(key, default), choices)
+
+    def section(self, key: str) -> "Fields":
+        values = self.get(key, {})
+        if not isinstance(values, Mapping):
+            raise ManyLoraError(f"{self.label(key)} is {show(values)}; expected an object")
+        return Fields(values, self.label(key))
+
+    def listed(self, key: str) -> list[Any]:
+        """A field that may hold one value or a list of them."""
+        value = self.get(key, [])
+        return value if isinstance(value, list) else [value]
+
+    def refuse(self, key: str, reason: str) -> ManyLoraError:
+        return ManyLoraError(f"{self.label(key)} is {show(self.get(key))}: {reason}")

@@ -1,0 +1,111 @@
+"""Which layers and which index ranges a rank owns. Weights, biases and adapters are all cut by these."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from manylora.errors import ManyLoraError
+from manylora.spec import MODULE_AXES, ModelSpec
+
+
+def deal(total: int, hands: int, hand: int) -> range:
+    """Contiguous shares that differ by at most one, the larger first."""
+    size, extra = divmod(total, hands)
+    return range(hand * size + min(hand, extra), (hand + 1) * size + min(hand + 1, extra))
+
+
+def _times(units: range, size: int) -> range:
+    return range(units.start * size, units.stop * size)
+
+
+def balanced_split(spec: ModelSpec, pp: int) -> tuple[int, ...]:
+    """Layers per stage, such that the slowest stage is as fast as can be. The last stage also pays for the head."""
+    if pp == 1:
+        return (spec.num_layers,)
+    head = spec.vocab_size * spec.hidden_size / sum(math.prod(spec.shape(axes)) for axes in MODULE_AXES.values())
+    last = min(
+        range(1, spec.num_layers - pp + 2),
+        key=lambda count: max(count + head, math.ceil((spec.num_layers - count) / (pp - 1))),
+    )
+    return (*(len(deal(spec.num_layers - last, pp - 1, stage)) for stage in range(pp - 1)), last)
+
+
+@dataclass(frozen=True)
+class Layout:
+    spec: ModelSpec
+    tp: int
+    pp: int
+    rank: int
+    split: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        spec = self.spec
+        for size, what in ((spec.num_heads, "query heads"), (spec.ffn_size, "FFN units"), (spec.vocab_size, "tokens")):
+            if self.tp > size:
+                raise ManyLoraError(f"tp is {self.tp}, but the model has {size} {what}; use a tp of at most {size}")
+        if self.pp > spec.num_layers:
+            raise ManyLoraError(f"pp is {self.pp}, but the model has {spec.num_layers} layers; use a smaller pp")
+        if self.split is not None and (len(self.split) != self.pp or sum(self.split) != spec.num_layers):
+            raise ManyLoraError(
+                f"layer_split is {list(self.split)}; expected {self.pp} counts that add up to {spec.num_layers}"
+            )
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.tp
+
+    @property
+    def tp_rank(self) -> int:
+        return self.rank % self.tp
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.pp - 1
+
+    @cached_property
+    def layers(self) -> range:
+        """Global layer numbers. Stages may be uneven, so the first is a sum, not a product."""
+        split = self.split or balanced_split(self.spec, self.pp)
+        first_layer = sum(split[: self.stage])
+        return range(first_layer, first_layer + split[self.stage])
+
+    @cached_property
+    def kv_heads(self) -> range:
+        count = self.spec.num_kv_heads
+        if count >= self.tp:
+            return deal(count, self.tp, self.tp_rank)
+        head = next(head for head in range(count) if self.tp_rank in deal(self.tp, count, head))
+        return range(head, head + 1)
+
+    @cached_property
+    def heads(self) -> range:
+        """The query heads of this rank's KV heads, or its share of them where ranks share a KV head."""
+        heads = _times(self.kv_heads, self.spec.num_heads // self.spec.num_kv_heads)
+        if self.spec.num_kv_heads >= self.tp:
+            return heads
+        sharers = deal(self.tp, self.spec.num_kv_heads, self.kv_heads.start)
+        share = deal(len(heads), len(sharers), sharers.index(self.tp_rank))
+        return heads[share.start : share.stop]
+
+    @cached_property
+    def axes(self) -> dict[str, range]:
+        return {
+            "hidden": range(self.spec.hidden_size),
+            "q": _times(self.heads, self.spec.head_size),
+            "kv": _times(self.kv_heads, self.spec.head_size),
+            "ffn": self._aligned_share(self.spec.ffn_size),
+            "vocab": self._aligned_share(self.spec.vocab_size),
+        }
+
+    def _aligned_share(self, size: int) -> range:
+        """Cut at multiples of 16 where the axis is long enough, since kernels are fastest on those."""
+        unit = 16 if size >= 64 * self.tp else 1
+        share = _times(deal(math.ceil(size / unit), self.tp, self.tp_rank), unit)
+        return range(share.start, min(share.stop, size))
+
+    def describe(self) -> str:
+        return f"rank {self.rank} (stage {self.stage}, TP rank {self.tp_rank})"

@@ -1,0 +1,62 @@
+"""The engine's knobs. docs/python.md explains each."""
+
+from dataclasses import dataclass
+
+from manylora.errors import ManyLoraError, show
+from manylora.fields import choice, flag, integer, number
+from manylora.wire import record
+
+DTYPES = ("float32", "float16", "bfloat16")
+BACKENDS = ("cpu", "reference")
+MAX_RANKS = 1024
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    tp: int = 1
+    pp: int = 1
+    dtype: str = "auto"
+    backend: str = "auto"
+    launcher: str = "auto"
+    layer_split: tuple[int, ...] | None = None
+    max_batch_size: int = 256
+    max_model_len: int | None = None
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    kv_cache_bytes: int | None = None
+    adapter_cache_bytes: int | None = None
+    host_cache_bytes: int | None = None
+    step_timeout: float = 300
+    start_timeout: float = 60
+    enforce_eager: bool = False
+
+    def __post_init__(self) -> None:
+        def keep(name: str, value: object) -> None:  # as plain Python values, which the wire can carry
+            object.__setattr__(self, name, value)
+
+        for name, high in (("tp", MAX_RANKS), ("pp", MAX_RANKS), ("max_batch_size", 2**16)):
+            keep(name, integer(name, getattr(self, name), high=high))
+        for name, high in (
+            ("max_model_len", 2**24),
+            ("max_num_batched_tokens", 2**20),
+            ("kv_cache_bytes", 2**50),
+            ("adapter_cache_bytes", 2**50),
+            ("host_cache_bytes", 2**50),
+        ):
+            if (value := getattr(self, name)) is not None:
+                keep(name, integer(name, int(value) if isinstance(value, float) and value % 1 == 0 else value, 1, high))
+        for name, high in (("gpu_memory_utilization", 1), ("step_timeout", 10**6), ("start_timeout", 10**6)):
+            keep(name, number(name, getattr(self, name), 0, high, above=True))
+        choice("dtype", self.dtype, ("auto", *DTYPES))
+        choice("backend", self.backend, ("auto", *BACKENDS))
+        choice("launcher", self.launcher, ("auto", "ray", "threads"))
+        flag("enforce_eager", self.enforce_eager)
+        if self.layer_split is not None:
+            if not isinstance(self.layer_split, list | tuple):
+                raise ManyLoraError(f"layer_split is {show(self.layer_split)}; expected a list of layer counts")
+            keep("layer_split", tuple(integer("a count in layer_split", count) for count in self.layer_split))
+
+    @property
+    def world_size(self) -> int:
+        return self.tp * self.pp

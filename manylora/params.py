@@ -1,0 +1,95 @@
+"""How a request samples."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from manylora.errors import ManyLoraError, show
+from manylora.fields import flag, integer, number
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """A field left as None takes the model's generation config, else the default listed in docs/python.md."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    n: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool | None = None
+    logprobs: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, check in _CHECKS.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check(name, value))
+        if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
+            raise ManyLoraError(f"min_tokens is {self.min_tokens}; expected at most max_tokens, {self.max_tokens}")
+
+
+def _strings(name: str, value: Any) -> tuple[str, ...]:
+    strings = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise ManyLoraError(f"{name} is {show(value)}; expected a string or a list of strings, none of them empty")
+    return strings
+
+
+def _token_ids(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, Iterable):
+        raise ManyLoraError(f"{name} is {show(value)}; expected a list of token ids")
+    return tuple(integer(f"a token id in {name}", token, 0) for token in value)
+
+
+def _biases(name: str, value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise ManyLoraError(f"{name} is {show(value)}; expected a dict from token id to bias")
+    return {
+        token: bias if bias == float("-inf") else number(f"{name}[{token}]", bias)
+        for token, bias in zip(_token_ids(name, value), value.values(), strict=True)
+    }
+
+
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "max_tokens": integer,
+    "min_tokens": partial(integer, low=0),
+    "temperature": partial(number, low=0, high=1e6),
+    "top_p": partial(number, low=0, high=1, above=True),
+    "top_k": partial(integer, low=-1),
+    "min_p": partial(number, low=0, high=1),
+    "seed": partial(integer, low=-(2**63), high=2**64 - 1),
+    "n": partial(integer, high=16384),
+    "stop": _strings,
+    "stop_token_ids": _token_ids,
+    "ignore_eos": flag,
+    "logprobs": partial(integer, low=0),
+    "logit_bias": _biases,
+    "repetition_penalty": partial(number, low=1e-6, high=1e6),
+    "presence_penalty": partial(number, low=-1e6, high=1e6),
+    "frequency_penalty": partial(number, low=-1e6, high=1e6),
+    "num_beams": integer,
+    "length_penalty": number,
+}
+
+DEFAULT_MAX_TOKENS = 256
+
+
+def with_defaults(params: SamplingParams, model_defaults: SamplingParams) -> SamplingParams:
+    """Fills unset fields from the model's. A length that the user set wins over a clashing one of the model's."""
+    chosen = {name: value for name in _CHECKS if (value := getattr(params, name)) is not None}
+    longest = params.max_tokens or max(model_defaults.max_tokens or DEFAULT_MAX_TOKENS, params.min_tokens or 0)
+    chosen["max_tokens"] = longest
+    chosen.setdefault("min_tokens", min(model_defaults.min_tokens or 0, longest))
+    return replace(model_defaults, **chosen)

@@ -1,0 +1,150 @@
+"""What the controller and the ranks say to each other.
+
+Every change of a rank's state is a command in one ordered stream that all ranks see. So a block, a row or a slot
+that one command frees is free for the next, however many plans are still in the pipeline.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manylora.formats.canonical import Lora, TensorKey
+from manylora.formats.tensors import LazyTensor
+from manylora.options import Options
+from manylora.spec import ModelSpec
+from manylora.wire import record
+
+BLOCK_TOKENS = 16
+NO_ADAPTER = -1  # as a slot
+SAMPLE = -1  # as a target
+
+Ints = NDArray[np.int32]
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    spec: ModelSpec
+    tensors: dict[TensorKey, LazyTensor]
+    options: Options  # with dtype and max_num_batched_tokens resolved
+    device: str
+    threads: tuple[int, ...]  # by rank
+    store: tuple[str, int] | None  # where torch.distributed's ranks meet; None for threads
+
+
+@record
+@dataclass(frozen=True)
+class Progress:
+    layers: int  # read so far
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    backend: str
+    block_bytes: int
+    free_bytes: int  # on this rank's device, which other ranks may share
+    warnings: tuple[str, ...]
+
+
+@record
+@dataclass(frozen=True)
+class Allocate:
+    num_blocks: int
+    max_model_len: int
+
+
+@record
+@dataclass(frozen=True)
+class Ready:
+    pass
+
+
+@record
+@dataclass(frozen=True)
+class Prepare:
+    """Read an adapter's slice in the background, and answer with Prepared."""
+
+    adapter_id: int
+    loras: tuple[Lora, ...]
+
+
+@record
+@dataclass(frozen=True)
+class Prepared:
+    adapter_id: int
+    error: str | None
+
+
+@record
+@dataclass(frozen=True)
+class Commit:
+    """Fill a column of the pointer tables with a prepared adapter."""
+
+    adapter_id: int
+    slot: int
+
+
+@record
+@dataclass(frozen=True)
+class Evict:
+    """Drop an adapter, whether it was committed or only prepared."""
+
+    adapter_id: int
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    prompt_length: int
+    seed: int = 0
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    top_logprobs: int = 0
+    logit_bias: dict[int, float] | None = None
+    repetition_penalty: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()  # banned until there are min_tokens
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+
+@record
+@dataclass(frozen=True)
+class OpenRow:
+    row: int
+    slot: int
+    sampling: Sampling
+    history: Ints  # the tokens so far, where penalties need them
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    opened: tuple[OpenRow, ...]
+    copies: Ints  # [n, 2]: source block and target block, to be done in order
+    new_blocks: Ints  # [n, 3]: row, index in the row's block table, block
+    segments: Ints  # [n, 4]: row, first position, tokens, how many of the last of them give an output
+    tokens: Ints
+    targets: Ints  # per output: the token whose log-probability is wanted, or SAMPLE
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Outputs:
+    """The last stage's answer to a Step, per output. A log-probability is NaN where the logits were not finite."""
+
+    tokens: Ints
+    logprobs: NDArray[np.float32]
+    top_logprobs: dict[int, dict[int, float]]  # for the outputs that asked

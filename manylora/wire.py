@@ -1,0 +1,97 @@
+"""Records over a socket, as length-prefixed msgpack. Only registered classes are ever built: there is no pickle."""
+
+import contextlib
+import select
+import socket
+import struct
+import threading
+from typing import Any, TypeVar
+
+import msgpack
+import numpy as np
+
+MAX_MESSAGE_BYTES = 1 << 30
+_LENGTH = struct.Struct("<I")
+_KIND = "@"
+_records: dict[str, type] = {}
+
+T = TypeVar("T")
+
+
+def record(cls: type[T]) -> type[T]:
+    """Lets a dataclass cross the wire. Lists arrive as tuples."""
+    _records[cls.__name__] = cls
+    return cls
+
+
+def _flatten(value: Any) -> dict[str, Any]:
+    if isinstance(value, np.ndarray):
+        return {_KIND: "array", "dtype": value.dtype.str, "shape": value.shape, "data": value.tobytes()}
+    return {_KIND: type(value).__name__, **vars(value)}
+
+
+def _rebuild(values: dict[str, Any]) -> Any:
+    kind = values.pop(_KIND, None)
+    if kind == "array":
+        return np.frombuffer(bytearray(values["data"]), values["dtype"]).reshape(values["shape"])
+    return values if kind is None else _records[kind](**values)
+
+
+def encode(message: object) -> bytes:
+    body: bytes = msgpack.packb(message, default=_flatten, unicode_errors="surrogateescape")
+    return _LENGTH.pack(len(body)) + body
+
+
+class Channel:
+    """One thread receives; any may send."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(None)
+        self.socket = connection
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        self.send_within(encode(message), None)
+
+    def send_within(self, data: bytes, timeout: float | None) -> None:
+        """Raises TimeoutError if the peer reads nothing for that long. The socket's own timeout would hit receives."""
+        left = memoryview(data)
+        with self._sending:
+            while left:
+                try:
+                    left = left[self.socket.send(left, socket.MSG_DONTWAIT) :]
+                except BlockingIOError:
+                    writable = select.poll()
+                    writable.register(self.socket, select.POLLOUT)
+                    if not writable.poll(None if timeout is None else timeout * 1000):
+                        raise TimeoutError from None
+
+    def receive(self, limit: int = MAX_MESSAGE_BYTES) -> Any:
+        """Raises ConnectionError at the end of the stream, and for bytes that are not a message."""
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        if length > limit:
+            raise ConnectionError(f"a message of {length} bytes is over the limit of {limit}")
+        body = self._read(length)
+        try:
+            return msgpack.unpackb(
+                body, object_hook=_rebuild, use_list=False, strict_map_key=False, unicode_errors="surrogateescape"
+            )
+        except Exception as error:
+            raise ConnectionError(f"unreadable message: {error!r}") from error
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        left = memoryview(data)
+        while left:
+            count = self.socket.recv_into(left)
+            if not count:
+                raise ConnectionError("the connection was closed")
+            left = left[count:]
+        return data
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # wakes threads that are blocked on it
+        self.socket.close()
