@@ -1,0 +1,6 @@
+// The C back end, as one translation unit. kernels/interface.py has the contract of each op.
+#include "attention.h"
+#include "exchange.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "sampling.h"

@@ -1,0 +1,86 @@
+// The one inner loop behind the GEMM, LoRA's expand and both halves of attention:
+// out[row][column] = start[row][column] + x[row][0] * w[0][column] + x[row][1] * w[1][column] + ..., in that order.
+#pragma once
+#include "simd.h"
+
+enum { TILE_ROWS = LANES == 16 ? 8 : 6, PANEL = 2 * LANES, CACHE_LINE = 64 };
+
+typedef struct {
+    const float *x, *start; // start may be null, for zeros
+    const char *w;
+    float *out;
+    long x_stride, start_stride, out_stride; // in floats
+    long w_stride;                           // in bytes
+    long depth;
+} product;
+
+INLINE void prefetch(const char *address) { __builtin_prefetch(address, 0, 2); }
+
+INLINE void tile_step(int rows, int vectors, int type, bool packed, vec sums[][4], const float *x, long x_stride,
+                      const char *w) {
+    vec weights[4];
+    if (packed && type == BFLOAT16) { // a word holds columns j and j + LANES, so widening is a shift and a mask
+        uvec words = (uvec)load(w);
+        weights[0] = (vec)(words << 16), weights[1] = (vec)(words & 0xffff0000u);
+    } else {
+        UNROLLED for (int v = 0; v < vectors; v++) weights[v] = widen(type, w + v * LANES * size_of(type));
+    }
+    UNROLLED for (int row = 0; row < rows; row++) {
+        vec factor = splat(x[row * x_stride]);
+        UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = mul_add(factor, weights[v], sums[row][v]);
+    }
+}
+
+// The first four arguments are constants wherever this is inlined, which puts the sums in registers.
+// A packed tile also asks for as many bytes from `ahead` as it reads from `w`, spread over its arithmetic.
+INLINE void tile(int rows, int vectors, int type, bool packed, const product *p, long column, const char *ahead) {
+    vec sums[TILE_ROWS][4];
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < vectors; v++)
+            sums[row][v] = p->start ? load(p->start + row * p->start_stride + column + v * LANES) : splat(0);
+    const long w_stride = packed ? PANEL * size_of(type) : p->w_stride, x_stride = p->x_stride;
+    const char *w = p->w + column * size_of(type);
+    const float *x = p->x, *end = x + p->depth;
+    if (packed)
+        for (; x + 1 < end; x += 2, w += 2 * w_stride, ahead += 2 * w_stride) {
+            UNROLLED for (int line = 0; line < 2 * w_stride; line += CACHE_LINE) prefetch(ahead + line);
+            tile_step(rows, vectors, type, packed, sums, x, x_stride, w);
+            tile_step(rows, vectors, type, packed, sums, x + 1, x_stride, w + w_stride);
+        }
+    for (; x < end; x++, w += w_stride) tile_step(rows, vectors, type, packed, sums, x, x_stride, w);
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < vectors; v++) store(p->out + row * p->out_stride + column + v * LANES, sums[row][v]);
+}
+
+// Runs `body` with `name` as a constant, so that each case is compiled by itself.
+#define CASE(name, value, body) case value: { enum { name = value }; body; break; }
+#define WITH_TYPE(type, body) \
+    switch (type) { CASE(TYPE, FLOAT32, body) CASE(TYPE, FLOAT16, body) CASE(TYPE, BFLOAT16, body) }
+#define UP_TO_3(body) CASE(ROWS, 1, body) CASE(ROWS, 2, body) CASE(ROWS, 3, body)
+#define UP_TO_6(body) UP_TO_3(body) CASE(ROWS, 4, body) CASE(ROWS, 5, body) CASE(ROWS, 6, body)
+#if LANES == 16
+#define WITH_ROWS(rows, body) switch (rows) { UP_TO_6(body) CASE(ROWS, 7, body) CASE(ROWS, 8, body) }
+#else
+#define WITH_ROWS(rows, body) switch (rows) { UP_TO_6(body) }
+#endif
+
+// One panel of a packed weight: [depth][PANEL].
+static __attribute__((noinline)) void multiply_panel(const product *p, long rows, long type, const char *ahead) {
+    WITH_TYPE(type, WITH_ROWS(rows, tile(ROWS, 2, TYPE, true, p, 0, ahead)))
+}
+
+INLINE void strips(int rows, int type, const product *p, long width) {
+    long column = 0;
+    if (rows <= TILE_ROWS / 2) // few rows need more columns to hide the latency of a multiply-add
+        for (; column + 4 * LANES <= width; column += 4 * LANES) tile(rows, 4, type, false, p, column, 0);
+    for (; column + 2 * LANES <= width; column += 2 * LANES) tile(rows, 2, type, false, p, column, 0);
+    if (column < width) tile(rows, 1, type, false, p, column, 0);
+}
+
+// A row-major matrix. `width` is a multiple of LANES.
+static __attribute__((noinline)) void multiply_plain(const product *p, long rows, long type, long width) {
+    WITH_TYPE(type, WITH_ROWS(rows, strips(ROWS, TYPE, p, width)))
+}
+
+// The size of the next tile when `left` rows remain: equal tiles, since a thin last one would run slowly.
+INLINE long next_rows(long left) { return ceil_div(left, ceil_div(left, TILE_ROWS)); }

@@ -1,0 +1,79 @@
+// Norms and activations.
+#pragma once
+#include "team.h"
+
+typedef struct {
+    float *residual;
+    const float *update;
+    long count, width;
+} add_arguments;
+
+void add(const add_arguments *a, member *me) {
+    EACH_TASK(row, me, a->count)
+        for (long i = row * a->width, end = i + a->width; i < end; i++) a->residual[i] += a->update[i];
+}
+
+typedef struct {
+    float *out, *residual;
+    const float *update, *gain, *bias;
+    long count, width, centred;
+    double epsilon;
+} norm_arguments;
+
+void norm(const norm_arguments *a, member *me) {
+    const long width = a->width;
+    EACH_TASK(row, me, a->count) {
+        float *x = a->residual + row * width, *out = a->out + row * width, mean = 0;
+        if (a->update)
+            for (long i = 0; i < width; i++) x[i] += a->update[row * width + i];
+        if (a->centred) {
+            vec sums = splat(0);
+            for (long i = 0; i < width; i += LANES) sums += load_some(x + i, width - i, 0);
+            mean = sum_of(sums) / width;
+        }
+        vec squares = splat(0);
+        for (long i = 0; i < width; i += LANES) {
+            vec deviation = load_some(x + i, width - i, mean) - mean;
+            squares = mul_add(deviation, deviation, squares);
+        }
+        float inverse = 1 / sqrtf(sum_of(squares) / width + (float)a->epsilon);
+        for (long i = 0; i < width; i++) out[i] = (x[i] - mean) * inverse * a->gain[i];
+        if (a->bias)
+            for (long i = 0; i < width; i++) out[i] += a->bias[i];
+    }
+}
+
+enum { SILU, GELU, GELU_TANH, RELU, RELU_SQUARED }; // in the order of spec.ACTIVATIONS
+
+INLINE vec activation_of(long kind, vec x) {
+    switch (kind) {
+    case SILU: return x * sigmoid_of(x);
+    case GELU_TANH: return x * sigmoid_of(1.59576912f * (x + 0.044715f * x * x * x)); // 2 sqrt(2 / pi)
+    case RELU: return choose(x < 0.0f, splat(0), x);
+    case RELU_SQUARED: return choose(x < 0.0f, splat(0), x * x);
+    }
+    // The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun: within 1.5e-7.
+    vec z = larger(x, -x) * 0.707106781f, t = 1.0f / (1.0f + 0.3275911f * z), series = splat(1.061405429f);
+    const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0};
+    UNROLLED for (int i = 0; i < 5; i++) series = mul_add(series, t, splat(terms[i]));
+    vec tail = 0.5f * series * exp_of(-z * z);
+    return x * choose(x < 0.0f, tail, 1.0f - tail);
+}
+
+typedef struct {
+    float *out;
+    const float *x;
+    long count, width, gated, kind;
+} activate_arguments;
+
+void activate(const activate_arguments *a, member *me) {
+    const long width = a->width, gated = a->gated, kind = a->kind;
+    EACH_TASK(row, me, a->count) {
+        const float *x = a->x + row * width * (1 + gated);
+        float *out = a->out + row * width;
+        for (long i = 0, left; (left = width - i) > 0; i += LANES) {
+            vec y = activation_of(kind, load_some(x + i, left, 0));
+            store_some(out + i, left, gated ? y * load_some(x + width + i, left, 0) : y);
+        }
+    }
+}

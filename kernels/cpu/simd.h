@@ -1,0 +1,163 @@
+// Vectors of floats, as wide as the machine's. Built with -ffp-contract=off: every fused multiply-add is written
+// out, so that a sum has the same bits in whichever tile shape it is computed.
+#pragma once
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(PORTABLE_LANES) // lets one machine test the code of every width
+#define LANES PORTABLE_LANES
+#elif defined(__AVX512F__)
+#define LANES 16
+#define X86(name) _mm512_##name
+typedef long long x86_halves __attribute__((vector_size(32)));
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define LANES 8
+#define X86(name) _mm256_##name
+typedef long long x86_halves __attribute__((vector_size(16)));
+#else
+#define LANES 4
+#endif
+
+#if defined(X86)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+typedef __fp16 half;
+#else
+typedef _Float16 half;
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+enum { FLOAT32, FLOAT16, BFLOAT16 }; // how weights, adapters and KV are stored
+
+INLINE long min(long a, long b) { return a < b ? a : b; }
+INLINE long max(long a, long b) { return a > b ? a : b; }
+INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
+INLINE long round_up(long a, long b) { return ceil_div(a, b) * b; }
+INLINE long size_of(long type) { return type == FLOAT32 ? 4 : 2; }
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec larger(vec a, vec b) { return choose(b > a, b, a); }
+
+INLINE ivec count_from(long first) {
+    ivec lanes;
+    UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = i;
+    return lanes + (int32_t)first;
+}
+
+INLINE vec mul_add(vec a, vec b, vec c) {
+#if defined(X86)
+    return X86(fmadd_ps)(a, b, c);
+#elif defined(__aarch64__) && LANES == 4
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE vec load(const void *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
+
+// The ends of rows: only `count` floats exist, when that is fewer than a vector.
+INLINE vec load_some(const float *from, long count, float fill) {
+    if (count >= LANES) return load(from);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : fill;
+    return load(lanes);
+}
+
+INLINE void store_some(float *to, long count, vec v) {
+    if (count >= LANES) store(to, v);
+    else memcpy(to, &v, count * sizeof(float));
+}
+
+INLINE float get(long type, const void *from, long index) {
+    if (type == FLOAT32) return ((const float *)from)[index];
+#if defined(X86)
+    if (type == FLOAT16) return _cvtsh_ss(((const uint16_t *)from)[index]);
+#else
+    if (type == FLOAT16) return ((const half *)from)[index];
+#endif
+    uint32_t bits = (uint32_t)((const uint16_t *)from)[index] << 16;
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+INLINE void put(long type, void *to, long index, float x) {
+    if (type == FLOAT32) {
+        ((float *)to)[index] = x;
+    } else if (type == FLOAT16) {
+#if defined(X86)
+        ((uint16_t *)to)[index] = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+        ((half *)to)[index] = x;
+#endif
+    } else {
+        uint32_t bits;
+        memcpy(&bits, &x, sizeof bits);
+        ((uint16_t *)to)[index] = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16; // ties go to even
+    }
+}
+
+INLINE vec widen(long type, const char *from) {
+    if (type == FLOAT32) return load(from);
+#if defined(X86)
+    x86_halves halves;
+    memcpy(&halves, from, sizeof halves);
+    return type == FLOAT16 ? (vec)X86(cvtph_ps)(halves) : (vec)((uvec)X86(cvtepu16_epi32)(halves) << 16);
+#else
+    vec v;
+    UNROLLED for (int i = 0; i < LANES; i++) v[i] = get(type, from, i);
+    return v;
+#endif
+}
+
+INLINE float sum_of(vec v) {
+    typedef float quad __attribute__((vector_size(16)));
+    quad quads[LANES / 4];
+    memcpy(quads, &v, sizeof v);
+    UNROLLED for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
+    return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+}
+
+INLINE float max_of(vec v) {
+    float most = v[0];
+    UNROLLED for (int i = 1; i < LANES; i++) most = v[i] > most ? v[i] : most;
+    return most;
+}
+
+// For x up to 88. Exactly 1 at 0, exactly 0 below -80 (which keeps slow subnormals out), and NaN for NaN.
+INLINE vec exp_of(vec x) {
+    const vec rounder = splat(12582912.0f); // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+    vec shifted = mul_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec r = mul_add(n, splat(-1.42860677e-6f), mul_add(n, splat(-0.693145752f), x));
+    const float taylor[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
+    vec series = splat(1 / 5040.0f);
+    UNROLLED for (int i = 0; i < 7; i++) series = mul_add(series, r, splat(taylor[i]));
+    return choose(x < -80.0f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}
+
+// For positive, normal x: x = m * 2^e with m near 1, and log m = 2 atanh((m - 1) / (m + 1)).
+INLINE vec log_of(vec x) {
+    ivec e = ((ivec)x - 0x3f3504f3) >> 23; // the bits of sqrt(1/2)
+    vec m = (vec)((uvec)x - ((uvec)e << 23)), s = (m - 1.0f) / (m + 1.0f), series = splat(2 / 9.0f);
+    UNROLLED for (int odd = 7; odd > 0; odd -= 2) series = mul_add(series, s * s, splat(2.0f / odd));
+    return mul_add(__builtin_convertvector(e, vec), splat(0.693147181f), series * s);
+}
+
+INLINE vec sigmoid_of(vec x) { return 1.0f / (1.0f + exp_of(choose(x < -80.0f, splat(80), -x))); }
