@@ -1,0 +1,49 @@
+"""What this process may use of its machine, which a container or a Slurm job may limit."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def _cgroup_files(controller: str, name: str) -> Iterator[Path]:
+    """A file of this process's control group and of each group above it, in either version's tree."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                groups = (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents)
+                yield from (path for each in groups if (path := _CGROUPS / controllers / each / name).exists())
+
+
+def usable_cores() -> int:
+    """Hyperthreads count once: a second thread on a core adds nothing to kernels that fill its vector units."""
+    logical = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    cores = min(allowed, psutil.cpu_count(logical=False) or logical) if allowed > 2 else allowed
+    for file in _cgroup_files("cpu", "cpu.max"):
+        quota, period = file.read_text().split()
+        if quota != "max":
+            cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def free_bytes(device: torch.device, gpu_memory_utilization: float) -> int:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        return max(0, int(free - total * (1 - gpu_memory_utilization)))
+    free = psutil.virtual_memory().available
+    for name in ("memory.max", "memory.limit_in_bytes"):
+        for file in _cgroup_files("memory", name):
+            if (limit := file.read_text().strip()) != "max":
+                usage = dict(line.split() for line in file.with_name("memory.stat").read_text().splitlines())
+                free = min(
+                    free, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0)
+                )  # not the page cache
+    return max(0, free)

@@ -1,0 +1,96 @@
+"""A rank's connection to its controller. It needs no torch, so a rank can join before that slow import."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import queue
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from manylora import errors
+from manylora.wire import Channel, record
+
+
+@functools.cache
+def code_version() -> str:
+    """A digest of the source: ranks and controller must agree on much more than a version number would say."""
+    root, digest = Path(errors.__file__).parent, hashlib.sha256()
+    for pattern in ("*.py", "*/*.py", "kernels/*/*.py", "kernels/cpu/*.[ch]"):
+        for path in sorted(root.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@record
+@dataclass(frozen=True)
+class Hello:
+    token: str
+    version: str
+    rank: int
+    host: str
+    pid: int
+
+
+@record
+@dataclass(frozen=True)
+class Failed:
+    reason: str
+
+
+@record
+@dataclass(frozen=True)
+class Probe:
+    """Answered with a Status at once, ahead of the commands in the queue."""
+
+
+@record
+@dataclass(frozen=True)
+class Status:
+    commands_done: int
+    stack: str
+
+
+class Session:
+    def __init__(self, connection: socket.socket, token: str, rank: int) -> None:
+        self.rank, self._channel = rank, Channel(connection)
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._lost = threading.Event()
+        self._commands_done = 0
+        self.send(Hello(token, code_version(), rank, socket.gethostname(), os.getpid()))
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # the listener notices a lost controller
+            self._channel.send(message)
+
+    def run(self, handle: Callable[[Any], None], on_lost: Callable[[], None]) -> None:
+        """Handles commands in order until the controller goes. `on_lost` must end any wait for a peer."""
+        threading.Thread(target=self._listen, args=(threading.get_ident(), on_lost), daemon=True).start()
+        try:
+            while (command := self._inbox.get()) is not None and not self._lost.is_set():
+                handle(command)
+                self._commands_done += 1
+        except Exception as error:
+            self.send(Failed(str(error) if isinstance(error, errors.ManyLoraError) else traceback.format_exc()))
+            self._lost.wait()  # so that a closed socket always means a death
+        self._channel.close()
+
+    def _listen(self, main_thread: int, on_lost: Callable[[], None]) -> None:
+        """Always reads, so the controller never blocks on a rank that is busy."""
+        with contextlib.suppress(OSError):
+            while True:
+                message = self._channel.receive()
+                if isinstance(message, Probe):
+                    stack = traceback.format_stack(sys._current_frames()[main_thread], limit=6)
+                    self.send(Status(self._commands_done, "".join(stack)))
+                else:
+                    self._inbox.put(message)
+        self._lost.set()
+        self._inbox.put(None)
+        on_lost()
