@@ -1,0 +1,51 @@
+"""How the memory that is left after the weights goes to KV and to adapters."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from manylora.errors import ManyLoraError, warn
+from manylora.options import Options
+from manylora.plan import BLOCK_TOKENS, Loaded
+
+# Shares of a rank's free memory. A CPU rank shares its machine, and takes memory only as it is used.
+_CPU_KV_SHARE = 0.4  # on a GPU, KV gets all that adapters leave
+_ADAPTER_SHARE = {"cpu": 0.3, "cuda": 0.2}
+_IDLE_PREFIX_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Budgets:
+    num_blocks: int
+    max_idle_blocks: int
+    max_model_len: int
+    adapter_bytes: int
+
+
+def plan_budgets(options: Options, max_positions: int, device: str, ranks: list[Loaded], places: list[str]) -> Budgets:
+    sharers = Counter(places)
+    free = [rank.free_bytes // sharers[place] for rank, place in zip(ranks, places, strict=True)]
+    limits = [options.adapter_cache_bytes, options.host_cache_bytes if device == "cpu" else None]  # one tier on a CPU
+    adapter_bytes = min((limit for limit in limits if limit), default=int(min(free) * _ADAPTER_SHARE[device]))
+    if device == "cuda" and options.kv_cache_bytes and options.kv_cache_bytes + adapter_bytes > min(free):
+        adapter_bytes = options.adapter_cache_bytes or max(0, min(free) - options.kv_cache_bytes)
+    shares = [room - adapter_bytes if device == "cuda" else int(room * _CPU_KV_SHARE) for room in free]
+    blocks = min(
+        (options.kv_cache_bytes or share) // rank.block_bytes for share, rank in zip(shares, ranks, strict=True)
+    )
+
+    length, block_bytes = options.max_model_len or max_positions, max(rank.block_bytes for rank in ranks)
+    blocks_per_request = -(-length // BLOCK_TOKENS)
+    if blocks < blocks_per_request:
+        problem = (
+            f"the KV cache holds {max(blocks, 0) * BLOCK_TOKENS} tokens, and a request of {length} needs "
+            f"{blocks_per_request * block_bytes} bytes on a rank"
+        )
+        if options.max_model_len or blocks < 1:
+            raise ManyLoraError(f"{problem}; lower max_model_len, or raise kv_cache_bytes")
+        length = blocks * BLOCK_TOKENS
+        warn(f"{problem}, so max_model_len is lowered to {length}")
+
+    if options.kv_cache_bytes or device == "cuda":
+        return Budgets(min(blocks, 2**31 - 1), blocks, length, adapter_bytes)
+    idle = _IDLE_PREFIX_BYTES // block_bytes
+    return Budgets(min(blocks, options.max_batch_size * blocks_per_request + idle), idle, length, adapter_bytes)

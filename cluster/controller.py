@@ -1,0 +1,183 @@
+"""The one place where decisions are made: a thread that turns jobs into plans, and replies into results."""
+
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+
+from manylora.cluster.blocks import BlockPool
+from manylora.cluster.jobs import Job, Preload
+from manylora.cluster.ranks import Reply
+from manylora.cluster.registry import Registration
+from manylora.cluster.residency import Residency
+from manylora.cluster.scheduler import Scheduler
+from manylora.cluster.sequence import Group
+from manylora.cluster.startup import Deployment
+from manylora.errors import ManyLoraError, show
+from manylora.plan import Outputs, Prepare, Prepared
+
+
+class Controller:
+    """The public methods may be called from any thread. They only queue work for the controller's own."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        options, budgets = deployment.options, deployment.budgets
+        assert options.max_num_batched_tokens is not None
+        self._ranks, self._timeout, self._adapter_budget = deployment.ranks, options.step_timeout, budgets.adapter_bytes
+        self.residency = Residency(budgets.adapter_bytes, options.world_size)
+        self.pool = BlockPool(budgets.num_blocks, budgets.max_idle_blocks)
+        self.scheduler = Scheduler(
+            self.pool, self.residency, options.max_batch_size, options.max_num_batched_tokens, options.pp
+        )
+        self._owners: dict[Group, Job] = {}
+        self._preloads: set[Job] = set()
+        self._step_deadline = self._load_deadline = 0.0
+        self._replies_due, self._world_size = 0, options.world_size
+        self._lock = threading.Lock()
+        self._unfinished: set[Job] = set()  # with _ended, guarded by the lock: no job may be left without an answer
+        self._ended: ManyLoraError | None = None
+        self._thread = threading.Thread(target=self._run, name="manylora-controller", daemon=True)
+        self._thread.start()
+
+    def submit(self, jobs: list[Job]) -> None:
+        for adapter in {job.adapter for job in jobs if job.adapter}:
+            if adapter.size > self._adapter_budget:
+                raise ManyLoraError(
+                    f"adapter {show(adapter.name)} needs {adapter.size} bytes on a rank, but the room for adapters is "
+                    f"{self._adapter_budget}; raise adapter_cache_bytes"
+                )
+        with self._lock:
+            self.require_running()
+            self._unfinished.update(jobs)
+        self._later(self._start, jobs)
+
+    def require_running(self) -> None:
+        if self._ended:
+            raise ManyLoraError(*self._ended.args)
+
+    def cancel(self, jobs: list[Job]) -> None:
+        self._later(self._end, jobs)
+
+    def retire(self, adapter: Registration) -> None:
+        """Its memory is freed once the requests under way have finished."""
+        adapter.is_retired = True
+        self._ranks.inbox.put(lambda: self.residency.settle(adapter))
+
+    def close(self) -> None:
+        def stop() -> None:
+            raise ManyLoraError("the engine has been closed")
+
+        self._ranks.inbox.put(stop)
+        if threading.current_thread() is not self._thread:  # the garbage collector may call this on any thread
+            self._thread.join()
+
+    def _later(self, action: Callable[[Job], None], jobs: Iterable[Job]) -> None:
+        def for_each() -> None:  # one event, so that a call's jobs share their first batch
+            for job in jobs:
+                action(job)
+
+        self._ranks.inbox.put(for_each)
+
+    def _run(self) -> None:
+        try:
+            while True:
+                self._handle(self._next_event())
+                while not self._ranks.inbox.empty():
+                    self._handle(self._ranks.receive(None))
+                self._dispatch()
+        except Exception as error:
+            ended = error if isinstance(error, ManyLoraError) else ManyLoraError(traceback.format_exc())
+            with self._lock:
+                self._ended = ended
+            for job in self._unfinished:
+                job.events.put(ended)
+        finally:
+            self._ranks.close()
+
+    def _next_event(self) -> object:
+        deadlines = {"a step": self._step_deadline} if self.scheduler.in_flight else {}
+        deadlines |= {"loading an adapter": self._load_deadline} if self._replies_due else {}
+        try:
+            return self._ranks.receive(max(0, min(deadlines.values()) - time.monotonic()) if deadlines else None)
+        except queue.Empty:
+            late = min(deadlines, key=deadlines.__getitem__)
+            raise self._ranks.stall(f"{late} took over {self._timeout:g} s") from None
+
+    def _handle(self, event: object) -> None:
+        match event:
+            case Reply(_, Outputs() as outputs):
+                self._step_deadline = time.monotonic() + self._timeout
+                self._take_outputs(outputs)
+            case Reply(_, Prepared() as prepared):
+                self._load_deadline, self._replies_due = time.monotonic() + self._timeout, self._replies_due - 1
+                self._take_prepared(prepared)
+            case _:
+                assert callable(event), event
+                event()
+
+    def _dispatch(self) -> None:
+        while True:
+            was_idle = not self.scheduler.in_flight
+            plan = self.scheduler.schedule()
+            loaded = [job for job in self._preloads if job.groups[0].is_pinned and self.residency.is_ready(job.adapter)]
+            for job in loaded:
+                self._end(job)
+            for command in self.residency.commands:
+                if isinstance(command, Prepare):
+                    self._load_deadline = self._load_deadline if self._replies_due else time.monotonic() + self._timeout
+                    self._replies_due += self._world_size
+                self._ranks.broadcast(command, self._timeout)
+            self.residency.commands.clear()
+            if plan:
+                self._step_deadline = time.monotonic() + self._timeout if was_idle else self._step_deadline
+                self._ranks.broadcast(plan.step(), self._timeout)
+            elif not loaded:
+                return
+
+    def _start(self, job: Job) -> None:
+        job.start(self.scheduler)
+        self._owners |= dict.fromkeys(job.groups, job)
+        if isinstance(job, Preload):
+            self._preloads.add(job)
+        if not job.groups:
+            self._end(job)
+
+    def _take_outputs(self, outputs: Outputs) -> None:
+        plan = self.scheduler.in_flight.popleft()
+        results = zip(plan.outputs, outputs.tokens.tolist(), outputs.logprobs.tolist(), strict=True)
+        for index, ((sequence, position), token, logprob) in enumerate(results):
+            if not self.scheduler.accept(sequence, position, token):
+                continue
+            job = self._owners[sequence.group]
+            try:
+                job.take(self.scheduler, sequence, token, logprob, outputs.top_logprobs.get(index, {}))
+            except ManyLoraError as error:
+                self._end(job, error)
+                continue
+            if not sequence.group.sequences:
+                job.groups.remove(sequence.group)
+                self._remove(sequence.group)
+                if not job.groups:
+                    self._end(job)
+
+    def _take_prepared(self, prepared: Prepared) -> None:
+        adapter, error = self.residency.prepared(prepared) or (None, None)
+        if adapter and error:
+            adapter.is_retired = True  # so that a folder's entry is read afresh next time
+            for job in {job for job in self._owners.values() if job.adapter is adapter}:
+                self._end(job, ManyLoraError(f"adapter {show(adapter.name)}: {error}"))
+
+    def _remove(self, group: Group) -> None:
+        self.scheduler.remove(group)
+        del self._owners[group]
+
+    def _end(self, job: Job, error: ManyLoraError | None = None) -> None:
+        with self._lock:
+            if job not in self._unfinished:
+                return
+            self._unfinished.remove(job)
+        while job.groups:
+            self._remove(job.groups.pop())
+        self._preloads.discard(job)
+        job.events.put(error or job)

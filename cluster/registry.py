@@ -1,0 +1,125 @@
+"""Adapters by name. A name is not an identity: every registration has an id of its own, which is never reused."""
+
+import itertools
+import os
+import re
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from manylora.errors import ManyLoraError, show, some, warn
+from manylora.formats.canonical import Adapter, Checkpoint
+from manylora.formats.files import Source, reading
+from manylora.formats.peft import open_adapter
+from manylora.layout import Layout
+from manylora.worker.adapters import slice_bytes
+
+MAX_NAME_LENGTH = 255
+
+
+@dataclass(eq=False)
+class Registration:
+    id: int
+    name: str
+    contents: Adapter
+    size: int  # bytes, on the rank that holds most of it
+    is_retired: bool = False  # no new request will get this version
+
+
+def _short_name(model: str) -> str:
+    """The last part of a hub id or a path, which may lie in the hub's cache."""
+    cached = re.search(r"models--(?:[^/]+--)?([^/]+)/snapshots/", model)
+    return (cached[1] if cached else re.split(r"[/\\]", model.rstrip("/\\"))[-1]).lower()
+
+
+def _check_name(name: object) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise ManyLoraError(f"an adapter's name is {show(name)}; expected 1 to {MAX_NAME_LENGTH} characters")
+    return name
+
+
+class Registry:
+    """Safe for several threads. It reads files in the caller's thread, never the controller's."""
+
+    def __init__(self, model: Checkpoint, layouts: list[Layout], dtype: str, folder: Source | None) -> None:
+        self._model, self._layouts, self._dtype = model, layouts, getattr(torch, dtype)
+        self._folder = None if folder is None else Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111
+        if self._folder:
+            with reading(self._folder):
+                if not self._folder.is_dir():
+                    raise ManyLoraError(f"the adapters folder {self._folder} does not exist")
+                if (self._folder / "adapter_config.json").exists():
+                    raise ManyLoraError(
+                        f"{self._folder} is one adapter, not a folder of adapters; give it a name, or give its parent"
+                    )
+        self._named: dict[str, Registration] = {}
+        self._from_folder: dict[str, Registration] = {}
+        self._removed: set[str] = set()
+        self._known_bases = {_short_name(name) for name in model.names}
+        self._ids = itertools.count(1)
+        self._lock = threading.RLock()
+
+    def open(self, name: str, source: Source) -> Registration:
+        """Checks an adapter against the model. Its name does not lead to it until `publish`."""
+        _check_name(name)
+        try:
+            contents = open_adapter(source, self._model.spec)
+        except ManyLoraError as error:
+            raise ManyLoraError(f"adapter {show(name)}: {error}") from None
+        if contents.base_name and (base := _short_name(contents.base_name)) not in self._known_bases:
+            warn(
+                f"adapter {show(name)} was trained on {show(contents.base_name)}, but the model is "
+                f"{show(self._model.names[0])}. The shapes fit, but if the models differ its answers will be wrong"
+            )
+            self._known_bases.add(base)  # once is enough for a folder of thousands
+        size = max(slice_bytes(contents.loras, layout, self._dtype) for layout in self._layouts)
+        return Registration(next(self._ids), name, contents, size)
+
+    def publish(self, adapter: Registration) -> Registration | None:
+        """Returns the version that it replaces."""
+        with self._lock:
+            old = self._named.get(adapter.name) or self._from_folder.pop(adapter.name, None)
+            self._named[adapter.name] = adapter
+            return old
+
+    def remove(self, name: str) -> Registration | None:
+        with self._lock:
+            old = self._named.pop(_check_name(name), None) or self._from_folder.pop(name, None)
+            if old is None and self._entry(name) is None:
+                raise self._unknown(name)
+            if self._entry(name):
+                self._removed.add(name)
+            return old
+
+    def find(self, name: str) -> Registration:
+        with self._lock:
+            found = self._named.get(_check_name(name)) or self._from_folder.get(name)
+            if found and (name in self._named or not found.is_retired):
+                return found
+            if (entry := self._entry(name)) is None:
+                raise self._unknown(name)
+            self._from_folder[name] = self.open(name, entry)
+            return self._from_folder[name]
+
+    def names(self) -> list[str]:
+        with self._lock:
+            return sorted({*self._named, *self._from_folder, *self._entry_names()})
+
+    def _entry(self, name: str) -> Path | None:
+        """A name is never a path: it cannot leave the folder."""
+        if self._folder is None or name in self._removed or name.startswith(".") or {"/", "\0"} & set(name):
+            return None
+        return self._folder / name if os.path.isdir(self._folder / name) else None  # noqa: PTH112 (never raises)
+
+    def _entry_names(self) -> Iterator[str]:
+        if self._folder:
+            with reading(self._folder):
+                yield from (entry.name for entry in self._folder.iterdir() if self._entry(entry.name))
+
+    def _unknown(self, name: str) -> ManyLoraError:
+        known = self.names()
+        advice = f"the adapters are {some(known)}" if known else "no adapter has been added"
+        return ManyLoraError(f"there is no adapter named {show(name)}; {advice}")

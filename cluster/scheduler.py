@@ -1,0 +1,238 @@
+"""Decides what each step computes. It holds no tensors and does no I/O.
+
+Groups run in order of admission. One that needs a block when none is free preempts the youngest, which gives up its
+blocks and waits at the front of the queue; the prefix cache usually gives most of them back.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import numpy as np
+
+from manylora.cluster.blocks import BlockPool
+from manylora.cluster.residency import Residency
+from manylora.cluster.sequence import Group, Sequence
+from manylora.plan import BLOCK_TOKENS, SAMPLE, OpenRow, Sampling, Step
+
+_SMALLEST_PREFILL = 32  # a smaller share of a prompt is not worth a pass over the weights
+
+
+@dataclass
+class Plan:
+    """A step in the making, and then in flight."""
+
+    opened: list[OpenRow] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)
+    segments: list[tuple[int, int, int, int]] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    targets: list[int] = field(default_factory=list)
+    outputs: list[tuple[Sequence, int]] = field(default_factory=list)  # and the position of each
+    prefill_tokens: int = 0
+
+    def step(self) -> Step:
+        return Step(
+            opened=tuple(self.opened),
+            copies=np.array(self.copies, np.int32).reshape(-1, 2),
+            new_blocks=np.array(self.new_blocks, np.int32).reshape(-1, 3),
+            segments=np.array(self.segments, np.int32),
+            tokens=np.array(self.tokens, np.int32),
+            targets=np.array(self.targets, np.int32),
+        )
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, adapters: Residency, max_rows: int, max_tokens: int, stages: int) -> None:
+        self._pool, self._adapters, self._stages = pool, adapters, stages
+        self._max_rows, self._max_tokens = max_rows, max_tokens
+        self._waiting: deque[Group] = deque()
+        self._running: dict[Group, None] = {}
+        self._free_rows = list(range(max_rows))[::-1]
+        self._rows_kept = 0
+        self._next = Plan()
+        self.in_flight: deque[Plan] = deque()
+        self.preemptions = 0
+
+    def widest_group(self, length: int) -> int:
+        """How many sequences of this length a group may have. Alone, any such group can run to its end."""
+        return min(self._max_rows, self._max_tokens, self._pool.size // -(-length // BLOCK_TOKENS))
+
+    def add(self, group: Group, *, first: bool = False) -> None:
+        self._adapters.use(group.adapter)
+        self._waiting.insert(0 if first else len(self._waiting), group)
+
+    def remove(self, group: Group) -> None:
+        for sequence in list(group.sequences):
+            self.finish(sequence)
+        if group in self._running:
+            self._stop_running(group)
+        else:
+            self._waiting.remove(group)
+        self._adapters.release(group.adapter, was_pinned=group.is_pinned)
+
+    def finish(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        sequence.is_finished = True
+        sequence.group.sequences.remove(sequence)
+
+    def fork(self, parent: Sequence, length: int, sampling: Sampling) -> Sequence:
+        """A sibling with the parent's first `length` tokens. It shares full blocks, and copies the last if it can."""
+        full, tail = divmod(min(length - 1, parent.computed), BLOCK_TOKENS)
+        child = replace(parent, tokens=parent.tokens[:length], sampling=sampling, wanted=length - 1, row=None)
+        child.blocks, child.blocks_sent, child.hashes = parent.blocks[:full], 0, parent.hashes[:full]
+        child.computed = full * BLOCK_TOKENS
+        for block in child.blocks:
+            self._pool.hold(block)
+        if tail and self._pool.free:
+            child.blocks.append(self._pool.allocate())
+            child.computed += tail
+            self._next.copies.append((parent.blocks[full], child.blocks[full]))
+        parent.group.sequences.append(child)
+        assert len(parent.group.sequences) <= parent.group.width
+        return child
+
+    def schedule(self) -> Plan | None:
+        """The next step, unless the pipeline is full or there is nothing to do. Also starts loading adapters."""
+        admissible = self._pin_adapters()
+        if len(self.in_flight) >= self._stages:
+            return None
+        # Each plan takes its share of the work. Filling one greedily would leave the other stages idle.
+        decodes = -(-sum(len(group.sequences) for group in self._running) // self._stages)
+        prefill = max(_SMALLEST_PREFILL, -(-self._prefill_backlog(admissible) // self._stages))
+        plan, preemptions, prefilling = self._next, self.preemptions, []
+        for group in list(self._running):
+            gaps = [sequence.gap for sequence in group.sequences if sequence.gap]
+            if not gaps or group not in self._running or not self._grow(group):
+                continue
+            if max(gaps) > 1:
+                prefilling.append(group)
+            elif len(plan.tokens) < decodes and len(plan.tokens) + len(gaps) <= self._max_tokens:
+                self._advance(group, self._max_tokens)
+        decoded = len(plan.tokens)
+        limit = min(self._max_tokens, decoded + prefill)
+        for group in prefilling:
+            self._advance(group, limit)
+        for group in admissible:
+            if len(plan.tokens) >= limit or self.preemptions > preemptions or not self._admit(group):
+                break
+            self._advance(group, limit)
+        if not plan.segments:
+            return None
+        plan.prefill_tokens, self._next = len(plan.tokens) - decoded, Plan()
+        self.in_flight.append(plan)
+        return plan
+
+    def accept(self, sequence: Sequence, position: int, token: int) -> bool:
+        """False for an output that nobody waits for: preemption can put the same position in flight twice."""
+        if sequence.is_finished or position != sequence.wanted:
+            return False
+        sequence.wanted += 1
+        if sequence.wanted == len(sequence.tokens):
+            sequence.tokens.append(token)
+        return True
+
+    def _pin_adapters(self) -> list[Group]:
+        """Makes room for the adapters at the front of the queue, and returns the groups whose adapters are ready.
+
+        A group that finds no room lets a batch's worth of others pass whose adapters are already there. Then it lets
+        none pass, so the adapters in use drain and its wait is bounded. Base requests take no room and always pass.
+        """
+        ready, blocked = [], None
+        for group in islice(self._waiting, 2 * self._max_rows):
+            if not group.is_pinned and (blocked is None or group.adapter is None):
+                group.is_pinned = self._adapters.pin(group.adapter)
+                blocked = blocked or (None if group.is_pinned else group)
+            elif blocked and not group.is_pinned and blocked.times_overtaken < self._max_rows:
+                group.is_pinned = self._adapters.is_ready(group.adapter) and self._adapters.pin(group.adapter)
+                blocked.times_overtaken += group.is_pinned
+            if group.is_pinned and group.sequences and self._adapters.is_ready(group.adapter):
+                ready.append(group)
+        return ready
+
+    def _prefill_backlog(self, admissible: list[Group]) -> int:
+        groups = (*self._running, *admissible[: self._max_rows - self._rows_kept])
+        gaps = sum(sequence.gap for group in groups for sequence in group.sequences if sequence.gap > 1)
+        return gaps + sum(plan.prefill_tokens for plan in self.in_flight)
+
+    def _admit(self, group: Group) -> bool:
+        """Takes the blocks for all its known tokens at once, so only growth by decoding ever preempts."""
+        if self._rows_kept + group.width > self._max_rows:
+            return False
+        hits = [self._cached_blocks(sequence) for sequence in group.sequences]
+        needed = sum(sequence.blocks_missing for sequence in group.sequences) - sum(map(len, hits))
+        needed += len({block for blocks in hits for block in blocks if not self._pool.is_held(block)})
+        if needed + self._rows_kept > self._pool.free:  # a spare block per running row avoids thrashing
+            return False
+        for sequence, blocks in zip(group.sequences, hits, strict=True):
+            sequence.blocks, sequence.computed = blocks, len(blocks) * BLOCK_TOKENS
+            if sequence.cached is None:
+                sequence.cached = sequence.computed
+            for block in blocks:
+                self._pool.hold(block)
+        self._waiting.remove(group)
+        self._running[group] = None
+        self._rows_kept += group.width
+        return self._grow(group)
+
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        blocks: list[int] = []
+        while len(blocks) < sequence.wanted // BLOCK_TOKENS:
+            if (block := self._pool.find(sequence.block_hash(len(blocks)))) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def _grow(self, group: Group) -> bool:
+        """False if the group had to preempt itself. Groups that are younger are not in the plan yet."""
+        needed = sum(sequence.blocks_missing for sequence in group.sequences)
+        while needed > self._pool.free:
+            youngest = next(reversed(self._running))
+            for sequence in youngest.sequences:
+                self._evict(sequence)
+            self._stop_running(youngest)
+            self._waiting.appendleft(youngest)
+            self.preemptions += 1
+            if youngest is group:
+                return False
+        if needed:
+            for sequence in group.sequences:
+                sequence.blocks += [self._pool.allocate() for _ in range(sequence.blocks_missing)]
+        return True
+
+    def _advance(self, group: Group, limit: int) -> None:
+        plan = self._next
+        for sequence in group.sequences:
+            start = sequence.computed
+            end = sequence.computed = min(len(sequence.tokens), start + max(0, limit - len(plan.tokens)))
+            if end == start:
+                continue
+            row = self._open_row(sequence) if sequence.row is None else sequence.row
+            plan.new_blocks += [(row, i, sequence.blocks[i]) for i in range(sequence.blocks_sent, len(sequence.blocks))]
+            sequence.blocks_sent = len(sequence.blocks)
+            outputs = range(max(start, sequence.wanted), end)
+            plan.segments.append((row, start, end - start, len(outputs)))
+            plan.tokens += sequence.tokens[start:end]
+            for position in outputs:
+                plan.targets.append(sequence.tokens[position + 1] if position + 1 < len(sequence.tokens) else SAMPLE)
+                plan.outputs.append((sequence, position))
+            # A layer stores the whole step's KV before it attends, so even this step's other rows may read these.
+            for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+                self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
+
+    def _open_row(self, sequence: Sequence) -> int:
+        sequence.row = self._free_rows.pop()
+        history = np.array(sequence.tokens if sequence.sampling.is_penalised else [], np.int32)
+        slot = self._adapters.slot(sequence.group.adapter)
+        self._next.opened.append(OpenRow(sequence.row, slot, sequence.sampling, history))
+        return sequence.row
+
+    def _evict(self, sequence: Sequence) -> None:
+        self._pool.release(sequence.blocks)
+        if sequence.row is not None:
+            self._free_rows.append(sequence.row)
+        sequence.blocks, sequence.computed, sequence.row, sequence.blocks_sent = [], 0, None, 0
+
+    def _stop_running(self, group: Group) -> None:
+        del self._running[group]
+        self._rows_kept -= group.width

@@ -1,0 +1,50 @@
+"""What the scheduler schedules."""
+
+from dataclasses import dataclass, field
+
+from manylora.cluster.blocks import chain_hash
+from manylora.cluster.registry import Registration
+from manylora.plan import BLOCK_TOKENS, Sampling
+
+
+@dataclass(eq=False)
+class Group:
+    """Sequences that are admitted, stepped and preempted together, on one version of one adapter."""
+
+    adapter: Registration | None
+    width: int  # the most sequences that it will ever have at once; so many rows are kept for it
+    sequences: list["Sequence"] = field(default_factory=list)
+    is_pinned: bool = False  # has room for its adapter, which may still be loading
+    times_overtaken: int = 0
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Known tokens and a count of computed ones. Prefill, decode and recomputation all close that gap."""
+
+    group: Group
+    tokens: list[int]
+    sampling: Sampling
+    wanted: int  # the first position whose output has not arrived
+    computed: int = 0  # counts steps that are still in flight: every later step runs after them
+    cached: int | None = None  # tokens found in the prefix cache when it was first admitted
+    blocks: list[int] = field(default_factory=list)
+    row: int | None = None
+    blocks_sent: int = 0
+    is_finished: bool = False
+    hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def blocks_missing(self) -> int:
+        return -(-len(self.tokens) // BLOCK_TOKENS) - len(self.blocks)
+
+    def block_hash(self, index: int) -> bytes:
+        """Chained from the adapter's id, which is never reused: a replaced adapter cannot meet its old KV."""
+        while (known := len(self.hashes)) <= index:
+            previous = self.hashes[-1] if known else (self.group.adapter.id if self.group.adapter else 0).to_bytes(16)
+            self.hashes.append(chain_hash(previous, self.tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS]))
+        return self.hashes[index]

@@ -1,0 +1,39 @@
+"""The `manylora` command."""
+
+import signal
+import sys
+import warnings
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from manylora.cli.console import report
+from manylora.cli.generate import generate
+from manylora.errors import ManyLoraError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(generate)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(next((found.version for found in metadata.distributions(name="manylora")), "not installed"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    """One base model, many LoRA adapters in one batch."""
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: report("warning", str(message))
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the ranks are stopped in order
+    try:
+        app(prog_name="manylora")
+    except ManyLoraError as error:
+        report("error", str(error))
+        sys.exit(1)

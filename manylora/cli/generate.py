@@ -1,0 +1,101 @@
+"""`manylora generate`"""
+
+import json
+import time
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from manylora.cli import engine
+from manylora.cli.console import messages, plain
+from manylora.errors import ManyLoraError
+from manylora.params import SamplingParams
+from manylora.results import Result
+
+_MOST_FROM_FOLDER = 32
+_NARROWEST_COLUMN = 18
+
+
+def generate(
+    model: engine.Model,
+    prompts: Annotated[list[str], typer.Argument(help="Each is answered by the base and by every adapter.")],
+    adapters: engine.AdapterFolder = None,
+    adapter: engine.NamedAdapters = None,
+    chat: Annotated[
+        bool | None,
+        typer.Option("--chat/--raw", help="Send a prompt as a user's message (the default, given a chat template)."),
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 64,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0,
+    top_p: Annotated[float | None, typer.Option(help="Sample from this much of the probability.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End an answer at this text. Repeatable.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON per answer, not a table.")] = False,
+    tp: engine.Tp = 1,
+    pp: engine.Pp = 1,
+    dtype: engine.Dtype = "auto",
+    backend: engine.Backend = "auto",
+    max_model_len: engine.MaxModelLen = None,
+    revision: engine.Revision = None,
+    tokenizer: engine.TokenizerSource = None,
+    chat_template: engine.ChatTemplate = None,
+) -> None:
+    """Try prompts on the base model and its adapters, side by side, in one batch."""
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
+    )
+    sources = engine.parse_adapters(adapter or [], adapters)
+    if not all(prompts):
+        raise ManyLoraError(f"prompt {prompts.index('')} is empty; it needs at least one token")
+    with engine.start_engine(
+        model,
+        adapters,
+        sources,
+        tp=tp,
+        pp=pp,
+        dtype=dtype,
+        backend=backend,
+        max_model_len=max_model_len,
+        revision=revision,
+        tokenizer=tokenizer,
+        chat_template=chat_template,
+    ) as llm:
+        chosen = list(sources) if None in sources.values() or not adapters else llm.adapters
+        if adapters and not chosen:
+            raise ManyLoraError(f"{adapters} holds no adapters; expected a subfolder for each")
+        if len(chosen) - len(sources) > _MOST_FROM_FOLDER:
+            raise ManyLoraError(f"{adapters} holds {len(chosen)} adapters; choose some with --adapter NAME")
+        names, texts = [None, *chosen] * len(prompts), [prompt for prompt in prompts for _ in range(1 + len(chosen))]
+        as_chat = llm.has_chat_template if chat is None else chat
+        started = time.perf_counter()
+        if as_chat:
+            results = llm.chat([[{"role": "user", "content": text}] for text in texts], params, names)
+        else:
+            results = llm.generate(texts, params, names)
+        seconds = time.perf_counter() - started
+    (_print_json if as_json else _print_tables)(texts, results)
+    tokens = sum(len(result.outputs[0].token_ids) for result in results)
+    messages.print(f"{tokens} tokens in {seconds:.1f} s")
+
+
+def _print_json(prompts: list[str], results: list[Result]) -> None:
+    for prompt, result in zip(prompts, results, strict=True):
+        fields = {name: getattr(result.outputs[0], name) for name in ("text", "token_ids", "finish_reason")}
+        print(json.dumps({"prompt": prompt, "adapter": result.adapter, **fields}))
+
+
+def _print_tables(prompts: list[str], results: list[Result]) -> None:
+    console = Console(highlight=False)
+    count, at_once = len({result.adapter for result in results}), max(1, console.width // (_NARROWEST_COLUMN + 2))
+    for first in range(0, len(results), count):
+        console.print(plain(prompts[first], "bold"))
+        for start in range(first, first + count, at_once):
+            shown, table = results[start : min(start + at_once, first + count)], Table(box=box.ROUNDED, expand=True)
+            for result in shown:
+                table.add_column(plain(result.adapter or "(base)"), ratio=1, overflow="fold")
+            table.add_row(*(plain(result.outputs[0].text.strip()) for result in shown))
+            console.print(table)

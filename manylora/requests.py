@@ -1,0 +1,174 @@
+"""Checks what callers pass, and turns it into jobs. Nothing reaches the controller that it could trip over."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from manylora.cluster.jobs import Events, Generation, Scoring
+from manylora.cluster.registry import Registration, Registry
+from manylora.errors import ManyLoraError, show
+from manylora.fields import integer
+from manylora.formats.canonical import Checkpoint
+from manylora.params import SamplingParams, with_defaults
+from manylora.text import TextStream, Tokenizer, Tokenizers
+
+MAX_CHARACTERS_PER_TOKEN = 256  # a longer text cannot fit, and is refused without being tokenised
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Any
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value  # arrays and tensors
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def as_prompts(prompts: Any) -> list[Any]:
+    prompts = list(prompts) if isinstance(prompts, Iterator) else _plain(prompts)
+    if not isinstance(prompts, str) and not _is_list(prompts):
+        raise ManyLoraError(f"the prompts are {show(prompts)}; expected strings, or lists of token ids")
+    return [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], Integral)) else list(prompts)
+
+
+def as_conversations(messages: Any) -> list[Conversation]:
+    if not _is_list(messages):
+        raise ManyLoraError(f"the messages are {show(messages)}; expected a list of dicts, or a list of such lists")
+    return [Conversation(each) for each in ([messages] if messages and not _is_list(messages[0]) else messages)]
+
+
+def _per_prompt(what: str, value: Any, count: int) -> list[Any]:
+    if not _is_list(value):
+        return [value] * count
+    if len(value) != count:
+        raise ManyLoraError(f"there are {count} prompts and {len(value)} {what}; give one, or one per prompt")
+    return list(value)
+
+
+@contextmanager
+def _about_prompt(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except ManyLoraError as error:
+        raise ManyLoraError(f"prompt {index}: {error}" if count > 1 else str(error)) from None
+
+
+class JobMaker:
+    def __init__(self, model: Checkpoint, registry: Registry, tokenizers: Tokenizers, max_model_len: int) -> None:
+        self._model, self._registry, self._tokenizers, self._max_length = model, registry, tokenizers, max_model_len
+
+    def generations(
+        self, prompts: list[Any], params: Any, adapters: Any, events: Events, *, streamed: bool
+    ) -> list[Generation]:
+        each = zip(
+            prompts, _per_prompt("SamplingParams", params, len(prompts)), self._adapters(adapters, prompts), strict=True
+        )
+        jobs = []
+        for index, (prompt, own_params, adapter) in enumerate(each):
+            with _about_prompt(index, len(prompts)):
+                jobs.append(self._generation(prompt, own_params, adapter, events, index if streamed else None))
+        return jobs
+
+    def scorings(self, prompts: list[Any], adapters: Any, events: Events) -> list[Scoring]:
+        jobs = []
+        for index, (prompt, adapter) in enumerate(zip(prompts, self._adapters(adapters, prompts), strict=True)):
+            with _about_prompt(index, len(prompts)):
+                jobs.append(Scoring(self._tokens(prompt, adapter, self._max_length), adapter, events))
+        return jobs
+
+    def _adapters(self, names: Any, prompts: list[Any]) -> list[Registration | None]:
+        """A name is looked up once, so that one call never gets two versions of it."""
+        names = _per_prompt("adapters", names, len(prompts))
+        for name in names:
+            if isinstance(name, Mapping):
+                raise ManyLoraError(f"the adapter is {show(name)}, but weighted mixes are not supported; name one")
+            if name is not None and not isinstance(name, str):
+                raise ManyLoraError(f"the adapter is {show(name)}; expected its name, or None for the base model")
+        found = {name: self._registry.find(name) for name in dict.fromkeys(names) if name is not None}
+        return [found.get(name) for name in names]
+
+    def _generation(
+        self, prompt: Any, params: Any, adapter: Registration | None, events: Events, stream_as: int | None
+    ) -> Generation:
+        if params is not None and not isinstance(params, SamplingParams):
+            raise ManyLoraError(f"the sampling parameters are {show(params)}; expected a SamplingParams")
+        params, vocab_size = (
+            with_defaults(params or SamplingParams(), self._model.defaults),
+            self._model.spec.vocab_size,
+        )
+        if (params.num_beams or 1) > 1:
+            raise ManyLoraError(f"num_beams is {params.num_beams}, but beam search is not supported; set it to 1")
+        for name in ("stop_token_ids", "logit_bias"):
+            for token in getattr(params, name) or ():
+                integer(f"a token id in {name}", token, 0, vocab_size - 1)
+        integer("logprobs", params.logprobs or 0, 0, vocab_size)
+        tokens = self._tokens(prompt, adapter, self._max_length - 1)
+        tokenizer = self._require_tokenizer(adapter) if params.stop else self._tokenizer(adapter)
+        decode = tokenizer.decode if isinstance(tokenizer, Tokenizer) else None
+        return Generation(
+            tokens,
+            params,
+            adapter,
+            events,
+            stop_token_ids=frozenset(
+                (*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._model.eos_token_ids))
+            ),
+            max_tokens=min(params.max_tokens, self._max_length - len(tokens)),
+            new_stream=lambda: TextStream(decode, tokens, params.stop or ()) if decode else None,
+            stream_as=stream_as,
+        )
+
+    def _tokens(self, prompt: Any, adapter: Registration | None, longest: int) -> list[int]:
+        prompt = _plain(prompt)
+        if isinstance(prompt, Conversation):
+            prompt = self._encode_chat(prompt.messages, adapter)
+        elif isinstance(prompt, str):
+            self._check_characters(len(prompt))
+            prompt = self._require_tokenizer(adapter).encode(prompt) if prompt else []
+        elif not _is_list(prompt):
+            raise ManyLoraError(f"the prompt is {show(prompt)}; expected a string or a list of token ids")
+        if not prompt:
+            raise ManyLoraError("the prompt is empty; it needs at least one token")
+        if len(prompt) > longest:
+            raise ManyLoraError(
+                f"the prompt has {len(prompt)} tokens, but max_model_len is {self._max_length}, which leaves room for "
+                f"{longest}; shorten it"
+            )
+        highest = self._model.spec.vocab_size - 1
+        if all(type(token) is int and 0 <= token <= highest for token in prompt):
+            return list(prompt)
+        return [integer(f"the token id at position {at}", token, 0, highest) for at, token in enumerate(prompt)]
+
+    def _check_characters(self, count: int) -> None:
+        if count > MAX_CHARACTERS_PER_TOKEN * self._max_length:
+            raise ManyLoraError(f"the prompt has {count} characters, but max_model_len is {self._max_length} tokens")
+
+    def _encode_chat(self, messages: Any, adapter: Registration | None) -> list[int]:
+        if not _is_list(messages) or not messages:
+            raise ManyLoraError(f"the conversation is {show(messages)}; expected a list of at least one message")
+        for message in messages:
+            if not isinstance(message, Mapping) or not all(
+                isinstance(message.get(k), str) for k in ("role", "content")
+            ):
+                raise ManyLoraError(
+                    f'a message is {show(message)}; expected a dict with strings as "role" and "content"'
+                )
+        self._check_characters(sum(len(message["content"]) for message in messages))
+        tokenizer = self._require_tokenizer(adapter)
+        return tokenizer.encode_chat(
+            messages, self._tokenizers.chat_template(adapter.contents.folder if adapter else None, tokenizer)
+        )
+
+    def _tokenizer(self, adapter: Registration | None) -> Tokenizer | ManyLoraError:
+        return self._tokenizers.find(*((adapter.contents.folder, adapter.id) if adapter else (None, 0)))
+
+    def _require_tokenizer(self, adapter: Registration | None) -> Tokenizer:
+        if isinstance(tokenizer := self._tokenizer(adapter), ManyLoraError):
+            raise ManyLoraError(*tokenizer.args)
+        return tokenizer
