@@ -100,17 +100,15 @@ class Ranks:
         return ManyLoraError(f"{self._describe(first.rank)} died: {cause}")
 
     def stall(self, what: str) -> ManyLoraError:
-        """Blames the ranks that do not answer, else the first of those that are furthest behind."""
+        """Blames the ranks that do not answer, else those that the others are waiting for."""
         for channel in self._channels.values():
             with contextlib.suppress(OSError):
                 channel.send_within(encode(Probe()), _GRACE_SECONDS)
         statuses = {r.rank: r.message for r in self._replies(_PROBE_SECONDS) if isinstance(r.message, Status)}
         if silent := sorted(self._channels.keys() - statuses.keys()):
             return ManyLoraError(f"{what}: {self._describe(*silent)} does not answer")
-        fewest = min(status.commands_done for status in statuses.values())
-        behind = sorted(rank for rank, status in statuses.items() if status.commands_done == fewest)
-        first_stage = [rank for rank in behind if self._layouts[rank].stage == self._layouts[behind[0]].stage]
-        stacks = "".join(f"\n{self._describe(rank)} is at\n{statuses[rank].stack}" for rank in first_stage)
+        suspects = sorted([rank for rank, status in statuses.items() if status.is_computing] or statuses)
+        stacks = "".join(f"\n{self._describe(rank)} is at\n{statuses[rank].stack}" for rank in suspects)
         return ManyLoraError(f"{what}. If this is only slow, raise step_timeout.{stacks}")
 
     def _replies(self, seconds: float) -> list[Reply]:

@@ -17,6 +17,8 @@ from typing import Any
 from manylora import errors
 from manylora.wire import Channel, record
 
+_PEER_MODULES = ("worker/groups.py", "worker/distributed.py")
+
 
 @functools.cache
 def code_version() -> str:
@@ -53,7 +55,7 @@ class Probe:
 @record
 @dataclass(frozen=True)
 class Status:
-    commands_done: int
+    is_computing: bool  # neither idle nor, as far as its stack shows, waiting for a peer
     stack: str
 
 
@@ -62,7 +64,7 @@ class Session:
         self.rank, self._channel = rank, Channel(connection)
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._lost = threading.Event()
-        self._commands_done = 0
+        self._is_busy = False
         self.send(Hello(token, code_version(), rank, socket.gethostname(), os.getpid()))
 
     def send(self, message: object) -> None:
@@ -74,8 +76,9 @@ class Session:
         threading.Thread(target=self._listen, args=(threading.get_ident(), on_lost), daemon=True).start()
         try:
             while (command := self._inbox.get()) is not None and not self._lost.is_set():
+                self._is_busy = True
                 handle(command)
-                self._commands_done += 1
+                self._is_busy = False
         except Exception as error:
             self.send(Failed(str(error) if isinstance(error, errors.ManyLoraError) else traceback.format_exc()))
             self._lost.wait()  # so that a closed socket always means a death
@@ -87,8 +90,9 @@ class Session:
             while True:
                 message = self._channel.receive()
                 if isinstance(message, Probe):
-                    stack = traceback.format_stack(sys._current_frames()[main_thread], limit=6)
-                    self.send(Status(self._commands_done, "".join(stack)))
+                    stack = traceback.extract_stack(sys._current_frames()[main_thread], limit=6)
+                    waits = any(frame.filename.endswith(_PEER_MODULES) for frame in stack)
+                    self.send(Status(self._is_busy and not waits, "".join(stack.format())))
                 else:
                     self._inbox.put(message)
         self._lost.set()

@@ -1,0 +1,70 @@
+"""Ranks as real Ray actors, on one cluster that these tests share."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from tiny import assert_matches, prompts, sampled
+
+from manylora import ManyLoraError
+from manylora.worker.process import RankActor
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+def assert_gone(pids):
+    deadline = time.monotonic() + 30
+    while left := [p for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"]:
+        assert time.monotonic() < deadline, left
+        time.sleep(0.1)
+
+
+def test_more_ranks_than_cores_give_the_bits_that_threads_give(zoo):
+    options = {"tp": 3, "pp": 2, "kv_cache_bytes": 80_000, "max_model_len": 128}
+    request = (prompts(20, 30, 20), sampled(90, top_p=0.9, logprobs=2), ["wide", None, "one"])
+    with zoo.engine(launcher="auto", **options) as llm, zoo.engine(**options) as threads:
+        pids = {rank.pid for rank in llm.ranks}
+        assert len(pids - {os.getpid()}) == 6
+        assert [rank.layers for rank in llm.ranks] == [range(3)] * 3 + [range(3, 5)] * 3
+        assert all("memfd:manylora" in Path(f"/proc/{pid}/maps").read_text() for pid in pids)
+        zoo.check(llm)
+        results = llm.generate(*request)
+        assert llm._controller.scheduler.preemptions > 0
+        assert [result.outputs for result in results] == [result.outputs for result in threads.generate(*request)]
+        assert_matches(results[0], zoo.model, zoo.adapters["wide"])
+    assert_gone(pids)
+
+
+def test_all_reduce_over_gloo_and_then_a_death(zoo):
+    with zoo.engine(launcher="ray", tp=2, backend="reference") as llm:
+        zoo.check(llm)
+        running = llm.stream(prompts(5), sampled(250, n=999))
+        next(running)
+        os.kill(llm.ranks[1].pid, signal.SIGKILL)
+        with pytest.raises(ManyLoraError, match=rf"^rank 1 \(stage 0, TP rank 1\) on .*, pid {llm.ranks[1].pid} died"):
+            list(running)
+        assert_gone({llm.ranks[0].pid})
+
+
+def test_a_stopped_rank_is_named(zoo):
+    with zoo.engine(launcher="ray", tp=2, step_timeout=2) as llm:
+        os.kill(llm.ranks[1].pid, signal.SIGSTOP)
+        with pytest.raises(ManyLoraError, match=r"a step took over 2 s: rank 1 \(.* does not answer"):
+            llm.generate(prompts(5))
+    assert_gone({rank.pid for rank in llm.ranks})
+
+
+@pytest.mark.parametrize(("fate", "message"), [("exits", "died before it joined"), ("sleeps", "did not join within")])
+def test_a_rank_that_never_joins_is_named(zoo, monkeypatch, fate, message):
+    class Unreliable(RankActor):
+        def run(self, controller, token, rank):
+            if rank == 1:
+                os._exit(1) if fate == "exits" else time.sleep(600)
+            super().run(controller, token, rank)
+
+    monkeypatch.setattr("manylora.cluster.ray_launcher.RankActor", Unreliable)
+    with pytest.raises(ManyLoraError, match=rf"^rank 1 \(stage 1, TP rank 0\) {message}"):
+        zoo.engine(launcher="ray", pp=2, start_timeout=10)

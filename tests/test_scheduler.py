@@ -1,0 +1,212 @@
+"""The scheduler and its caches, against a simulated rank that checks what every row reads."""
+
+import random
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+
+from manylora.cluster.blocks import BlockPool
+from manylora.cluster.registry import Registration
+from manylora.cluster.residency import Residency
+from manylora.cluster.scheduler import Scheduler
+from manylora.cluster.sequence import Group, Sequence
+from manylora.plan import BLOCK_TOKENS, NO_ADAPTER, SAMPLE, Commit, Evict, Prepare, Prepared, Sampling
+
+
+def next_token(adapter_id, seed, context):
+    return hash((adapter_id, seed, *context)) % 3
+
+
+class SimulatedRank:
+    """Its KV for a position is the adapter and the whole prefix, so reading anything else shows."""
+
+    def __init__(self):
+        self.kv, self.tables, self.rows, self.slots, self.prepared = {}, {}, {}, {NO_ADAPTER: 0}, set()
+
+    def command(self, command):
+        match command:
+            case Prepare(adapter_id):
+                assert adapter_id not in self.prepared
+                self.prepared.add(adapter_id)
+            case Commit(adapter_id, slot):
+                assert slot not in self.slots
+                self.slots[slot] = adapter_id
+            case Evict(adapter_id):
+                self.prepared.remove(adapter_id)
+                self.slots = {slot: held for slot, held in self.slots.items() if held != adapter_id}
+
+    def cell(self, row, position):
+        return self.tables[row][position // BLOCK_TOKENS], position % BLOCK_TOKENS
+
+    def step(self, step):
+        for source, target in step.copies.tolist():
+            self.kv |= {(target, i): self.kv.get((source, i)) for i in range(BLOCK_TOKENS)}
+        for opened in step.opened:
+            self.rows[opened.row], self.tables[opened.row] = opened, {}
+        for row, index, block in step.new_blocks.tolist():
+            self.tables[row][index] = block
+        tokens, targets, outputs = iter(step.tokens.tolist()), iter(step.targets.tolist()), []
+        for row, start, length, count in step.segments.tolist():
+            adapter_id = self.slots[self.rows[row].slot]
+            context = self.kv[self.cell(row, start - 1)][1] if start else ()
+            assert [self.kv[self.cell(row, i)] for i in range(start)] == [
+                (adapter_id, context[: i + 1]) for i in range(start)
+            ]
+            for position in range(start, start + length):
+                context += (next(tokens),)
+                self.kv[self.cell(row, position)] = (adapter_id, context)
+                if position >= start + length - count:
+                    target = next(targets)
+                    outputs.append(
+                        next_token(adapter_id, self.rows[row].sampling.seed, context) if target == SAMPLE else target
+                    )
+        return outputs
+
+
+class Simulation:
+    def __init__(self, blocks=64, rows=8, tokens=64, stages=1, budget=10):
+        self.pool, self.residency = BlockPool(blocks, blocks // 2), Residency(budget, 1)
+        self.scheduler = Scheduler(self.pool, self.residency, rows, tokens, stages)
+        self.rank, self.replies, self.loading = SimulatedRank(), deque(), deque()
+        self.limits, self.lengths, self.finished, self.steps, self.ids = (
+            (rows, tokens, budget),
+            {},
+            [],
+            [],
+            iter(range(1, 9999)),
+        )
+
+    def adapter(self, size):
+        return Registration(next(self.ids), "", SimpleNamespace(loras=()), size)
+
+    def add(self, prompt, new_tokens, adapter=None, width=1, scored=False):
+        group = Group(adapter, min(width, self.scheduler.widest_group(len(prompt) + new_tokens)))
+        sampling = Sampling(prompt_length=len(prompt))
+        group.sequences.append(Sequence(group, list(prompt), sampling, 0 if scored else len(prompt) - 1))
+        self.lengths[group] = len(prompt) + new_tokens
+        self.scheduler.add(group)
+        return group
+
+    def remove(self, group):
+        self.scheduler.remove(group)
+        del self.lengths[group]
+
+    def dispatch(self):
+        while True:
+            plan = self.scheduler.schedule()
+            for command in self.residency.commands:
+                self.rank.command(command)
+                self.loading += [command.adapter_id] * isinstance(command, Prepare)
+            self.residency.commands.clear()
+            assert self.residency.used_bytes <= self.limits[2]
+            if plan is None:
+                return
+            assert len(plan.segments) <= self.limits[0]
+            assert len(plan.tokens) <= self.limits[1]
+            self.steps.append(plan)
+            self.replies.append(self.rank.step(plan.step()))
+
+    def load(self, error=None):
+        adapter, error = self.residency.prepared(Prepared(self.loading.popleft(), error))
+        for group in [group for group in self.lengths if group.adapter is adapter and error]:
+            self.remove(group)
+
+    def reply(self):
+        for (sequence, position), token in zip(
+            self.scheduler.in_flight.popleft().outputs, self.replies.popleft(), strict=True
+        ):
+            group, prompt_length = sequence.group, sequence.sampling.prompt_length
+            if not self.scheduler.accept(sequence, position, token) or position < prompt_length - 1:
+                continue
+            assert token == next_token(
+                group.adapter.id if group.adapter else 0, sequence.sampling.seed, sequence.tokens[:-1]
+            )
+            if position == prompt_length - 1 and sequence.sampling.seed == 0:
+                for seed in range(1, group.width):
+                    self.scheduler.fork(sequence, prompt_length, Sampling(prompt_length=prompt_length, seed=seed))
+            if len(sequence.tokens) == self.lengths[group]:
+                self.scheduler.finish(sequence)
+                if not group.sequences:
+                    self.remove(group)
+                    self.finished.append(group)
+
+    def advance(self):
+        self.dispatch()
+        assert self.loading or self.replies, "requests wait, and nothing is under way"
+        self.load() if self.loading else self.reply()
+
+    def drain(self):
+        while self.lengths or self.replies or self.loading:
+            self.advance()
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_every_row_reads_its_own_kv_and_nothing_leaks(seed):
+    rng = random.Random(seed)
+    blocks = rng.choice([6, 9, 20])
+    sim = Simulation(blocks, rows=rng.choice([1, 4, 9]), tokens=rng.choice([3, 20, 200]), stages=rng.choice([1, 2, 4]))
+    adapters, stem = [sim.adapter(rng.randint(1, 10)) for _ in range(4)], [rng.randrange(3) for _ in range(50)]
+    for _ in range(300):
+        action = rng.random()
+        if action < 0.08:
+            prompt = [*stem[: rng.randrange(50)], rng.randrange(3)]
+            sim.add(
+                prompt, rng.randint(1, 45), rng.choice([None, *adapters]), rng.choice([1, 1, 3]), rng.random() < 0.2
+            )
+        elif action < 0.1 and sim.lengths:
+            sim.remove(rng.choice(list(sim.lengths)))
+        elif action < 0.12:
+            old = adapters.pop(rng.randrange(4))
+            old.is_retired = True
+            sim.residency.settle(old)
+            adapters.append(sim.adapter(rng.randint(1, 10)))
+        elif action < 0.3 and sim.loading:
+            sim.load("unreadable" if rng.random() < 0.1 else None)
+        elif sim.replies:
+            sim.reply()
+        if rng.random() < 0.8:
+            sim.dispatch()
+    sim.drain()
+    for adapter in adapters:
+        adapter.is_retired = True
+        sim.residency.settle(adapter)
+    sim.dispatch()
+    assert (sim.pool.free, sim.residency.used_bytes, sim.rank.prepared) == (blocks, 0, set())
+
+
+def test_the_stages_get_equal_work():
+    sim = Simulation(blocks=999, rows=24, tokens=999, stages=3)
+    for request in range(24):
+        sim.add([request] * 20, 30)
+    sim.drain()
+    assert [len(plan.tokens) for plan in sim.steps] == [160] * 3 + [8] * 29 * 3
+
+
+def test_a_long_prompt_fills_the_pipeline_and_decoding_goes_on_beside_it():
+    sim = Simulation(stages=2)
+    sim.add([1], 50)
+    sim.advance()
+    sim.add([2] * 500, 1)
+    sim.dispatch()
+    assert [len(plan.tokens) for plan in sim.scheduler.in_flight] == [64, 64]
+    assert len(sim.scheduler.in_flight[0].outputs) == 1
+
+
+def test_the_wait_for_room_is_bounded():
+    sim = Simulation(rows=4, budget=10)
+    hot, cold = sim.adapter(10), sim.adapter(10)
+    sim.add([1], 5, hot)
+    waiting = sim.add([1], 5, cold)
+    for _ in range(200):
+        sim.add([1], 5, hot)
+        sim.advance()
+    assert 1 < sim.finished.index(waiting) <= 5
+
+
+def test_idle_prefixes_are_reused_ahead_of_untouched_memory():
+    sim = Simulation(blocks=40)
+    for request in range(30):
+        sim.add([request] * 40, 1)
+        sim.drain()
+    assert len({block for block, _ in sim.rank.kv}) <= 20 + 3

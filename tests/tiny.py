@@ -1,0 +1,155 @@
+"""Tiny random models and adapters, written by transformers and PEFT, which also give the expected results."""
+
+import functools
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from manylora import LLM, SamplingParams
+
+TOLERANCE = 1e-3
+VOCAB, EOS = 301, 256
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+# Nothing here divides by 2, 3 and 4 alike, or fills whole vectors.
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 54,
+    "intermediate_size": 91,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 12,
+    "max_position_embeddings": 256,
+    "attention_bias": True,
+    "mlp_bias": True,
+    "tie_word_embeddings": True,
+    "bos_token_id": None,
+    "eos_token_id": EOS,
+}
+ADAPTERS = {
+    "one": {"r": 1},
+    "three": {"r": 3, "target_modules": ["q_proj", "v_proj"]},
+    "five": {"r": 5, "target_modules": ["k_proj", "o_proj", "down_proj"], "lora_alpha": 7.5},
+    "wide": {"r": 131},
+    "early": {"r": 8, "layers_to_transform": [0]},
+    "late": {"r": 16, "layers_to_transform": [3, 4], "use_rslora": True, "lora_alpha": 4},
+    "patterns": {
+        "r": 4,
+        "rank_pattern": {"q_proj": 2, r"layers\.[12]\.self_attn\.k_proj": 7},
+        "alpha_pattern": {"v_proj": 3, ".*2.self_attn.[qk]_proj": 20},
+    },
+}
+CHAT_TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[answer]"
+
+
+def make_model(folder, model_type="llama", dtype=torch.float32, shard_size="1GB", **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | changes))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.dim() > 1:
+                parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
+            else:  # transformers starts gains at 1 and biases at 0, which would hide their misuse
+                parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def make_tokenizer(folder, template=CHAT_TEMPLATE, shift=0):
+    """A token per byte, so that most characters span several; then end-of-text and some two-letter tokens."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pairs = [first + second for first in "abcdefg" for second in "abcdefg"][: VOCAB - 257]
+    tokens = [*alphabet[shift:], *alphabet[:shift], "<end>", *pairs]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
+    wrapped.save_pretrained(folder)
+    return wrapped
+
+
+def make_adapter(folder, model, strength=0.4, **options):
+    torch.manual_seed(sum(folder.name.encode()))
+    options = {"r": 4, "target_modules": PROJECTIONS, "lora_alpha": 2 * options.get("r", 4)} | options
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), LoraConfig(**options))
+    with torch.no_grad():
+        for name, parameter in adapted.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(0, 1 / parameter.shape[-1] ** 0.5).mul_(strength)
+    adapted.save_pretrained(folder)
+    return folder
+
+
+@functools.lru_cache(32)
+def reference(model, adapter=None, dtype=torch.float32):
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    return (PeftModel.from_pretrained(base, adapter) if adapter else base).eval()
+
+
+def expected_distributions(model, adapter, tokens, dtype=torch.float32):
+    with torch.no_grad():
+        return reference(model, adapter, dtype)(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+
+
+def expected_scores(model, adapter, tokens, dtype=torch.float32):
+    return expected_distributions(model, adapter, tokens, dtype)[range(len(tokens) - 1), tokens[1:]].tolist()
+
+
+def prompts(*lengths, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(VOCAB) for _ in range(length)] for length in lengths]
+
+
+def sampled(max_tokens=12, **changes):
+    return SamplingParams(**{"max_tokens": max_tokens, "seed": 1, "logprobs": 0, "ignore_eos": True} | changes)
+
+
+def assert_matches(result, model, adapter):
+    for output in result.outputs:
+        expected = expected_scores(model, adapter, result.prompt_token_ids + output.token_ids)
+        assert output.logprobs == pytest.approx(expected[-len(output.token_ids) :], abs=TOLERANCE)
+
+
+def assert_serves(llm, model, adapters):
+    """One batch with a request for each of {name: folder or None}, generated and then scored."""
+    inputs, names = prompts(*(5 + 17 * i % 60 for i in range(len(adapters)))), list(adapters)
+    for result in llm.generate(inputs, sampled(), names):
+        assert_matches(result, model, adapters[result.adapter])
+    for prompt, name, scores in zip(inputs, names, llm.score(inputs, names), strict=True):
+        assert scores == pytest.approx(expected_scores(model, adapters[name], prompt), abs=TOLERANCE)
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def edit_tensors(file, change):
+    """`change` edits the dict in place, or returns another."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    changed = change(tensors)
+    save_file(changed if isinstance(changed, dict) else tensors, file)
+
+
+class Zoo:
+    """A model with a tokenizer, and a folder of unlike adapters for it."""
+
+    def __init__(self, root):
+        self.model, self.folder = make_model(root / "tiny", shard_size="200KB"), root / "adapters"
+        self.tokenizer = make_tokenizer(self.model)
+        self.adapters = {None: None}
+        self.adapters |= {name: make_adapter(self.folder / name, self.model, **ADAPTERS[name]) for name in ADAPTERS}
+
+    def engine(self, **options):
+        return LLM(self.model, **{"adapters": self.folder, "launcher": "threads"} | options)
+
+    def copy(self, name, parent):
+        return shutil.copytree(self.model if name == "tiny" else self.adapters[name], parent / name)
+
+    def check(self, llm):
+        assert_serves(llm, self.model, self.adapters)
