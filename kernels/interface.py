@@ -11,7 +11,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from manylora.kernels.stream import Stream
+
 ROW_ALIGNMENT = 16  # elements; every row of an adapter's factors starts at a multiple of it
+
+Cell = tuple[int, int]  # in the tables: a module's row, and a layer counted from this rank's first
 
 
 class Weight(ABC):
@@ -29,16 +33,17 @@ class Linear:
     """Modules that share an input, stacked along `out`."""
 
     weight: Weight
-    bias: Tensor | None  # from Kernels.new_vector
+    bias: Tensor | None  # from Kernels.new_bias
     bounds: tuple[int, ...]  # part i makes output columns bounds[i] to bounds[i + 1]
-    first_module: int  # part i is row first_module + i of the tables
-    layer: int  # counted from this rank's first
+    cell: Cell  # of the first part; the other parts, and then those of each further expert, are in the next rows
+    experts: tuple[Weight, ...] = ()  # from one call of Kernels.new_weights, with `weight` the first
 
 
 @dataclass(frozen=True)
 class Norm:
     gain: Tensor  # float32, like the bias
     epsilon: float
+    cell: Cell
     bias: Tensor | None = None
     centred: bool = False  # LayerNorm rather than RMSNorm
 
@@ -54,6 +59,7 @@ class Attention:
     window: int = 0  # if not 0, a query sees no key that is this many positions before it, or more
     soft_cap: float = 0  # if not 0, a score s becomes soft_cap * tanh(s / soft_cap), before the bias
     bias: Tensor | None = None  # float32 [heads, 2 * reach + 1], by key minus query position, clamped to the reach
+    bias_by_key: bool = False  # the bias goes by the key's position alone
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,11 @@ class Tables:
     pointers: Tensor  # int64 [module, layer, slot, 3]: A as [rank, in]; B transposed, [rank, out]; float32 gain or 0
     ranks: Tensor  # int32 [module, layer, slot]; 0 where the adapter leaves the module alone
     scales: Tensor  # float32 [module, layer, slot]
+    # int64 [module, layer, slot, 2]: float32 vectors or 0. For a linear, an offset [out] and a weight per row of A;
+    # for a norm, the bias and the gain that replace its own.
+    extras: Tensor
     memory: dict[int, Tensor]  # by slot: the bytes that the column points into
+    rank_bound: int  # a multiple of 16 that no rank exceeds
 
 
 @dataclass(frozen=True)
@@ -82,39 +92,77 @@ class Routing:
 
     tables: Tables
     order: Tensor  # int32 [T]: tokens, grouped by adapter
-    chunks: Tensor  # int32 [n, 3]: start in order, length (0 for padding, at most Kernels.chunk_tokens), slot
+    chunks: Tensor  # int32 [n, 4]: start in order, length (0 for padding, at most Kernels.chunk_tokens), slot, expert
+    slots: Tensor  # int32 [T]: each token's, or -1
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Each token's choice of experts, as rows of a matrix that is sorted by expert and then by adapter."""
+
+    places: Tensor  # int32 [T, choices]: the rows
+    weights: Tensor  # float32 [T, choices]
+    bounds: Tensor  # int32 [experts + 1]: expert e has rows bounds[e] to bounds[e + 1]
+    routing: Routing | None  # of those rows: every chunk of the tokens once per expert, expert by expert
 
 
 class Kernels(ABC):
     name: str
-    chunk_tokens = 48
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
-        self.device = device
+    def __init__(self, stream: Stream, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
+        self.stream, self.device = stream, stream.device
         self.dtype = dtype  # of weights, adapters and KV
         self.activation_dtype = activation_dtype  # residuals, logits and all sums are float32
+
+    def chunk_tokens(self, tokens: int) -> int:
+        """The most tokens in a chunk, when T is `tokens`."""
+        return 48
 
     def tile_tokens(self, group: int) -> int:
         """The most queries in a tile, when `group` heads share a KV head."""
         return max(1, 48 // group)
 
-    def use_threads(self, count: int) -> None:  # noqa: B027
-        """Sets the cores that the calling thread's torch ops may use."""
+    def in_background(self) -> "Kernels":
+        """The same back end for the calling thread, which must not take cores from the steps."""
+        return self
 
     def allocate(self, size: int) -> Tensor:
         """Uninitialised bytes, aligned to 64."""
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
+    def buffer(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """For activations."""
+        dtype = dtype or self.activation_dtype
+        return self.allocate(rows * width * dtype.itemsize).view(dtype).view(rows, width)
+
     def new_vector(self, values: Tensor) -> Tensor:
         """A float32 copy that vector loads may run past the end of."""
         return torch.nn.functional.pad(values.to(self.device, torch.float32), (0, 64))[: len(values)]
 
+    def new_bias(self, values: Tensor) -> Tensor:
+        return self.new_vector(values)
+
+    def new_weight(self, rows: int, columns: int) -> Weight:
+        return self.new_weights(1, rows, columns)[0]
+
     @abstractmethod
-    def new_weight(self, rows: int, columns: int) -> Weight: ...
+    def new_weights(self, count: int, rows: int, columns: int) -> tuple[Weight, ...]:
+        """Equal matrices, end to end in memory."""
 
     @abstractmethod
     def block_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
         """Of one layer's keys and values for BLOCK_TOKENS positions. A cache is [blocks, *block_shape]."""
+
+    def new_dispatch(self, tokens: int, choices: int, experts: int, routing: Routing | None) -> Dispatch:
+        """For `dispatch` to fill."""
+
+        def ints(*shape: int) -> Tensor:
+            return torch.empty(shape, dtype=torch.int32, device=self.device)
+
+        if routing is not None:
+            rows = torch.arange(tokens * choices, dtype=torch.int32, device=self.device)
+            routing = Routing(routing.tables, rows, ints(experts * len(routing.chunks), 4), ints(0))
+        return Dispatch(ints(tokens, choices), ints(tokens, choices).view(torch.float32), ints(experts + 1), routing)
 
     def bucket(self, tokens: int) -> int | None:
         """The T to which a decode step is padded so that it can be replayed; None if this back end cannot record."""
@@ -128,16 +176,45 @@ class Kernels(ABC):
     def embed(self, out: Tensor, weight: Weight, tokens: Tensor, first_token: int) -> None:
         """out[t] = weight[tokens[t] - first_token], or zeros where there is no such row."""
 
+    @abstractmethod
+    def adapt_embedding(self, out: Tensor, tokens: Tensor, owned: range, cell: Cell, routing: Routing) -> None:
+        """out[t] = gain * (out[t] + scale * B A[:, tokens[t]]), for the tokens in `owned`.
+
+        This module's A is stored transposed and unpadded, as [token - owned.start, rank].
+        """
+
     def add(self, residual: Tensor, update: Tensor) -> None:
         residual += update
 
     @abstractmethod
-    def norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm) -> None:
+    def norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, routing: Routing | None) -> None:
         """residual += update; out = norm(residual). All are [T, hidden]."""
 
     @abstractmethod
+    def norm_in_place(self, x: Tensor, column: int, count: int, norm: Norm, routing: Routing | None) -> None:
+        """Normalises `count` vectors that lie side by side in each row of x, from `column` on."""
+
+    @abstractmethod
     def linear(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> None:
-        """out = gain * (W x + scale * B A x) + bias, each token and part with its own adapter's factors."""
+        """out = gain * (W x + scale * B (weights * A x)) + bias + offset, each token and part by its own adapter.
+
+        out is in the activation type, or float32.
+        """
+
+    @abstractmethod
+    def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:
+        """Copies each token of x to the rows of out [T * choices, hidden] for its best experts by scores [T, experts].
+
+        The weights are the softmax of the chosen scores.
+        """
+
+    @abstractmethod
+    def expert_linear(self, out: Tensor, x: Tensor, linear: Linear, dispatch: Dispatch) -> None:
+        """`linear` on the sorted rows, each with its expert's weight and its adapter's factors for that expert."""
+
+    @abstractmethod
+    def combine(self, out: Tensor, x: Tensor, dispatch: Dispatch) -> None:
+        """out[t] = the weighted sum of token t's rows of x."""
 
     @abstractmethod
     def store_kv(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
@@ -150,6 +227,9 @@ class Kernels(ABC):
     @abstractmethod
     def activate(self, out: Tensor, x: Tensor, kind: str) -> None:
         """out = f(x), or f(first half of x) * second half where x is twice as wide as out."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
 
     @abstractmethod
     def log_sum_exp(self, logits: Tensor) -> Tensor:

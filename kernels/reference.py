@@ -1,12 +1,15 @@
 """The slow, obvious twin of every kernel, in plain torch and float32."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from manylora.kernels.interface import ROW_ALIGNMENT, Attention, Batch, Kernels, Linear, Norm, Routing, Weight
+from manylora.kernels.dense import DenseKernels, dense
+from manylora.kernels.interface import ROW_ALIGNMENT, Attention, Batch, Cell, Dispatch, Linear, Norm, Routing, Weight
+from manylora.kernels.stream import Stream
 from manylora.plan import BLOCK_TOKENS
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -18,23 +21,14 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class DenseWeight(Weight):
-    def __init__(self, values: Tensor) -> None:
-        self.values, self.shape = values, (values.shape[0], values.shape[1])
-
-    def write(self, first_row: int, rows: Tensor) -> None:
-        self.values[first_row : first_row + len(rows)] = rows
-
-
-def dense(weight: Weight) -> Tensor:
-    assert isinstance(weight, DenseWeight)
-    return weight.values
-
-
-def _matrix_at(memory: Tensor, address: int, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
-    start, stride = address - memory.data_ptr(), -(-columns // ROW_ALIGNMENT) * ROW_ALIGNMENT
+def _at(memory: Tensor, address: int, dtype: torch.dtype, rows: int, columns: int, unit: int = ROW_ALIGNMENT) -> Tensor:
+    start, stride = address - memory.data_ptr(), columns + -columns % unit
     assert 0 <= start < len(memory)
-    return memory[start:].view(dtype)[: rows * stride].view(rows, stride)[:, :columns].float()
+    return memory[start : start + rows * stride * dtype.itemsize].view(dtype).view(rows, stride)[:, :columns].float()
+
+
+def _vector_at(memory: Tensor, address: int, size: int, default: Tensor | float) -> Tensor | float:
+    return _at(memory, address, torch.float32, 1, size)[0] if address else default
 
 
 def _scramble(h: Tensor) -> Tensor:
@@ -43,14 +37,11 @@ def _scramble(h: Tensor) -> Tensor:
     return h ^ h >> 16
 
 
-class ReferenceKernels(Kernels):
+class ReferenceKernels(DenseKernels):
     name = "reference"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype, torch.float32)
-
-    def new_weight(self, rows: int, columns: int) -> Weight:
-        return DenseWeight(torch.empty(rows, columns, dtype=self.dtype, device=self.device))
+    def __init__(self, stream: Stream, dtype: torch.dtype) -> None:
+        super().__init__(stream, dtype, torch.float32)
 
     def block_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
         return (BLOCK_TOKENS, 2 * kv_heads, head_size)
@@ -60,34 +51,93 @@ class ReferenceKernels(Kernels):
         here = (rows >= 0) & (rows < weight.shape[0])
         out.copy_(dense(weight)[rows * here].masked_fill(~here[:, None], 0))
 
-    def norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm) -> None:
+    def adapt_embedding(self, out: Tensor, tokens: Tensor, owned: range, cell: Cell, routing: Routing) -> None:
+        tables, width = routing.tables, out.shape[1]
+        for index, (token, slot) in enumerate(zip(tokens.tolist(), routing.slots.tolist(), strict=True)):
+            if slot < 0 or token not in owned or not (rank := int(tables.ranks[cell][slot])):
+                continue
+            memory, (a, b, gain) = tables.memory[slot], tables.pointers[cell][slot].tolist()
+            shrunk = _at(memory, a + owned.index(token) * rank * self.dtype.itemsize, self.dtype, 1, rank, unit=1)[0]
+            shrunk = shrunk * _vector_at(memory, int(tables.extras[cell][slot, 1]), rank, 1)
+            out[index] += tables.scales[cell][slot] * (shrunk @ _at(memory, b, self.dtype, rank, width))
+            out[index] *= _vector_at(memory, gain, width, 1)
+
+    def norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, routing: Routing | None) -> None:
         if update is not None:
             residual += update
-        x = residual - residual.mean(-1, keepdim=True) if norm.centred else residual
-        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.gain
-        out.copy_(x if norm.bias is None else x + norm.bias)
+        out.copy_(residual)
+        self.norm_in_place(out, 0, 1, norm, routing)
+
+    def norm_in_place(self, x: Tensor, column: int, count: int, norm: Norm, routing: Routing | None) -> None:
+        width = len(norm.gain)
+        vectors = x[:, column : column + count * width].unflatten(1, (count, width))
+        plain = vectors - vectors.mean(-1, keepdim=True) if norm.centred else vectors
+        plain = plain * torch.rsqrt(plain.square().mean(-1, keepdim=True) + norm.epsilon)
+        own_bias = 0 if norm.bias is None else norm.bias
+        vectors.copy_(plain * norm.gain + own_bias)
+        if routing is None:
+            return
+        for slot in set(routing.slots.tolist()) - {-1}:
+            memory, (bias, gain) = routing.tables.memory.get(slot, x), routing.tables.extras[norm.cell][slot].tolist()
+            scaled = plain[routing.slots == slot] * _vector_at(memory, gain, width, norm.gain)
+            vectors[routing.slots == slot] = scaled + _vector_at(memory, bias, width, own_bias)
 
     def linear(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> None:
-        y = x @ dense(linear.weight).float().T
-        if routing is not None:
-            self._add_adapters(y, x, linear, routing)
-        out.copy_(y if linear.bias is None else y + linear.bias)
+        out.copy_(x @ dense(linear.weight).float().T)
+        self._adapt(out, x, linear, routing)
+        if linear.bias is not None:
+            out += linear.bias
 
-    def _add_adapters(self, y: Tensor, x: Tensor, linear: Linear, routing: Routing) -> None:
-        tables = routing.tables
-        for start, length, slot in routing.chunks.tolist():
-            tokens = routing.order[start : start + length].long()
-            for part in range(len(linear.bounds) - 1):
-                cell = (linear.first_module + part, linear.layer, slot)
-                if not length or not (rank := int(tables.ranks[cell])):
-                    continue
-                first, end = linear.bounds[part : part + 2]
-                a_address, b_address, gain_address = tables.pointers[cell].tolist()
-                a = _matrix_at(tables.memory[slot], a_address, self.dtype, rank, x.shape[1])
-                b = _matrix_at(tables.memory[slot], b_address, self.dtype, rank, end - first)
-                y[tokens, first:end] += tables.scales[cell] * (x[tokens] @ a.T @ b)
-                if gain_address:
-                    y[tokens, first:end] *= _matrix_at(tables.memory[slot], gain_address, torch.float32, 1, end - first)
+    def _adapt(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> None:
+        if routing is None:
+            return
+        tables, parts = routing.tables, len(linear.bounds) - 1
+        for (start, length, slot, expert), part in itertools.product(routing.chunks.tolist(), range(parts)):
+            if not length:
+                continue
+            tokens, (first, end) = routing.order[start : start + length].long(), linear.bounds[part : part + 2]
+            cell = (linear.cell[0] + expert * parts + part, linear.cell[1], slot)
+            memory, rank, y = tables.memory.get(slot, x), int(tables.ranks[cell]), out[tokens, first:end]
+            (a, b, gain), (offset, weights) = tables.pointers[cell].tolist(), tables.extras[cell].tolist()
+            if rank:
+                shrunk = (
+                    x[tokens] @ _at(memory, a, self.dtype, rank, x.shape[1]).T * _vector_at(memory, weights, rank, 1)
+                )
+                y += tables.scales[cell] * (shrunk @ _at(memory, b, self.dtype, rank, end - first))
+            out[tokens, first:end] = y * _vector_at(memory, gain, end - first, 1) + _vector_at(
+                memory, offset, end - first, 0
+            )
+
+    def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:
+        dispatch = self.new_dispatch(len(x), len(out) // len(x), scores.shape[1], routing)
+        best, chosen = (values[:, : len(out) // len(x)] for values in scores.sort(descending=True, stable=True))
+        dispatch.weights.copy_(best.softmax(-1))
+        order = torch.arange(len(x), device=self.device) if routing is None else routing.order.long()
+        dispatch.bounds[0] = 0
+        for expert in range(scores.shape[1]):
+            picks, first = chosen[order] == expert, int(dispatch.bounds[expert])
+            before = first + functional.pad(picks.sum(1).cumsum(0), (1, 0))  # the row of each place in the order
+            place, choice = picks.nonzero().T
+            dispatch.places[order[place], choice], out[before[place]] = before[place].int(), x[order[place]]
+            dispatch.bounds[expert + 1] = before[-1]
+            if routing and dispatch.routing:
+                starts, lengths, slots, _ = routing.chunks.T
+                columns = [
+                    before[starts],
+                    before[starts + lengths] - before[starts],
+                    slots,
+                    torch.full_like(slots, expert),
+                ]
+                dispatch.routing.chunks.view(scores.shape[1], -1, 4)[expert] = torch.stack(columns, 1)
+        return dispatch
+
+    def expert_linear(self, out: Tensor, x: Tensor, linear: Linear, dispatch: Dispatch) -> None:
+        for weight, (first, end) in zip(linear.experts, itertools.pairwise(dispatch.bounds.tolist()), strict=True):
+            out[first:end] = x[first:end] @ dense(weight).float().T
+        self._adapt(out, x, linear, dispatch.routing)
+
+    def combine(self, out: Tensor, x: Tensor, dispatch: Dispatch) -> None:
+        out.copy_((x[dispatch.places] * dispatch.weights[:, :, None]).sum(1))
 
     def store_kv(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
         heads = qkv.view(len(qkv), -1, attention.head_size)
@@ -115,7 +165,8 @@ class ReferenceKernels(Kernels):
                 scores = attention.soft_cap * torch.tanh(scores / attention.soft_cap)
             if attention.bias is not None:
                 reach = attention.bias.shape[1] // 2
-                scores += attention.bias[:, distance.clamp(-reach, reach) + reach]
+                index = distance + batch.positions[tile, None] if attention.bias_by_key else distance
+                scores += attention.bias[:, index.clamp(-reach, reach) + reach]
             if attention.causal:
                 scores.masked_fill_(distance > 0, -torch.inf)
             if attention.window:

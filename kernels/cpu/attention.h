@@ -63,8 +63,8 @@ typedef struct {
     paged p;
     float *out;
     const int32_t (*tiles)[4]; // first token, tokens, context length, row of the block tables
-    const float *bias;         // [head][2 * reach + 1], by key position minus query position
-    long tile_count, causal, window, reach;
+    const float *bias;         // [head][2 * reach + 1]
+    long tile_count, causal, window, reach, bias_by_key;
     double scale, soft_cap;
 } attend_arguments;
 
@@ -79,10 +79,11 @@ static void weigh(const attend_arguments *a, query *q, float *scores, long first
     vec peaks = splat(q->peak);
     for (long key = first; key < end; key += LANES) {
         vec score = load(scores + key - first);
-        if (a->soft_cap) score = (sigmoid_of(score * (float)(2 / a->soft_cap)) - 0.5f) * (float)(2 * a->soft_cap);
+        if (a->soft_cap) score = capped(score, a->soft_cap);
         if (a->bias) {
             const float *centre = a->bias + q->head * (2 * a->reach + 1) + a->reach;
-            for (int i = 0; i < LANES; i++) score[i] += centre[max(-a->reach, min(a->reach, key + i - q->position))];
+            long index = a->bias_by_key ? key : key - q->position;
+            for (int i = 0; i < LANES; i++) score[i] += centre[max(-a->reach, min(a->reach, index + i))];
         }
         ivec keys = count_from(key);
         score = choose((keys >= (int32_t)q->first_key) & (keys < (int32_t)q->end_key), score, splat(-INFINITY));

@@ -11,13 +11,25 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import ROW_ALIGNMENT, Attention, Batch, Kernels, Linear, Norm, Routing, Weight
+from manylora.kernels.interface import (
+    ROW_ALIGNMENT,
+    Attention,
+    Batch,
+    Cell,
+    Dispatch,
+    Kernels,
+    Linear,
+    Norm,
+    Routing,
+    Tables,
+    Weight,
+)
+from manylora.kernels.stream import Stream
 from manylora.plan import BLOCK_TOKENS
 from manylora.spec import ACTIVATIONS
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_CALL_BYTES = 32 * 8
-_SLAB_BYTES = 256 << 20
+_CALL_BYTES = 28 * 8  # CALL_WORDS in team.h
 
 Argument = Tensor | int | float | None
 
@@ -44,19 +56,33 @@ def _fields(weight: Weight) -> tuple[Argument, ...]:
     return weight.fields
 
 
+def _cells(tables: Tables, cell: Cell) -> tuple[Argument, ...]:
+    return (tables.pointers[cell], tables.ranks[cell], tables.scales[cell], tables.extras[cell], tables.ranks.stride(0))
+
+
+def _norm_fields(norm: Norm, routing: Routing | None) -> tuple[Argument, ...]:
+    replacements = (routing.slots, routing.tables.extras[norm.cell]) if routing else (None, None)
+    return (norm.gain, norm.bias, norm.gain.shape[0], norm.centred, float(norm.epsilon), *replacements)
+
+
 @functools.cache
 def _address(library: ctypes.CDLL, op: str) -> int:
     return ctypes.cast(library[op], ctypes.c_void_p).value or 0
 
 
 class CpuKernels(Kernels):
+    """Belongs to the thread that makes it, and limits that thread's torch ops to the same cores."""
+
     name = "cpu"
 
-    def __init__(self, library: ctypes.CDLL, dtype: torch.dtype, threads: int) -> None:
-        super().__init__(torch.device("cpu"), dtype, torch.float32)
+    def __init__(self, library: ctypes.CDLL, dtype: torch.dtype, threads: int, slab_bytes: int = 256 << 20) -> None:
+        super().__init__(Stream(), dtype, torch.float32)
         self.library, self._threads = library, threads
+        torch.get_num_threads()  # torch sets a thread's count on its first use there, which would undo ours
+        library.limit_this_thread(threads)
         self._recording: _Recording | None = None
-        self._slab = torch.empty(0, dtype=torch.uint8)
+        # Weights share large mappings, so that small ones get huge pages too. They are then freed only together.
+        self._slab, self._slab_bytes = torch.empty(0, dtype=torch.uint8), slab_bytes
         self._deltas = torch.empty(0, dtype=torch.float32)
 
     def call(self, op: str, *arguments: Argument) -> None:
@@ -81,25 +107,24 @@ class CpuKernels(Kernels):
         calls = b"".join(recording.calls)
         return lambda: self.library.run(calls, len(recording.calls), self._threads)
 
-    def use_threads(self, count: int) -> None:
-        torch.get_num_threads()  # torch sets a thread's count on its first use there, which would undo ours
-        self.library.limit_this_thread(count)
+    def in_background(self) -> Kernels:
+        return CpuKernels(self.library, self.dtype, 1, slab_bytes=0)
 
     def allocate(self, size: int) -> Tensor:
         """Zeros, in a mapping of their own: untouched pages cost nothing, and freeing leaves no hole in the heap."""
-        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = mmap.mmap(-1, max(size, 64), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=torch.uint8)[:size]
 
-    def new_weight(self, rows: int, columns: int) -> Weight:
+    def new_weights(self, count: int, rows: int, columns: int) -> tuple[Weight, ...]:
         panel = self.library.panel_width()
         size = -(-rows // panel) * panel * columns * self.dtype.itemsize
-        size += -size % 64
-        if size > len(self._slab):  # weights share slabs, so that small ones get huge pages too
-            self._slab = self.allocate(max(size, _SLAB_BYTES))
-        data, self._slab = self._slab[:size], self._slab[size:]
-        return PackedWeight(self, data, rows, columns)
+        total = count * size + -(count * size) % 64
+        if total > len(self._slab):
+            self._slab = self.allocate(max(total, self._slab_bytes))
+        data, self._slab = self._slab[: count * size], self._slab[total:]
+        return tuple(PackedWeight(self, each, rows, columns) for each in data.split(size))
 
     def block_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
         return (kv_heads, 2, BLOCK_TOKENS * (head_size + -head_size % 16))
@@ -110,29 +135,49 @@ class CpuKernels(Kernels):
     def add(self, residual: Tensor, update: Tensor) -> None:
         self.call("add", residual, update, *residual.shape)
 
-    def norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm) -> None:
-        self.call("norm", out, residual, update, norm.gain, norm.bias, *out.shape, norm.centred, float(norm.epsilon))
+    def adapt_embedding(self, out: Tensor, tokens: Tensor, owned: range, cell: Cell, routing: Routing) -> None:
+        sizes = (*out.shape, _TYPES[self.dtype], owned.start, owned.stop)
+        self.call("adapt_embedding", *_cells(routing.tables, cell), routing.slots, tokens, out, *sizes)
+
+    def norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, routing: Routing | None) -> None:
+        self.call("norm", *_norm_fields(norm, routing), out, residual, update, out.shape[0])
+
+    def norm_in_place(self, x: Tensor, column: int, count: int, norm: Norm, routing: Routing | None) -> None:
+        self.call("norm_in_place", *_norm_fields(norm, routing), x, *x.shape, column, count)
 
     def linear(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> None:
-        adapters = () if routing is None else self._routing_fields(linear, routing, x.shape[0])
-        self.call("linear", *_fields(linear.weight), out, x, linear.bias, x.shape[0], *adapters)
+        self.call("linear", *self._linear_fields(out, x, linear, routing))
 
-    def _routing_fields(self, linear: Linear, routing: Routing, tokens: int) -> tuple[Argument, ...]:
-        tables, parts, cell = routing.tables, len(linear.bounds) - 1, (linear.first_module, linear.layer)
+    def _linear_fields(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> tuple[Argument, ...]:
+        base = (*_fields(linear.weight), out, x, linear.bias, x.shape[0])
+        if routing is None:
+            return base
+        parts = len(linear.bounds) - 1
         stride = linear.bounds[-1] + parts * ROW_ALIGNMENT
-        if self._deltas.shape[0] < tokens * stride:
-            self._deltas = torch.empty(2 * tokens * stride, dtype=torch.float32)
-        cells = (tables.pointers[cell], tables.ranks[cell], tables.scales[cell], tables.ranks.stride(0))
-        return (
-            routing.order,
-            routing.chunks,
-            routing.chunks.shape[0],
-            *cells,
-            self._deltas,
-            stride,
-            parts,
-            *linear.bounds,
-        )
+        if self._deltas.shape[0] < x.shape[0] * stride:
+            self._deltas = torch.empty(2 * x.shape[0] * stride, dtype=torch.float32)
+        chunks = (routing.order, routing.chunks, routing.chunks.shape[0])
+        return (*base, *_cells(routing.tables, linear.cell), *chunks, self._deltas, stride, parts, *linear.bounds)
+
+    def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:
+        result = self.new_dispatch(len(x), len(out) // len(x), scores.shape[1], routing)
+        choices = (result.places, result.weights, *result.places.shape, x.shape[1])
+        scratch = (torch.empty_like(result.places), torch.empty(len(x) + 1, dtype=torch.int32))
+        chunks: tuple[Argument, ...] = ()
+        if routing and result.routing:
+            chunks = (routing.order, routing.chunks, result.routing.chunks, len(routing.chunks))
+        self.call("dispatch", out, x, *choices, scores, result.bounds, scores.shape[1], *scratch, *chunks)
+        return result
+
+    def expert_linear(self, out: Tensor, x: Tensor, linear: Linear, dispatch: Dispatch) -> None:
+        fields = self._linear_fields(out, x, linear, dispatch.routing)
+        self.call("expert_linear", dispatch.bounds, len(linear.experts), *fields)
+
+    def combine(self, out: Tensor, x: Tensor, dispatch: Dispatch) -> None:
+        self.call("combine", out, x, dispatch.places, dispatch.weights, *dispatch.places.shape, out.shape[1])
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self.call("soft_cap", logits, *logits.shape, float(cap))
 
     def _paged_fields(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> tuple[Argument, ...]:
         sizes = (batch.block_tables.shape[1], attention.heads, attention.kv_heads, attention.head_size)
@@ -146,7 +191,8 @@ class CpuKernels(Kernels):
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
         reach = 0 if attention.bias is None else attention.bias.shape[1] // 2
         paged = self._paged_fields(qkv, cache, batch, attention)
-        options = (attention.causal, attention.window, reach, float(attention.scale), float(attention.soft_cap))
+        masks = (attention.causal, attention.window, reach, attention.bias_by_key)
+        options = (*masks, float(attention.scale), float(attention.soft_cap))
         self.call("attend", *paged, out, batch.tiles, attention.bias, batch.tiles.shape[0], *options)
 
     def activate(self, out: Tensor, x: Tensor, kind: str) -> None:

@@ -1,6 +1,7 @@
 // The C back end, as one translation unit. kernels/interface.py has the contract of each op.
 #include "attention.h"
 #include "exchange.h"
+#include "experts.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sampling.h"

@@ -110,17 +110,19 @@ static void multiply_rows(const linear_arguments *a, member *me, upcoming *u, lo
     }
 }
 
-void linear(const linear_arguments *a, member *me) {
+// Rows [first_row, end_row) of x and out. The chunks name no others.
+static void linear_rows(const linear_arguments *a, member *me, long first_row, long end_row) {
+    const long count = end_row - first_row;
     const weight *w = &a->w;
     // Blocks of the input that stay in the second-level cache while the weights stream past.
     long depth = ceil_div(w->depth, ceil_div(w->depth, MAX_DEPTH));
-    long blocks = ceil_div(a->count, INPUT_BYTES_IN_CACHE / sizeof(float) / depth);
+    long blocks = ceil_div(count, INPUT_BYTES_IN_CACHE / sizeof(float) / depth);
     long panels = ceil_div(w->rows, PANEL), panels_per_task = depth < w->depth ? 4 : 1;
     long tasks_per_block = ceil_div(panels, panels_per_task), step = PANEL * size_of(w->type);
 
     upcoming u = {0};
     if (a->lora.chunk_count) claim_job(a, me, &u);
-    if (a->count <= TILE_ROWS) // one tile per panel is bound by memory itself: start early, so others can take over
+    if (count <= TILE_ROWS) // one tile per panel is bound by memory itself: start early, so others can take over
         while (u.claimed) finish_job(a, me, &u);
     EACH_TASK(task, me, blocks * tasks_per_block) {
         long block = task / tasks_per_block, first = task % tasks_per_block * panels_per_task;
@@ -130,8 +132,8 @@ void linear(const linear_arguments *a, member *me) {
                 long next = panel + 1 < end        ? (panel + 1) * w->depth + k
                             : k + depth < w->depth ? first * w->depth + k + depth
                                                    : end % panels * w->depth;
-                multiply_rows(a, me, &u, a->count * block / blocks, a->count * (block + 1) / blocks, panel, k,
-                              min(depth, w->depth - k), w->data + next * step);
+                multiply_rows(a, me, &u, first_row + count * block / blocks, first_row + count * (block + 1) / blocks,
+                              panel, k, min(depth, w->depth - k), w->data + next * step);
             }
     }
     if (!a->lora.chunk_count) return;
@@ -140,3 +142,5 @@ void linear(const linear_arguments *a, member *me) {
     EACH_TASK(index, me, a->lora.chunk_count * a->lora.parts)
         if (find_job(&a->lora, index, &u.job)) add_deltas(&u.job, a->out, w->rows, a->bias, a->lora.delta_stride);
 }
+
+void linear(const linear_arguments *a, member *me) { linear_rows(a, me, 0, a->count); }

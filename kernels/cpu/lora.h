@@ -5,14 +5,18 @@
 
 enum { ROW_ALIGNMENT = 16, MAX_PARTS = 3, RANKS_AT_ONCE = 64 };
 
+// The tables, from one module's cell in one layer on. Indexed by further modules * module_stride + slot.
 typedef struct {
-    const int32_t *order, (*chunks)[3]; // a chunk is (start in order, length, slot)
-    long chunk_count;
-    // The tables' cells for this layer and the first part, indexed by part * module_stride + slot.
     const char *const (*pointers)[3];
     const int32_t *ranks;
-    const float *scales;
+    const float *scales, *const (*extras)[2];
     long module_stride;
+} cells;
+
+typedef struct {
+    cells tables;
+    const int32_t *order, (*chunks)[4]; // a chunk is (start in order, length, slot, expert)
+    long chunk_count;
     float *deltas; // [position in order][delta_stride], unscaled; parts lie ROW_ALIGNMENT apart, for whole vectors
     long delta_stride;
     long parts, bounds[MAX_PARTS + 1];
@@ -20,7 +24,7 @@ typedef struct {
 
 typedef struct {
     const char *a, *b;
-    const float *gain;
+    const float *gain, *offset, *weights;
     const int32_t *rows;
     float *deltas, scale;
     long rank, row_count, column, width;
@@ -28,13 +32,14 @@ typedef struct {
 
 // False where there is nothing to do: a padding chunk, or an adapter that leaves this module alone.
 static bool find_job(const routing *r, long index, lora_job *job) {
-    long part = index % r->parts;
+    const cells *t = &r->tables;
     const int32_t *chunk = r->chunks[index / r->parts];
-    long cell = part * r->module_stride + chunk[2];
-    if (!chunk[1] || !r->ranks[cell]) return false;
+    long part = index % r->parts, cell = (chunk[3] * r->parts + part) * t->module_stride + chunk[2];
+    if (!chunk[1] || !(t->ranks[cell] || t->extras[cell][0])) return false;
     *job = (lora_job){
-        .a = r->pointers[cell][0], .b = r->pointers[cell][1], .gain = (const float *)r->pointers[cell][2],
-        .rows = r->order + chunk[0], .row_count = chunk[1], .scale = r->scales[cell], .rank = r->ranks[cell],
+        .a = t->pointers[cell][0], .b = t->pointers[cell][1], .gain = (const float *)t->pointers[cell][2],
+        .offset = t->extras[cell][0], .weights = t->extras[cell][1],
+        .rows = r->order + chunk[0], .row_count = chunk[1], .scale = t->scales[cell], .rank = t->ranks[cell],
         .deltas = r->deltas + chunk[0] * r->delta_stride + r->bounds[part] + part * ROW_ALIGNMENT,
         .column = r->bounds[part], .width = r->bounds[part + 1] - r->bounds[part],
     };
@@ -82,6 +87,9 @@ static void run_job(const lora_job *job, const float *x, long depth, long type, 
             for (long row = 0; row < rows; row++) inputs[row] = x + job->rows[first + row] * depth;
             for (long row = 0; row < rows; row += 3)
                 shrink(inputs + row, min(3, rows - row), type, job->a + j * a_stride, ranks, depth, shrunk[row]);
+            if (job->weights)
+                for (long row = 0; row < rows; row++)
+                    for (long i = 0; i < ranks; i++) shrunk[row][i] *= job->weights[j + i];
             product expand = {
                 .x = shrunk[0], .x_stride = RANKS_AT_ONCE, .w = job->b + j * b_stride, .w_stride = b_stride,
                 .start = j ? out : 0, .start_stride = delta_stride, .out = out, .out_stride = delta_stride,
@@ -97,12 +105,39 @@ static void add_deltas(const lora_job *job, float *out, long out_stride, const f
         float *y = out + job->rows[row] * out_stride + job->column;
         const float *delta = job->deltas + row * delta_stride;
         for (long i = 0, left; (left = job->width - i) > 0; i += LANES) {
-            vec sum = mul_add(splat(job->scale), load(delta + i), load_some(y + i, left, 0));
+            vec sum = load_some(y + i, left, 0);
+            if (job->rank) sum = mul_add(splat(job->scale), load(delta + i), sum);
             if (job->gain) {
-                vec offset = bias ? load(bias + job->column + i) : splat(0);
-                sum = mul_add(load_some(job->gain + i, left, 0), sum - offset, offset);
+                vec unscaled = bias ? load(bias + job->column + i) : splat(0);
+                sum = mul_add(load(job->gain + i), sum - unscaled, unscaled);
             }
+            if (job->offset) sum += load(job->offset + i);
             store_some(y + i, left, sum);
         }
+    }
+}
+
+typedef struct {
+    cells tables;
+    const int32_t *slots, *tokens;
+    float *out;
+    long count, width, type, first_token, end_token;
+} adapt_embedding_arguments;
+
+void adapt_embedding(const adapt_embedding_arguments *a, member *me) {
+    const cells *t = &a->tables;
+    EACH_TASK(i, me, a->count) {
+        long slot = a->slots[i], token = a->tokens[i], width = a->width, padded = round_up(width, ROW_ALIGNMENT);
+        if (slot < 0 || token < a->first_token || token >= a->end_token || !t->ranks[slot]) continue;
+        long rank = t->ranks[slot], row = token - a->first_token;
+        const float *weights = t->extras[slot][1], *gain = (const float *)t->pointers[slot][2];
+        float shrunk[rank], delta[padded], *out = a->out + i * width;
+        for (long j = 0; j < rank; j++)
+            shrunk[j] = get(a->type, t->pointers[slot][0], row * rank + j) * (weights ? weights[j] : 1);
+        product expand = {
+            .x = shrunk, .w = t->pointers[slot][1], .w_stride = padded * size_of(a->type), .out = delta, .depth = rank,
+        };
+        multiply_plain(&expand, 1, a->type, padded);
+        for (long k = 0; k < width; k++) out[k] = (out[k] + t->scales[slot] * delta[k]) * (gain ? gain[k] : 1);
     }
 }

@@ -14,33 +14,78 @@ void add(const add_arguments *a, member *me) {
 }
 
 typedef struct {
-    float *out, *residual;
-    const float *update, *gain, *bias;
-    long count, width, centred;
+    const float *gain, *bias;
+    long width, centred;
     double epsilon;
+    const int32_t *slots;            // null in a batch with no adapters
+    const float *const (*extras)[2]; // by slot: an adapter's own bias and gain
+} norm_settings;
+
+static void normalise(const norm_settings *n, long token, float *out, const float *x) {
+    const long width = n->width, slot = n->slots ? n->slots[token] : -1;
+    const float *bias = slot >= 0 && n->extras[slot][0] ? n->extras[slot][0] : n->bias;
+    const float *gain = slot >= 0 && n->extras[slot][1] ? n->extras[slot][1] : n->gain;
+    float mean = 0;
+    if (n->centred) {
+        vec sums = splat(0);
+        for (long i = 0; i < width; i += LANES) sums += load_some(x + i, width - i, 0);
+        mean = sum_of(sums) / width;
+    }
+    vec squares = splat(0);
+    for (long i = 0; i < width; i += LANES) {
+        vec deviation = load_some(x + i, width - i, mean) - mean;
+        squares = mul_add(deviation, deviation, squares);
+    }
+    float inverse = 1 / sqrtf(sum_of(squares) / width + (float)n->epsilon);
+    for (long i = 0; i < width; i += LANES) {
+        vec y = (load_some(x + i, width - i, 0) - mean) * inverse * load(gain + i);
+        store_some(out + i, width - i, bias ? y + load(bias + i) : y);
+    }
+}
+
+typedef struct {
+    norm_settings norm;
+    float *out, *residual;
+    const float *update;
+    long count;
 } norm_arguments;
 
 void norm(const norm_arguments *a, member *me) {
-    const long width = a->width;
+    const long width = a->norm.width;
     EACH_TASK(row, me, a->count) {
-        float *x = a->residual + row * width, *out = a->out + row * width, mean = 0;
+        float *x = a->residual + row * width;
         if (a->update)
             for (long i = 0; i < width; i++) x[i] += a->update[row * width + i];
-        if (a->centred) {
-            vec sums = splat(0);
-            for (long i = 0; i < width; i += LANES) sums += load_some(x + i, width - i, 0);
-            mean = sum_of(sums) / width;
-        }
-        vec squares = splat(0);
-        for (long i = 0; i < width; i += LANES) {
-            vec deviation = load_some(x + i, width - i, mean) - mean;
-            squares = mul_add(deviation, deviation, squares);
-        }
-        float inverse = 1 / sqrtf(sum_of(squares) / width + (float)a->epsilon);
-        for (long i = 0; i < width; i++) out[i] = (x[i] - mean) * inverse * a->gain[i];
-        if (a->bias)
-            for (long i = 0; i < width; i++) out[i] += a->bias[i];
+        normalise(&a->norm, row, a->out + row * width, x);
     }
+}
+
+typedef struct {
+    norm_settings norm;
+    float *x;
+    long count, stride, column, vectors;
+} norm_in_place_arguments;
+
+void norm_in_place(const norm_in_place_arguments *a, member *me) {
+    EACH_TASK(row, me, a->count)
+        for (long i = 0; i < a->vectors; i++) {
+            float *x = a->x + row * a->stride + a->column + i * a->norm.width;
+            normalise(&a->norm, row, x, x);
+        }
+}
+
+typedef struct {
+    float *x;
+    long count, width;
+    double cap;
+} soft_cap_arguments;
+
+void soft_cap(const soft_cap_arguments *a, member *me) {
+    EACH_TASK(row, me, a->count)
+        for (long i = 0, left; (left = a->width - i) > 0; i += LANES) {
+            float *x = a->x + row * a->width + i;
+            store_some(x, left, capped(load_some(x, left, 0), a->cap));
+        }
 }
 
 enum { SILU, GELU, GELU_TANH, RELU, RELU_SQUARED }; // in the order of spec.ACTIVATIONS

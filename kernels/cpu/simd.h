@@ -73,11 +73,14 @@ INLINE vec load(const void *from) {
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
 
 // The ends of rows: only `count` floats exist, when that is fewer than a vector.
+static __attribute__((noinline, cold)) vec load_end(const float *from, long count, float fill) {
+    vec v = splat(fill);
+    memcpy(&v, from, count * sizeof(float));
+    return v;
+}
+
 INLINE vec load_some(const float *from, long count, float fill) {
-    if (count >= LANES) return load(from);
-    float lanes[LANES];
-    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : fill;
-    return load(lanes);
+    return count >= LANES ? load(from) : load_end(from, count, fill);
 }
 
 INLINE void store_some(float *to, long count, vec v) {
@@ -161,3 +164,5 @@ INLINE vec log_of(vec x) {
 }
 
 INLINE vec sigmoid_of(vec x) { return 1.0f / (1.0f + exp_of(choose(x < -80.0f, splat(80), -x))); }
+
+INLINE vec capped(vec x, float cap) { return (sigmoid_of(x * (2 / cap)) - 0.5f) * (2 * cap); } // cap * tanh(x / cap)

@@ -1,0 +1,237 @@
+"""Cases that compare a back end with the reference, with odd sizes and NaN in all unused memory.
+
+The tests run them, and so does `manylora doctor` on a user's own machines. A case draws the same inputs for both back
+ends, and returns the tensors that must agree.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manylora.kernels.batching import cut, group_by_adapter
+from manylora.kernels.interface import ROW_ALIGNMENT, Attention, Batch, Kernels, Linear, Norm, Routing, Tables, Weight
+from manylora.kernels.reference import ReferenceKernels
+from manylora.spec import ACTIVATIONS
+
+_RANKS = (1, 3, 8, 17, 64, 131)  # by slot
+_CELL = (1, 1)
+
+
+@dataclass
+class Bench:
+    kernels: Kernels
+    precision: torch.dtype  # of the activations of the back end under test
+    generator: torch.Generator
+
+    def random(self, *shape: int, scale: float = 1) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.kernels.device) * scale
+
+    def activations(self, *shape: int, scale: float = 1) -> Tensor:
+        return self.random(*shape, scale=scale).to(self.precision).to(self.kernels.activation_dtype)
+
+    def unset(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.full(shape, torch.nan, dtype=dtype or self.kernels.activation_dtype, device=self.kernels.device)
+
+    def ints(self, values: Any) -> Tensor:
+        return torch.tensor(np.array(values), dtype=torch.int32, device=self.kernels.device)
+
+    def weights(self, count: int, rows: int, columns: int) -> tuple[Weight, ...]:
+        weights = self.kernels.new_weights(count, rows, columns)
+        for weight in weights:
+            values = self.random(rows, columns, scale=columns**-0.5)
+            weight.write(0, values[: rows // 3])
+            weight.write(rows // 3, values[rows // 3 :])
+        return weights
+
+    def routing(
+        self, slots: Sequence[int], depth: int, widths: Sequence[int], *, is_embedding: bool = False
+    ) -> Routing:
+        """By turns, a slot has plain factors; a gain too; or an offset, weights and no factors on the first part."""
+        dtype, shape = self.kernels.dtype, (1 + len(widths), 2, len(_RANKS) + 2)  # 16 bytes divide a row of ranks
+        addresses, ranks, memory = self.ints(np.zeros((*shape, 5))).long(), self.ints(np.zeros(shape)), {}
+
+        def padded(values: Tensor) -> Tensor:
+            return (
+                torch.nn.functional.pad(values, (0, -values.shape[1] % ROW_ALIGNMENT), value=torch.nan)
+                .view(torch.uint8)
+                .ravel()
+            )
+
+        for slot, rank in enumerate(_RANKS):
+            pieces: list[Tensor] = []
+            for width in widths:
+                a, b = self.random(rank, depth, scale=depth**-0.5), self.random(rank, width, scale=rank**-0.5)
+                vectors = (self.random(1, size, scale=0.2) + 1 for size in (width, width, rank))
+                pieces += map(padded, [(a.T.reshape(1, -1) if is_embedding else a).to(dtype), b.to(dtype), *vectors])
+            memory[slot] = torch.cat(pieces)
+            starts = self.ints([0, *map(len, pieces)]).cumsum(0)[:-1].view(-1, 5)
+            has = self.ints([1, 1, slot % 3 == 1, slot % 3 == 2, slot % 3 == 2])
+            addresses[1:, 1, slot] = (memory[slot].data_ptr() + starts) * has
+            ranks[1 + (slot == 2) :, 1, slot] = rank
+        pointers, extras = (part.contiguous() for part in addresses.split([3, 2], 3))
+        tables = Tables(pointers, ranks, self.random(*shape, scale=0.2) + 1, extras, memory, rank_bound=144)
+        order, chunks = group_by_adapter(np.array(slots, np.int32), self.kernels.chunk_tokens(len(slots)))
+        return Routing(tables, self.ints(order), self.ints([*chunks, [0] * 4]), self.ints(slots))
+
+
+def _linear(bench: Bench, depth: int, widths: list[int], slots: list[int]) -> list[Tensor]:
+    kernels, width, routing = bench.kernels, sum(widths), bench.routing(slots, depth, widths)
+    bias = kernels.new_bias(bench.activations(width)) if len(slots) % 2 else None
+    linear = Linear(bench.weights(1, width, depth)[0], bias, (0, *itertools.accumulate(widths)), _CELL)
+    x, adapted, plain = bench.activations(len(slots), depth), *(bench.unset(len(slots) + 1, width) for _ in range(2))
+    kernels.linear(adapted[:-1], x, linear, routing)
+    kernels.linear(plain[:-1], x, linear, None)
+    return [adapted[:-1], plain[:-1], adapted[-1].isnan(), plain[-1].isnan()]
+
+
+def _head(bench: Bench) -> list[Tensor]:
+    out, linear = bench.unset(3, 301, dtype=torch.float32), Linear(bench.weights(1, 301, 54)[0], None, (0, 301), _CELL)
+    bench.kernels.linear(out, bench.activations(3, 54), linear, bench.routing([4, -1, 1], 54, [301]))
+    bench.kernels.soft_cap(out, 2)
+    return [out]
+
+
+def _experts(bench: Bench, count: int, choices: int, slots: list[int]) -> list[Tensor]:
+    kernels, tokens, results = bench.kernels, len(slots), []
+    weights, x, scores = bench.weights(count, 42, 37), bench.activations(tokens, 37), bench.random(tokens, count)
+    scores[:, 1] = -9  # an expert that nobody needs
+    for routing in (bench.routing(slots, 37, [21, 21] * count), None):
+        by_expert, computed, out = (
+            bench.unset(tokens * choices, 37),
+            bench.unset(tokens * choices, 42),
+            bench.unset(tokens, 42),
+        )
+        dispatch = kernels.dispatch(by_expert, x, scores, routing)
+        kernels.expert_linear(computed, by_expert, Linear(weights[0], None, (0, 21, 42), _CELL, weights), dispatch)
+        kernels.combine(out, computed, dispatch)
+        results += [out, dispatch.places, dispatch.bounds]
+    return results
+
+
+def _attention(
+    bench: Bench, heads: int, kv_heads: int, size: int, pairs: int = 0, reach: int = 0, **options: Any
+) -> list[Tensor]:
+    """Three sequences are prefilled; one goes on with a chunk while another decodes; then all decode."""
+    kernels, outs = bench.kernels, []
+    rotary, bias = bench.random(320, 2 * pairs).cos(), bench.random(heads, 2 * reach + 1)
+    attention = Attention(
+        heads, kv_heads, size, 0.7 * size**-0.5, rotary if pairs else None, bias=bias if reach else None, **options
+    )
+    cache = bench.unset(64, *kernels.block_shape(kv_heads, size), dtype=kernels.dtype)
+    block_tables, long = bench.ints(torch.randperm(60, generator=bench.generator).view(3, 20)), 300 if heads < 9 else 70
+    steps = (
+        [(0, 0, long), (1, 0, 1), (2, 0, 17)],
+        [(2, 17, 20), (0, long, 1)],
+        [(1, 1, 1), (0, long + 1, 1), (2, 37, 1)],
+    )
+    for segments in steps:
+        rows, starts, lengths = np.array(segments, np.int32).T
+        tiles = cut(lengths, kernels.tile_tokens(heads // kv_heads), starts + lengths, rows)
+        positions = [position for _, start, length in segments for position in range(start, start + length)]
+        padded = ([*positions, 0], [*rows.repeat(lengths), -1], [*tiles, [0] * 4])
+        batch = Batch(bench.ints(padded[0]), bench.ints(padded[1]), bench.ints(padded[2]), block_tables)
+        qkv, out = (
+            bench.activations(len(positions) + 1, (heads + 2 * kv_heads) * size),
+            bench.unset(len(positions) + 1, heads * size),
+        )
+        qkv[-1] = torch.nan
+        kernels.store_kv(qkv, cache, batch, attention)
+        kernels.attend(out, qkv, cache, batch, attention)
+        outs.append(out[:-1])
+    return outs
+
+
+def _norms(bench: Bench, width: int, centred: bool) -> list[Tensor]:
+    kernels, routing = bench.kernels, bench.routing([0, -1, 5, 5, 1], 1, [width])
+    gain, bias = (kernels.new_vector(bench.random(width)) for _ in range(2))
+    routing.tables.extras[1, 1, 5, 1] = routing.tables.extras[1, 1, 5, 0]  # a vector of the right length, as a gain
+    norm = Norm(gain, 1e-2, _CELL, bias if centred else None, centred)
+    residual, update, heads = bench.random(5, width) + 2, bench.activations(5, width), bench.activations(5, 4 * width)
+    first, second = bench.unset(5, width), bench.unset(5, width)
+    kernels.norm(first, residual, None, norm, None)
+    kernels.norm(second, residual, update, norm, routing)
+    kernels.norm_in_place(heads, width, 2, norm, routing)
+    kernels.add(residual, update)
+    return [first, second, heads, residual]
+
+
+def _activation(bench: Bench, kind: str) -> list[Tensor]:
+    outs = [bench.unset(3, 91), bench.unset(3, 91)]
+    for out, x in zip(outs, (bench.activations(3, 91, scale=3), bench.activations(3, 182, scale=3)), strict=True):
+        x[0, :5] = x.new_tensor([0, 2**-12, 100, -100, -8192])
+        bench.kernels.activate(out, x, kind)
+    return outs
+
+
+def _embedding(bench: Bench) -> list[Tensor]:
+    tokens, out = bench.ints([99, 100, 117, 144, 145, 0, 120, 101]), bench.unset(8, 37, dtype=torch.float32)
+    bench.kernels.embed(out, bench.weights(1, 45, 37)[0], tokens, 100)
+    plain, routing = out.clone(), bench.routing([0, 1, 5, 3, 3, 4, -1, 2], 45, [37], is_embedding=True)
+    bench.kernels.adapt_embedding(out, tokens, range(100, 145), _CELL, routing)
+    return [plain, out]
+
+
+def _sampling(bench: Bench, width: int) -> list[Tensor]:
+    kernels, logits = bench.kernels, bench.random(7, width, scale=3) - 5
+    logits[:, 1], logits[6, [2, width - 1]] = -torch.inf, 20  # a banned token, and a tie
+    filters = [
+        [1, 0, 1, 0.2],
+        [0.5, 7, 1, 0],
+        [2, 0, 0.9, 0],
+        [0.7, 40, 0.5, 0.05],
+        [1, 1, 1, 0],
+        [1, 1e6, 1e-9, 0],
+        [1, 1, 1, 0],
+    ]
+    cutoffs, keys = kernels.cutoff(logits, logits.new_tensor(filters)), (bench.random(7, 2) * 4e8).int()
+    temperatures, unfiltered = logits.new_tensor([1, 0, 2, 9, 1, 0.1, 0]), torch.full_like(cutoffs, -torch.inf)
+    picks = torch.cat([kernels.pick(logits, temperatures, bars, keys, 1000) for bars in (cutoffs, unfiltered)])
+    results = [kernels.log_sum_exp(logits), (logits >= cutoffs[:, None]).sum(1), picks[:, 0], picks[:, 1].long()]
+    logits[0, -1], logits[1, 0] = torch.nan, torch.inf
+    return [*results, kernels.log_sum_exp(logits).isfinite()]
+
+
+_MIXES = {"one token": [0], "distinct": [4, 2, -1, 0, 5, 1, 3], "lopsided": [1] * 60 + [-1, 5, 2] + [1] * 45 + [4]}
+CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
+    **{
+        f"linear {depth} to {widths}, {mix}": partial(_linear, depth=depth, widths=widths, slots=slots)
+        for depth, widths in ((64, [64, 16, 16]), (37, [21, 5, 300]), (2101, [75]), (1, [1, 2]))
+        for mix, slots in _MIXES.items()
+    },
+    "linear, many tokens": partial(_linear, depth=300, widths=[130, 70], slots=[4] * 200 + [5, 2, -1] * 33),
+    "head": _head,
+    "experts, few tokens": partial(_experts, count=5, choices=2, slots=[4, 2, -1, 1]),
+    "experts, many tokens": partial(_experts, count=3, choices=2, slots=[1, 1, 1, -1, 5] * 52),
+    "attention, grouped": partial(_attention, heads=9, kv_heads=3, size=64, pairs=32),
+    "attention, window": partial(_attention, heads=2, kv_heads=2, size=10, pairs=3, window=21),
+    "attention, soft cap": partial(_attention, heads=71, kv_heads=1, size=16, soft_cap=1.5),
+    "attention, wide heads": partial(_attention, heads=2, kv_heads=1, size=256, window=270, reach=9),
+    "attention, bias by key": partial(_attention, heads=1, kv_heads=1, size=128, reach=320, bias_by_key=True),
+    "attention, not causal": partial(_attention, heads=2, kv_heads=1, size=80, causal=False, reach=400),
+    **{f"norms of {width}": partial(_norms, width=width, centred=width < 99) for width in (1, 54, 576)},
+    **{f"activation {kind}": partial(_activation, kind=kind) for kind in ACTIVATIONS},
+    "embedding": _embedding,
+    **{f"sampling from {width}": partial(_sampling, width=width) for width in (4, 301, 9000)},
+}
+
+
+def check(kernels: Kernels, case: Callable[[Bench], list[Tensor]]) -> None:
+    """Raises AssertionError. A 16-bit back end may be a few of its own roundings away from the float32 reference."""
+    precision = kernels.activation_dtype
+    ours, expected = (
+        [
+            result.float() if result.is_floating_point() else result
+            for result in case(Bench(each, precision, torch.Generator().manual_seed(1)))
+        ]
+        for each in (kernels, ReferenceKernels(kernels.stream, kernels.dtype))
+    )
+    tolerance = 2e-5 if precision == torch.float32 else 6 * torch.finfo(precision).eps
+    for one, other in zip(ours, expected, strict=True):
+        allowed = tolerance * one.is_floating_point()
+        torch.testing.assert_close(one, other, atol=allowed, rtol=allowed)
