@@ -26,8 +26,13 @@ def plan_budgets(options: Options, max_positions: int, device: str, ranks: list[
     free = [rank.free_bytes // sharers[place] for rank, place in zip(ranks, places, strict=True)]
     limits = [options.adapter_cache_bytes, options.host_cache_bytes if device == "cpu" else None]  # one tier on a CPU
     adapter_bytes = min((limit for limit in limits if limit), default=int(min(free) * _ADAPTER_SHARE[device]))
-    if device == "cuda" and options.kv_cache_bytes and options.kv_cache_bytes + adapter_bytes > min(free):
-        adapter_bytes = options.adapter_cache_bytes or max(0, min(free) - options.kv_cache_bytes)
+    if device == "cuda" and options.kv_cache_bytes:
+        adapter_bytes = options.adapter_cache_bytes or max(0, min(adapter_bytes, min(free) - options.kv_cache_bytes))
+        if options.kv_cache_bytes + adapter_bytes > min(free):
+            raise ManyLoraError(
+                f"KV and adapters are to get {options.kv_cache_bytes} and {adapter_bytes} bytes, but {min(free)} bytes "
+                "are free on a GPU; lower them, or raise gpu_memory_utilization"
+            )
     shares = [room - adapter_bytes if device == "cuda" else int(room * _CPU_KV_SHARE) for room in free]
     blocks = min(
         (options.kv_cache_bytes or share) // rank.block_bytes for share, rank in zip(shares, ranks, strict=True)

@@ -28,7 +28,12 @@ class Controller:
         self.residency = Residency(budgets.adapter_bytes, options.world_size)
         self.pool = BlockPool(budgets.num_blocks, budgets.max_idle_blocks)
         self.scheduler = Scheduler(
-            self.pool, self.residency, options.max_batch_size, options.max_num_batched_tokens, options.pp
+            self.pool,
+            self.residency,
+            options.max_batch_size,
+            options.max_num_batched_tokens,
+            options.pp,
+            runs_ahead=deployment.is_asynchronous,
         )
         self._owners: dict[Group, Job] = {}
         self._preloads: set[Job] = set()
@@ -146,8 +151,8 @@ class Controller:
     def _take_outputs(self, outputs: Outputs) -> None:
         plan = self.scheduler.in_flight.popleft()
         results = zip(plan.outputs, outputs.tokens.tolist(), outputs.logprobs.tolist(), strict=True)
-        for index, ((sequence, position), token, logprob) in enumerate(results):
-            if not self.scheduler.accept(sequence, position, token):
+        for index, (sequence, token, logprob) in enumerate(results):
+            if not self.scheduler.accept(sequence, token):
                 continue
             job = self._owners[sequence.group]
             try:

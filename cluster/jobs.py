@@ -60,9 +60,9 @@ class Scoring(Job):
         self.logprobs: list[float] = []
 
     def start(self, scheduler: Scheduler) -> None:
-        if len(self._prompt) > 1:
+        if (length := len(self._prompt)) > 1:
             group = Group(self.adapter, 1)
-            group.sequences.append(Sequence(group, list(self._prompt), Sampling(prompt_length=len(self._prompt)), 0))
+            group.sequences.append(Sequence(group, list(self._prompt), Sampling(prompt_length=length), 0, length))
             self.groups.append(group)
             scheduler.add(group)
 
@@ -108,11 +108,12 @@ class Generation(Job):
         self._unforked: dict[Sequence, list[Answer]] = {}
 
     def start(self, scheduler: Scheduler) -> None:
-        width = scheduler.widest_group(len(self.prompt) + self._max_tokens)
+        longest = len(self.prompt) + self._max_tokens
+        width = scheduler.widest_group(longest)
         for index in range(0, len(self.answers), width):
             first, *others = self.answers[index : index + width]
             group = Group(self.adapter, 1 + len(others))
-            sequence = Sequence(group, list(self.prompt), self._sampling(first), len(self.prompt) - 1)
+            sequence = Sequence(group, list(self.prompt), self._sampling(first), len(self.prompt) - 1, longest)
             group.sequences.append(sequence)
             self._answer_of[sequence], self._unforked[sequence] = first, others
             self.groups.append(group)

@@ -1,11 +1,13 @@
 """What starts the ranks: Ray (ray_launcher.py), or threads of this process."""
 
+import os
 import socket
 import threading
 from abc import ABC, abstractmethod
 
 import torch
 
+from manylora.kernels.select import may_use_gpus
 from manylora.options import Options
 from manylora.worker.groups import ThreadFabric
 from manylora.worker.host import usable_cores
@@ -13,10 +15,24 @@ from manylora.worker.rank import Rank
 from manylora.worker.session import Session
 
 
+def uses_ray(options: Options) -> bool:
+    return options.launcher == "ray" or (options.launcher == "auto" and options.world_size > 1)
+
+
+def forwarded_environment() -> dict[str, str]:
+    """What reaches Ray's workers from here. They otherwise have the environment of their node."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("NCCL_", "TORCH_NCCL_", "TRITON_INTERPRET"))
+    }
+
+
 class Launcher(ABC):
     """The attributes hold once `start` has returned."""
 
-    device: str
+    device: str  # "cpu" or "cuda"
+    devices: tuple[str, ...]  # by rank
     places: list[str]  # by rank; ranks with the same one share their device's memory
     threads: tuple[int, ...]  # by rank
     store: tuple[str, int] | None = None
@@ -40,7 +56,8 @@ class Launcher(ABC):
 class ThreadLauncher(Launcher):
     def __init__(self, options: Options) -> None:
         self._size = options.world_size
-        self.device = "cuda" if options.backend != "cpu" and torch.cuda.is_available() else "cpu"
+        self.device = "cuda" if may_use_gpus(options.backend) and torch.cuda.is_available() else "cpu"
+        self.devices = (f"cuda:{torch.cuda.current_device()}" if self.device == "cuda" else "cpu",) * self._size
         self.places = ["here"] * self._size
         self.threads = (max(1, min(usable_cores(), torch.get_num_threads()) // self._size),) * self._size
         self._fabric = ThreadFabric(options.tp, options.pp)

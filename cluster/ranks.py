@@ -6,17 +6,21 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from manylora.cluster.launcher import Launcher
 from manylora.errors import ManyLoraError
 from manylora.layout import Layout
+from manylora.plan import Progress
 from manylora.wire import Channel, encode
 from manylora.worker.session import Failed, Hello, Probe, Status, code_version
 
 _GRACE_SECONDS = 1.0  # a rank's death and its peers' complaints about it arrive in any order
 _PROBE_SECONDS = 3.0
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,27 @@ class Ranks:
         if isinstance(event, Reply) and (event.message is None or isinstance(event.message, Failed)):
             raise self._failure(event)
         return event
+
+    def ask(
+        self,
+        command: object,
+        answer: type[T],
+        patience: float,
+        on_progress: Callable[[int, Progress], None] | None = None,
+    ) -> list[T]:
+        """By rank; only while no controller runs. The clock restarts at each sign of progress."""
+        self.broadcast(command, patience)
+        answers: dict[int, T] = {}
+        while len(answers) < len(self._layouts):
+            try:
+                reply = self.receive(patience)
+            except queue.Empty:
+                raise self.stall(f"starting made no progress for {patience:g} s") from None
+            if isinstance(reply.message, answer):
+                answers[reply.rank] = reply.message
+            elif on_progress:
+                on_progress(reply.rank, reply.message)
+        return [answers[rank] for rank in sorted(answers)]
 
     def _failure(self, first: Reply) -> ManyLoraError:
         if first.message is not None and len(self._layouts) > 1:

@@ -11,10 +11,12 @@ import ray
 import torch.distributed as dist
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from manylora.cluster.launcher import Launcher
+from manylora.cluster.launcher import Launcher, forwarded_environment
 from manylora.cluster.ray_session import ray_session
 from manylora.errors import ManyLoraError
+from manylora.kernels.select import may_use_gpus
 from manylora.options import Options
+from manylora.worker.network import address_of
 from manylora.worker.process import RankActor
 
 # A token share, so that there can be more ranks than cores, and several engines on one cluster.
@@ -32,7 +34,7 @@ class RayLauncher(Launcher):
         self._undo.enter_context(ray_session())
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         gpus = [int(resources.get("GPU", 0)) for resources in nodes.values()]
-        self.device = "cuda" if sum(gpus) and options.backend != "cpu" else "cpu"
+        self.device = "cuda" if sum(gpus) and may_use_gpus(options.backend) else "cpu"
         if self.device == "cuda" and sum(gpus) < options.world_size:
             raise ManyLoraError(
                 f"tp {options.tp} x pp {options.pp} needs {options.world_size} GPUs, but the Ray cluster has "
@@ -47,13 +49,38 @@ class RayLauncher(Launcher):
         self.threads = tuple(max(1, int(nodes.get(node, {}).get("CPU", 1)) // ranks_on[node]) for node in rank_nodes)
         self.places = [f"GPU {rank}" if self.device == "cuda" else node for rank, node in enumerate(rank_nodes)]
         is_local = set(rank_nodes) == {ray.get_runtime_context().get_node_id()}
-        address = self._listen("127.0.0.1" if is_local else ray.util.get_node_ip_address())
+        interface = options.network_interface
+        host = address_of(interface) if interface else "127.0.0.1" if is_local else ray.util.get_node_ip_address()
+        address = self._listen(host)
         remote: Any = ray.remote(num_cpus=_CPUS_PER_RANK, num_gpus=int(self.device == "cuda"))(RankActor)
+        actors = []
         for rank in range(options.world_size):
             strategy = PlacementGroupSchedulingStrategy(group, rank // per_bundle)
-            actor = remote.options(scheduling_strategy=strategy).remote()
-            self._on_stop(ray.kill, actor)
-            self._calls.append(actor.run.remote(address, token, rank))
+            actors.append(remote.options(scheduling_strategy=strategy).remote())
+            self._on_stop(ray.kill, actors[-1])
+
+        environment = forwarded_environment()
+        if interface:
+            environment["NCCL_SOCKET_IFNAME"] = f"={interface}"  # without the sign, NCCL takes it for a prefix
+        elif is_local:
+            environment.setdefault("NCCL_SOCKET_IFNAME", "=lo")
+        self.devices, visible = ("cpu",) * len(actors), [dict[str, str]()] * len(actors)
+        if self.device == "cuda":
+            self.devices, visible = self._share_gpus(actors, rank_nodes)
+        for rank, actor in enumerate(actors):
+            self._calls.append(actor.run.remote(address, token, rank, environment | visible[rank], interface))
+
+    def _share_gpus(self, actors: list[Any], nodes: list[str]) -> tuple[tuple[str, ...], list[dict[str, str]]]:
+        """Ray shows an actor its own GPU alone. NCCL's direct transfers want to see the peers', as under Ray Train."""
+        own = []
+        for rank, answer in enumerate([actor.gpus.remote() for actor in actors]):
+            try:
+                own.append(str(ray.get(answer, timeout=self._options.start_timeout)))
+            except ray.exceptions.RayError as error:
+                raise ManyLoraError(f"rank {rank} did not start: {' '.join(str(error).split())}") from None
+        on_node = [[gpu for gpu, other in zip(own, nodes, strict=True) if other == node] for node in nodes]
+        devices = tuple(f"cuda:{gpus.index(gpu)}" for gpu, gpus in zip(own, on_node, strict=True))
+        return devices, [{"CUDA_VISIBLE_DEVICES": ",".join(gpus)} for gpus in on_node]
 
     def _place(self, per_bundle: int) -> tuple[Any, list[str]]:
         options, on_gpus = self._options, self.device == "cuda"

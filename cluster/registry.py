@@ -4,20 +4,23 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from manylora.errors import ManyLoraError, show, some, warn
+from manylora.fields import number
 from manylora.formats.canonical import Adapter, Checkpoint
+from manylora.formats.derived import mix
 from manylora.formats.files import Source, reading
 from manylora.formats.peft import open_adapter
 from manylora.layout import Layout
-from manylora.worker.adapters import slice_bytes
+from manylora.worker.slices import SlicePlan
 
-MAX_NAME_LENGTH = 255
+MAX_NAME_LENGTH, MAX_MIXED = 255, 64
+_MIXES_REMEMBERED = 256
 
 
 @dataclass(eq=False)
@@ -26,6 +29,7 @@ class Registration:
     name: str
     contents: Adapter
     size: int  # bytes, on the rank that holds most of it
+    weights: dict[str, float] | None = None  # of a mix
     is_retired: bool = False  # no new request will get this version
 
 
@@ -57,16 +61,17 @@ class Registry:
                     )
         self._named: dict[str, Registration] = {}
         self._from_folder: dict[str, Registration] = {}
+        self._mixes: dict[tuple[tuple[Registration, float], ...], Registration] = {}  # least recently used first
         self._removed: set[str] = set()
         self._known_bases = {_short_name(name) for name in model.names}
         self._ids = itertools.count(1)
         self._lock = threading.RLock()
 
-    def open(self, name: str, source: Source) -> Registration:
+    def open(self, name: str, source: Source | Adapter) -> Registration:
         """Checks an adapter against the model. Its name does not lead to it until `publish`."""
         _check_name(name)
         try:
-            contents = open_adapter(source, self._model.spec)
+            contents = source if isinstance(source, Adapter) else open_adapter(source, self._model)
         except ManyLoraError as error:
             raise ManyLoraError(f"adapter {show(name)}: {error}") from None
         if contents.base_name and (base := _short_name(contents.base_name)) not in self._known_bases:
@@ -75,24 +80,53 @@ class Registry:
                 f"{show(self._model.names[0])}. The shapes fit, but if the models differ its answers will be wrong"
             )
             self._known_bases.add(base)  # once is enough for a folder of thousands
-        size = max(slice_bytes(contents.loras, layout, self._dtype) for layout in self._layouts)
-        return Registration(next(self._ids), name, contents, size)
+        return self._register(name, contents)
 
-    def publish(self, adapter: Registration) -> Registration | None:
-        """Returns the version that it replaces."""
+    def _register(self, name: str, contents: Adapter, weights: dict[str, float] | None = None) -> Registration:
+        if not all(layout.vocab_share(contents.changes.vocab_size) for layout in self._layouts):
+            raise ManyLoraError(
+                f"adapter {show(name)} has {contents.changes.vocab_size} tokens, and the model "
+                f"{self._model.spec.vocab_size}, which leaves a TP rank with none. Was it trained for another model?"
+            )
+        size = max(SlicePlan(contents.changes, layout, self._dtype).total_bytes for layout in self._layouts)
+        return Registration(next(self._ids), name, contents, size, weights)
+
+    def publish(self, adapter: Registration) -> list[Registration]:
+        """Returns what it replaces."""
         with self._lock:
             old = self._named.get(adapter.name) or self._from_folder.pop(adapter.name, None)
             self._named[adapter.name] = adapter
-            return old
+            return self._with_its_mixes(old)
 
-    def remove(self, name: str) -> Registration | None:
+    def remove(self, name: str) -> list[Registration]:
         with self._lock:
             old = self._named.pop(_check_name(name), None) or self._from_folder.pop(name, None)
             if old is None and self._entry(name) is None:
                 raise self._unknown(name)
             if self._entry(name):
                 self._removed.add(name)
-            return old
+            return self._with_its_mixes(old)
+
+    def _with_its_mixes(self, old: Registration | None) -> list[Registration]:
+        mixes = [self._mixes.pop(parts) for parts in list(self._mixes) if any(part is old for part, _ in parts)]
+        return [old, *mixes] if old else []
+
+    def find_mix(self, weights: Mapping[str, float]) -> Registration:
+        """A mix is an adapter of its own, made from the versions that its names have now."""
+        if not 0 < len(weights) <= MAX_MIXED:
+            raise ManyLoraError(f"the mix has {len(weights)} adapters; expected 1 to {MAX_MIXED}, or None for the base")
+        checked = {
+            _check_name(name): number(f"the weight of {show(name)}", w, -1e6, 1e6) for name, w in weights.items()
+        }
+        with self._lock:
+            parts = tuple((self.find(name), checked[name]) for name in sorted(checked))
+            if not (found := self._mixes.pop(parts, None)) or found.is_retired:
+                contents = mix([(part.name, part.contents, w) for part, w in parts], self._model.spec.vocab_size)
+                found = self._register(" + ".join(f"{w:g} {part.name}" for part, w in parts), contents, checked)
+            self._mixes[parts] = found
+            if len(self._mixes) > _MIXES_REMEMBERED:
+                del self._mixes[next(iter(self._mixes))]
+            return found
 
     def find(self, name: str) -> Registration:
         with self._lock:

@@ -58,7 +58,7 @@ class Residency:
                 self._evict(next(iter(self._idle.values())))
             self._entries[adapter.id] = _Entry(adapter, self._world_size)
             self.used_bytes += adapter.size
-            self.commands.append(Prepare(adapter.id, adapter.contents.loras))
+            self.commands.append(Prepare(adapter.id, adapter.contents.changes))
         self._wake(adapter)
         self._entries[adapter.id].pins += 1
         return True

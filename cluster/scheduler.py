@@ -5,7 +5,7 @@ blocks and waits at the front of the queue; the prefix cache usually gives most 
 """
 
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from manylora.cluster.blocks import BlockPool
 from manylora.cluster.residency import Residency
 from manylora.cluster.sequence import Group, Sequence
-from manylora.plan import BLOCK_TOKENS, SAMPLE, OpenRow, Sampling, Step
+from manylora.plan import BLOCK_TOKENS, LAST_SAMPLE, SAMPLE, OpenRow, Sampling, Step
 
 _SMALLEST_PREFILL = 32  # a smaller share of a prompt is not worth a pass over the weights
 
@@ -28,7 +28,7 @@ class Plan:
     segments: list[tuple[int, int, int, int]] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     targets: list[int] = field(default_factory=list)
-    outputs: list[tuple[Sequence, int]] = field(default_factory=list)  # and the position of each
+    outputs: list[Sequence] = field(default_factory=list)
     prefill_tokens: int = 0
 
     def step(self) -> Step:
@@ -43,7 +43,18 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, adapters: Residency, max_rows: int, max_tokens: int, stages: int) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        adapters: Residency,
+        max_rows: int,
+        max_tokens: int,
+        stages: int,
+        *,
+        runs_ahead: bool = False,
+    ) -> None:
+        """With `runs_ahead`, one stage gets a second plan before the first is back, and fills in its tokens itself."""
+        self._runs_ahead = runs_ahead and stages == 1
         self._pool, self._adapters, self._stages = pool, adapters, stages
         self._max_rows, self._max_tokens = max_rows, max_tokens
         self._waiting: deque[Group] = deque()
@@ -79,9 +90,8 @@ class Scheduler:
     def fork(self, parent: Sequence, length: int, sampling: Sampling) -> Sequence:
         """A sibling with the parent's first `length` tokens. It shares full blocks, and copies the last if it can."""
         full, tail = divmod(min(length - 1, parent.computed), BLOCK_TOKENS)
-        child = replace(parent, tokens=parent.tokens[:length], sampling=sampling, wanted=length - 1, row=None)
-        child.blocks, child.blocks_sent, child.hashes = parent.blocks[:full], 0, parent.hashes[:full]
-        child.computed = full * BLOCK_TOKENS
+        child = Sequence(parent.group, parent.tokens[:length], sampling, length - 1, parent.max_length)
+        child.blocks, child.hashes, child.computed = parent.blocks[:full], parent.hashes[:full], full * BLOCK_TOKENS
         for block in child.blocks:
             self._pool.hold(block)
         if tail and self._pool.free:
@@ -95,7 +105,10 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         """The next step, unless the pipeline is full or there is nothing to do. Also starts loading adapters."""
         admissible = self._pin_adapters()
-        if len(self.in_flight) >= self._stages:
+        # Penalties need every token on the host. Left behind, their rows would only run in every other step.
+        sequences = (sequence for group in self._running for sequence in group.sequences)
+        is_ahead = self._runs_ahead and not any(sequence.sampling.is_penalised for sequence in sequences)
+        if len(self.in_flight) >= self._stages + is_ahead:
             return None
         # Each plan takes its share of the work. Filling one greedily would leave the other stages idle.
         decodes = -(-sum(len(group.sequences) for group in self._running) // self._stages)
@@ -123,13 +136,13 @@ class Scheduler:
         self.in_flight.append(plan)
         return plan
 
-    def accept(self, sequence: Sequence, position: int, token: int) -> bool:
-        """False for an output that nobody waits for: preemption can put the same position in flight twice."""
-        if sequence.is_finished or position != sequence.wanted:
+    def accept(self, sequence: Sequence, token: int) -> bool:
+        """Takes the sequence's next output, unless it has finished since that was planned."""
+        sequence.outputs_due -= 1
+        if sequence.is_finished:
             return False
         sequence.wanted += 1
-        if sequence.wanted == len(sequence.tokens):
-            sequence.tokens.append(token)
+        sequence.tokens[sequence.wanted : sequence.wanted + 1] = [token]
         return True
 
     def _pin_adapters(self) -> list[Group]:
@@ -157,7 +170,8 @@ class Scheduler:
 
     def _admit(self, group: Group) -> bool:
         """Takes the blocks for all its known tokens at once, so only growth by decoding ever preempts."""
-        if self._rows_kept + group.width > self._max_rows:
+        # Outputs from before a preemption come first: a GPU could sample another token if it computed one again.
+        if self._rows_kept + group.width > self._max_rows or any(each.outputs_due for each in group.sequences):
             return False
         hits = [self._cached_blocks(sequence) for sequence in group.sequences]
         needed = sum(sequence.blocks_missing for sequence in group.sequences) - sum(map(len, hits))
@@ -165,7 +179,11 @@ class Scheduler:
         if needed + self._rows_kept > self._pool.free:  # a spare block per running row avoids thrashing
             return False
         for sequence, blocks in zip(group.sequences, hits, strict=True):
-            sequence.blocks, sequence.computed = blocks, len(blocks) * BLOCK_TOKENS
+            sequence.blocks, sequence.computed, sequence.blocks_published = (
+                blocks,
+                len(blocks) * BLOCK_TOKENS,
+                len(blocks),
+            )
             if sequence.cached is None:
                 sequence.cached = sequence.computed
             for block in blocks:
@@ -215,10 +233,20 @@ class Scheduler:
             plan.tokens += sequence.tokens[start:end]
             for position in outputs:
                 plan.targets.append(sequence.tokens[position + 1] if position + 1 < len(sequence.tokens) else SAMPLE)
-                plan.outputs.append((sequence, position))
+            plan.outputs += [sequence] * len(outputs)
+            sequence.outputs_due += len(outputs)
             # A layer stores the whole step's KV before it attends, so even this step's other rows may read these.
-            for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+            full = min(end, sequence.known) // BLOCK_TOKENS
+            for index in range(sequence.blocks_published, full):
                 self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
+            sequence.blocks_published = full
+            if (
+                self._runs_ahead
+                and not sequence.gap
+                and end + 1 < sequence.max_length
+                and not sequence.sampling.is_penalised
+            ):
+                sequence.tokens.append(LAST_SAMPLE)
 
     def _open_row(self, sequence: Sequence) -> int:
         sequence.row = self._free_rows.pop()
@@ -229,6 +257,7 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
+        del sequence.tokens[sequence.known :]  # its row will hold another's last sample
         if sequence.row is not None:
             self._free_rows.append(sequence.row)
         sequence.blocks, sequence.computed, sequence.row, sequence.blocks_sent = [], 0, None, 0

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from manylora.cluster.blocks import chain_hash
 from manylora.cluster.registry import Registration
-from manylora.plan import BLOCK_TOKENS, Sampling
+from manylora.plan import BLOCK_TOKENS, LAST_SAMPLE, Sampling
 
 
 @dataclass(eq=False)
@@ -23,20 +23,27 @@ class Sequence:
     """Known tokens and a count of computed ones. Prefill, decode and recomputation all close that gap."""
 
     group: Group
-    tokens: list[int]
+    tokens: list[int]  # ends in LAST_SAMPLE where steps run ahead of their results
     sampling: Sampling
     wanted: int  # the first position whose output has not arrived
+    max_length: int  # it ends there at the latest
     computed: int = 0  # counts steps that are still in flight: every later step runs after them
     cached: int | None = None  # tokens found in the prefix cache when it was first admitted
     blocks: list[int] = field(default_factory=list)
     row: int | None = None
     blocks_sent: int = 0
+    blocks_published: int = 0
+    outputs_due: int = 0
     is_finished: bool = False
     hashes: list[bytes] = field(default_factory=list)
 
     @property
     def gap(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def known(self) -> int:
+        return self.wanted + 1 if self.tokens[-1] == LAST_SAMPLE else len(self.tokens)
 
     @property
     def blocks_missing(self) -> int:

@@ -1,13 +1,11 @@
 """Brings up the ranks: launch, load the weights, then size and allocate the KV cache."""
 
 import logging
-import queue
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from manylora.cluster.budgets import Budgets, plan_budgets
-from manylora.cluster.launcher import Launcher, ThreadLauncher
+from manylora.cluster.launcher import Launcher, ThreadLauncher, uses_ray
 from manylora.cluster.ranks import Ranks
 from manylora.errors import ManyLoraError, warn
 from manylora.formats.canonical import Checkpoint
@@ -19,7 +17,6 @@ from manylora.results import RankInfo
 _BATCHED_TOKENS = {"cpu": 512, "cuda": 4096}
 _log = logging.getLogger("manylora")
 
-T = TypeVar("T")
 OnProgress = Callable[[int, int], None]
 
 
@@ -29,10 +26,11 @@ class Deployment:
     options: Options
     budgets: Budgets
     infos: list[RankInfo]
+    is_asynchronous: bool
 
 
 def _choose_launcher(options: Options) -> Launcher:
-    if options.launcher == "threads" or (options.launcher == "auto" and options.world_size == 1):
+    if not uses_ray(options):
         return ThreadLauncher(options)
     try:
         from manylora.cluster.ray_launcher import RayLauncher
@@ -52,38 +50,30 @@ def deploy(model: Checkpoint, options: Options, layouts: list[Layout], on_progre
         ranks.start(options.start_timeout)
         device, patience = launcher.device, max(options.start_timeout, options.step_timeout)
         batched_tokens = options.max_num_batched_tokens or max(_BATCHED_TOKENS[device], options.max_batch_size)
-        options = replace(options, max_num_batched_tokens=batched_tokens)
+        shares_a_gpu = device == "cuda" and len(set(launcher.places)) < options.world_size  # then one cannot capture
+        options = replace(
+            options, max_num_batched_tokens=batched_tokens, enforce_eager=options.enforce_eager or shares_a_gpu
+        )
         layers_done = [0] * len(layouts)
 
-        def ask(command: object, answer: type[T]) -> list[T]:
-            """Loading may take long, so the clock restarts at every sign of progress."""
-            ranks.broadcast(command, patience)
-            answers: dict[int, T] = {}
-            while len(answers) < len(layouts):
-                try:
-                    reply = ranks.receive(patience)
-                except queue.Empty:
-                    raise ranks.stall(f"loading made no progress for {patience:g} s") from None
-                if isinstance(reply.message, answer):
-                    answers[reply.rank] = reply.message
-                elif isinstance(reply.message, Progress) and on_progress:
-                    layers_done[reply.rank] = reply.message.layers
-                    on_progress(sum(layers_done), options.tp * model.spec.num_layers)
-            return [answers[rank] for rank in range(len(layouts))]
+        def report(rank: int, progress: Progress) -> None:
+            layers_done[rank] = progress.layers
+            if on_progress:
+                on_progress(sum(layers_done), options.tp * model.spec.num_layers)
 
         load = Load(
             spec=model.spec,
             tensors=model.tensors,
             options=options,
-            device=device,
+            devices=launcher.devices,
             threads=launcher.threads,
             store=launcher.store,
         )
-        loaded = ask(load, Loaded)
+        loaded = ranks.ask(load, Loaded, patience, report)
         for warning in dict.fromkeys(warning for rank in loaded for warning in rank.warnings):
             warn(warning)
         budgets = plan_budgets(options, model.spec.max_positions, device, loaded, launcher.places)
-        ask(Allocate(budgets.num_blocks, budgets.max_model_len), Ready)
+        ranks.ask(Allocate(budgets.num_blocks, budgets.max_model_len), Ready, patience)
     except BaseException:
         ranks.close()
         raise
@@ -102,4 +92,4 @@ def deploy(model: Checkpoint, options: Options, layouts: list[Layout], on_progre
         )
         for layout in layouts
     ]
-    return Deployment(ranks, options, budgets, infos)
+    return Deployment(ranks, options, budgets, infos, all(rank.is_asynchronous for rank in loaded))

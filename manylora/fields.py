@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -44,12 +44,18 @@ class Fields:
 
     values: Mapping[str, Any]
     origin: str
+    aliases: Mapping[str, str] = field(default_factory=dict)  # a key's other name, used where the key is absent
+    keys_read: set[str] = field(default_factory=set)
+
+    def _name(self, key: str) -> str:
+        return self.aliases[key] if self.values.get(key) is None and key in self.aliases else key
 
     def label(self, key: str) -> str:
-        return f"{self.origin}: {show(key)}"
+        return f"{self.origin}: {show(self._name(key))}"
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key)
+        self.keys_read.add(key)
+        value = self.values.get(self._name(key))
         return default if value is None else value
 
     def integer(self, key: str, default: int | None = None, low: int = 1, high: int = LARGEST_COUNT) -> int:

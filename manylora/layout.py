@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from manylora.errors import ManyLoraError
-from manylora.spec import MODULE_AXES, ModelSpec
+from manylora.spec import ModelSpec, Module
 
 
 def deal(total: int, hands: int, hand: int) -> range:
@@ -22,7 +22,8 @@ def balanced_split(spec: ModelSpec, pp: int) -> tuple[int, ...]:
     """Layers per stage, such that the slowest stage is as fast as can be. The last stage also pays for the head."""
     if pp == 1:
         return (spec.num_layers,)
-    head = spec.vocab_size * spec.hidden_size / sum(math.prod(spec.shape(axes)) for axes in MODULE_AXES.values())
+    mlps = max(spec.experts_per_token, 1) * (2 + spec.gated)
+    head = spec.vocab_size / (2 * spec.axis_size("q") + 2 * spec.axis_size("kv") + mlps * spec.ffn_size)  # in layers
     last = min(
         range(1, spec.num_layers - pp + 2),
         key=lambda count: max(count + head, math.ceil((spec.num_layers - count) / (pp - 1))),
@@ -94,12 +95,34 @@ class Layout:
     @cached_property
     def axes(self) -> dict[str, range]:
         return {
-            "hidden": range(self.spec.hidden_size),
+            **{axis: range(self.spec.axis_size(axis)) for axis in ("hidden", "head", "experts", "positions")},
             "q": _times(self.heads, self.spec.head_size),
             "kv": _times(self.kv_heads, self.spec.head_size),
             "ffn": self._aligned_share(self.spec.ffn_size),
             "vocab": self._aligned_share(self.spec.vocab_size),
         }
+
+    def adds_bias(self, out_axis: str) -> bool:
+        """Every TP rank's output on the hidden axis is a term of one sum, which must hold a bias once."""
+        return out_axis != "hidden" or self.tp_rank == 0
+
+    def vocab_share(self, vocab_size: int) -> range:
+        """Of an adapter's vocabulary. Tokens stay with their rank in the base, and the last gets new ones."""
+        share = self.axes["vocab"]
+        end = vocab_size if self.tp_rank == self.tp - 1 else min(share.stop, vocab_size)
+        return range(share.start, max(share.start, end))
+
+    @cached_property
+    def table_rows(self) -> dict[str, int]:
+        return {name: row for row, name in enumerate([*self.spec.layer_modules(), *self.spec.end_modules()])}
+
+    def cell(self, module: Module) -> tuple[int, int] | None:
+        """A module's row and local layer in this rank's tables, in which the model's ends count as layer 0."""
+        layer, name = module
+        if layer is not None:
+            return (self.table_rows[name], layer - self.layers.start) if layer in self.layers else None
+        is_here = self.is_first_stage if name in ("embedding", "positions") else self.is_last_stage
+        return (self.table_rows[name], 0) if is_here else None
 
     def _aligned_share(self, size: int) -> range:
         """Cut at multiples of 16 where the axis is long enough, since kernels are fastest on those."""

@@ -13,6 +13,7 @@ from manylora.cluster.jobs import Events, Generation, Job, Preload
 from manylora.cluster.registry import Registration, Registry
 from manylora.cluster.startup import deploy
 from manylora.errors import ManyLoraError, show
+from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.files import Source, find_folder
 from manylora.formats.hf import open_model
 from manylora.layout import Layout
@@ -26,7 +27,8 @@ from manylora.text import TOKENIZER_PATTERNS, Tokenizers, read_chat_template
 Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
-Adapters = str | Sequence[str | None] | None
+Mix = Mapping[str, float]
+Adapters = str | Mix | Sequence[str | Mix | None] | None
 
 
 class LLM:
@@ -37,8 +39,8 @@ class LLM:
 
     def __init__(
         self,
-        model: Source,
-        adapters: Source | Mapping[str, Source] | None = None,
+        model: Source | Checkpoint,
+        adapters: Source | Mapping[str, Source | Adapter] | None = None,
         tp: int = 1,
         pp: int = 1,
         dtype: str = "auto",
@@ -56,6 +58,7 @@ class LLM:
         enforce_eager: bool = False,
         layer_split: Sequence[int] | None = None,
         launcher: str = "auto",
+        network_interface: str | None = None,
         revision: str | None = None,
         tokenizer: Source | None = None,
         chat_template: Source | None = None,
@@ -65,7 +68,7 @@ class LLM:
         options = Options(**{name: given[name] for name in Options.__dataclass_fields__ if given[name] is not None})
         if not isinstance(adapters, str | os.PathLike | Mapping | None):
             raise ManyLoraError(f"adapters is {show(adapters)}; expected a folder, or a dict from name to source")
-        checkpoint = open_model(model, revision)
+        checkpoint = model if isinstance(model, Checkpoint) else open_model(model, revision)
         options = replace(options, dtype=checkpoint.dtype if options.dtype == "auto" else options.dtype)
         spec, split = checkpoint.spec, options.layer_split
         layouts = [Layout(spec, options.tp, options.pp, rank, split) for rank in range(options.world_size)]
@@ -123,7 +126,7 @@ class LLM:
 
     def remove_adapter(self, name: str) -> None:
         """Requests under way finish with it."""
-        if old := self._registry.remove(name):
+        for old in self._registry.remove(name):
             self._controller.retire(old)
 
     @property
@@ -155,7 +158,7 @@ class LLM:
         events: Events = queue.SimpleQueue()
         list(self._run([Preload(adapter, events) for adapter in adapters], events))
         for adapter in adapters:
-            if old := self._registry.publish(adapter):
+            for old in self._registry.publish(adapter):
                 self._controller.retire(old)
 
     def _run(self, jobs: Sequence[Job], events: Events) -> Generator[Piece, None, None]:
@@ -188,5 +191,5 @@ def _result(job: Generation) -> Result:
         )
         for answer in job.answers
     ]
-    name = job.adapter.name if job.adapter else None
+    name = (job.adapter.weights or job.adapter.name) if job.adapter else None
     return Result(prompt_token_ids=job.prompt, adapter=name, outputs=outputs, num_cached_tokens=job.num_cached_tokens)

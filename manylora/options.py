@@ -7,7 +7,7 @@ from manylora.fields import choice, flag, integer, number
 from manylora.wire import record
 
 DTYPES = ("float32", "float16", "bfloat16")
-BACKENDS = ("cpu", "reference")
+BACKENDS = ("cpu", "triton", "reference")
 MAX_RANKS = 1024
 
 
@@ -19,6 +19,7 @@ class Options:
     dtype: str = "auto"
     backend: str = "auto"
     launcher: str = "auto"
+    network_interface: str | None = None
     layer_split: tuple[int, ...] | None = None
     max_batch_size: int = 256
     max_model_len: int | None = None
@@ -52,6 +53,8 @@ class Options:
         choice("backend", self.backend, ("auto", *BACKENDS))
         choice("launcher", self.launcher, ("auto", "ray", "threads"))
         flag("enforce_eager", self.enforce_eager)
+        if not isinstance(self.network_interface, str | None):
+            raise ManyLoraError(f"network_interface is {show(self.network_interface)}; expected a name such as 'eth0'")
         if self.layer_split is not None:
             if not isinstance(self.layer_split, list | tuple):
                 raise ManyLoraError(f"layer_split is {show(self.layer_split)}; expected a list of layer counts")

@@ -9,15 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from manylora.formats.canonical import Lora, TensorKey
+from manylora.formats.canonical import Changes
 from manylora.formats.tensors import LazyTensor
 from manylora.options import Options
-from manylora.spec import ModelSpec
+from manylora.spec import ModelSpec, TensorKey
 from manylora.wire import record
 
 BLOCK_TOKENS = 16
 NO_ADAPTER = -1  # as a slot
 SAMPLE = -1  # as a target
+LAST_SAMPLE = -1  # as a token: the one that the row sampled last, which the controller has not seen yet
 
 Ints = NDArray[np.int32]
 
@@ -28,7 +29,7 @@ class Load:
     spec: ModelSpec
     tensors: dict[TensorKey, LazyTensor]
     options: Options  # with dtype and max_num_batched_tokens resolved
-    device: str
+    devices: tuple[str, ...]  # by rank
     threads: tuple[int, ...]  # by rank
     store: tuple[str, int] | None  # where torch.distributed's ranks meet; None for threads
 
@@ -43,6 +44,7 @@ class Progress:
 @dataclass(frozen=True, kw_only=True)
 class Loaded:
     backend: str
+    is_asynchronous: bool  # it can queue a step while the one before still runs
     block_bytes: int
     free_bytes: int  # on this rank's device, which other ranks may share
     warnings: tuple[str, ...]
@@ -63,11 +65,29 @@ class Ready:
 
 @record
 @dataclass(frozen=True)
+class Measure:
+    """Check and time the paths to the peers, and answer with Measured."""
+
+    floats: int
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Measured:
+    group: str  # how the TP group communicates
+    all_reduce_seconds: float | None
+    transfer_seconds: float | None  # from the stage before
+    is_exact: bool
+    nccl_network: str | None
+
+
+@record
+@dataclass(frozen=True)
 class Prepare:
     """Read an adapter's slice in the background, and answer with Prepared."""
 
     adapter_id: int
-    loras: tuple[Lora, ...]
+    changes: Changes
 
 
 @record

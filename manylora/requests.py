@@ -86,22 +86,27 @@ class JobMaker:
         """A name is looked up once, so that one call never gets two versions of it."""
         names = _per_prompt("adapters", names, len(prompts))
         for name in names:
-            if isinstance(name, Mapping):
-                raise ManyLoraError(f"the adapter is {show(name)}, but weighted mixes are not supported; name one")
-            if name is not None and not isinstance(name, str):
-                raise ManyLoraError(f"the adapter is {show(name)}; expected its name, or None for the base model")
-        found = {name: self._registry.find(name) for name in dict.fromkeys(names) if name is not None}
-        return [found.get(name) for name in names]
+            if not isinstance(name, str | Mapping | None):
+                raise ManyLoraError(f"the adapter is {show(name)}; expected its name, a dict of weights, or None")
+        found = {name: self._registry.find(name) for name in dict.fromkeys(n for n in names if isinstance(n, str))}
+        return [self._registry.find_mix(name) if isinstance(name, Mapping) else found.get(name) for name in names]
+
+    def _vocab_size(self, adapter: Registration | None) -> int:
+        return adapter.contents.changes.vocab_size if adapter else self._model.spec.vocab_size
+
+    def _eos_token_ids(self, tokenizer: Tokenizer | ManyLoraError) -> tuple[int, ...]:
+        """An adapter that brings another end-of-text token has been trained to end with it."""
+        base, own = self._tokenizer(None), tokenizer.eos_token_id if isinstance(tokenizer, Tokenizer) else None
+        is_new = own is not None and not (isinstance(base, Tokenizer) and base.eos_token_id == own)
+        return (*self._model.eos_token_ids, own) if own is not None and is_new else self._model.eos_token_ids
 
     def _generation(
         self, prompt: Any, params: Any, adapter: Registration | None, events: Events, stream_as: int | None
     ) -> Generation:
         if params is not None and not isinstance(params, SamplingParams):
             raise ManyLoraError(f"the sampling parameters are {show(params)}; expected a SamplingParams")
-        params, vocab_size = (
-            with_defaults(params or SamplingParams(), self._model.defaults),
-            self._model.spec.vocab_size,
-        )
+        params = with_defaults(params or SamplingParams(), self._model.defaults)
+        vocab_size = self._vocab_size(adapter)
         if (params.num_beams or 1) > 1:
             raise ManyLoraError(f"num_beams is {params.num_beams}, but beam search is not supported; set it to 1")
         for name in ("stop_token_ids", "logit_bias"):
@@ -117,7 +122,7 @@ class JobMaker:
             adapter,
             events,
             stop_token_ids=frozenset(
-                (*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._model.eos_token_ids))
+                (*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos_token_ids(tokenizer)))
             ),
             max_tokens=min(params.max_tokens, self._max_length - len(tokens)),
             new_stream=lambda: TextStream(decode, tokens, params.stop or ()) if decode else None,
@@ -140,7 +145,7 @@ class JobMaker:
                 f"the prompt has {len(prompt)} tokens, but max_model_len is {self._max_length}, which leaves room for "
                 f"{longest}; shorten it"
             )
-        highest = self._model.spec.vocab_size - 1
+        highest = self._vocab_size(adapter) - 1
         if all(type(token) is int and 0 <= token <= highest for token in prompt):
             return list(prompt)
         return [integer(f"the token id at position {at}", token, 0, highest) for at, token in enumerate(prompt)]

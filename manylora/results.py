@@ -25,7 +25,7 @@ class Piece(Output):
 @dataclass(frozen=True, kw_only=True)
 class Result:
     prompt_token_ids: list[int]
-    adapter: str | None
+    adapter: str | dict[str, float] | None
     outputs: list[Output]
     num_cached_tokens: int  # of the prompt, found in the prefix cache
 

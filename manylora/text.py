@@ -20,8 +20,8 @@ _CONTEXT_TOKENS = 4  # decoders drop a text's leading space, so a token is decod
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+    def __init__(self, folder: Path | None) -> None:
+        if folder is None or not any((folder / name).exists() for name in _VOCABULARY_FILES):
             raise ManyLoraError(f"{folder} holds no tokenizer; name one with tokenizer=..., or give token ids")
         from transformers import AutoTokenizer
 
@@ -30,6 +30,7 @@ class Tokenizer:
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise ManyLoraError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
         self._decode = getattr(self._inner, "backend_tokenizer", self._inner).decode  # without the slow wrapper
+        self.eos_token_id: int | None = self._inner.eos_token_id
         self._lock = threading.Lock()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -60,7 +61,7 @@ class Tokenizer:
 class Tokenizers:
     """The model's tokenizer, and those that adapters bring. Each is loaded on first use, and identical ones once."""
 
-    def __init__(self, model_folder: Path, chat_template: str | None, *, adapters_bring_their_own: bool) -> None:
+    def __init__(self, model_folder: Path | None, chat_template: str | None, *, adapters_bring_their_own: bool) -> None:
         self._model_folder, self._chat_template = model_folder, chat_template
         self._adapters_bring_their_own = adapters_bring_their_own
         self._by_digest: dict[bytes, Tokenizer | ManyLoraError] = {}
@@ -111,9 +112,9 @@ def read_chat_template(source: Source) -> str:
         raise ManyLoraError(f"cannot read the chat template {source}: {error}; save it as UTF-8") from None
 
 
-def _digest(folder: Path) -> bytes:
+def _digest(folder: Path | None) -> bytes:
     """Empty where the folder has no vocabulary of its own."""
-    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+    if folder is None or not any((folder / name).exists() for name in _VOCABULARY_FILES):
         return b""
     digest = hashlib.sha256()
     for name in (*_VOCABULARY_FILES, *_SETTINGS_FILES, _TEMPLATE_FILE):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgpack
 import numpy as np
 
-MAX_MESSAGE_BYTES = 1 << 30
+MAX_MESSAGE_BYTES = 2**32 - 1
 _LENGTH = struct.Struct("<I")
 _KIND = "@"
 _records: dict[str, type] = {}

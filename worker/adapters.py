@@ -1,67 +1,103 @@
-"""A rank's slice of an adapter: its own layers, cut by the same axes as the base, in one block of memory."""
+"""Reads a rank's slice of an adapter onto its device. This runs on the loader's thread, with no collective."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.errors import ManyLoraError, show
-from manylora.formats.canonical import Lora
-from manylora.formats.tensors import LazyTensor
-from manylora.kernels.interface import ROW_ALIGNMENT, Kernels
+from manylora.formats.canonical import Changes, Rows
+from manylora.kernels.interface import Cell, Kernels, Weight
 from manylora.layout import Layout
-from manylora.spec import MODULE_AXES
+from manylora.spec import modules_of
+from manylora.worker.groups import Group
+from manylora.worker.slices import Entry, Field, SlicePlan, checked
+from manylora.worker.weights import Weights, bands
 
 
 @dataclass(frozen=True)
-class Cell:
-    """Where one module's factors lie in the slice, in bytes."""
+class Patch:
+    """An adapter's own rows of the embedding or the head."""
 
-    layer: int  # global
-    module: str
-    rank: int
-    scale: float
-    a_offset: int
-    b_offset: int
-    end: int
+    weight: Weight
+    tokens: Tensor  # int32, ascending
+    is_whole: bool
 
 
 @dataclass(frozen=True)
+class _Norms:
+    """DoRA's squared row norms. The first `partial` are sums over this rank's share of the inputs only."""
+
+    squares: Tensor
+    places: Tensor  # of the gains, in the memory seen as float32
+    partial: int
+
+
+@dataclass
 class AdapterSlice:
     memory: Tensor
-    cells: list[Cell]
+    entries: dict[Cell, Entry]
+    vocab_size: int
+    patches: dict[str, list[Patch]] = field(default_factory=dict)  # by module; later ones win
+    norms: _Norms | None = None
+
+    def finish(self, group: Group) -> None:
+        """Turns DoRA's magnitudes into gains. All ranks call this at the same place in the plan stream."""
+        if self.norms:
+            if self.norms.partial:
+                group.all_reduce(self.norms.squares[: self.norms.partial])
+            self.memory.view(torch.float32)[self.norms.places] /= self.norms.squares.sqrt()
 
 
-def _place(loras: Sequence[Lora], layout: Layout, dtype: torch.dtype) -> list[tuple[Lora, Cell]]:
-    row_bytes = {axis: (len(span) + -len(span) % ROW_ALIGNMENT) * dtype.itemsize for axis, span in layout.axes.items()}
-    placed, end = [], 0
-    for lora in loras:
-        if lora.layer in layout.layers:
-            out_axis, in_axis = MODULE_AXES[lora.module]
-            a_offset, b_offset = end, end + lora.rank * row_bytes[in_axis]
-            end = b_offset + lora.rank * row_bytes[out_axis]
-            placed.append((lora, Cell(lora.layer, lora.module, lora.rank, lora.scale, a_offset, b_offset, end)))
-    return placed
+def read_slice(changes: Changes, layout: Layout, kernels: Kernels, base: Weights) -> AdapterSlice:
+    plan = SlicePlan(changes, layout, kernels.dtype)
+    adapter = AdapterSlice(kernels.allocate(plan.size), plan.entries, changes.vocab_size)
+    with kernels.stream.staged(adapter.memory) as host:
+        for piece in plan.pieces:
+            piece.within(host).copy_(piece.read())
+    for rows, span in plan.rows:
+        adapter.patches.setdefault(rows.module, []).append(_read_patch(rows, span, kernels))
+    if doras := [entry for entry in plan.entries.values() if Field.GAIN in entry.pieces]:
+        adapter.norms = _row_norms(adapter, doras, layout, kernels, base)
+    return adapter
 
 
-def slice_bytes(loras: Sequence[Lora], layout: Layout, dtype: torch.dtype) -> int:
-    return max((cell.end for _, cell in _place(loras, layout, dtype)), default=0)
+def _read_patch(rows: Rows, span: range, kernels: Kernels) -> Patch:
+    weight = kernels.new_weight(len(span), rows.values.shape[1])
+    for band in bands(weight):
+        weight.write(band.start, checked(rows.values, kernels.dtype, span[band.start : band.stop]))
+    tokens = span if rows.tokens is None else rows.tokens[span.start : span.stop]
+    return Patch(weight, kernels.stream.upload(np.array(tokens, np.int32)), rows.tokens is None)
 
 
-def read_slice(loras: Sequence[Lora], layout: Layout, kernels: Kernels) -> AdapterSlice:
-    placed = _place(loras, layout, kernels.dtype)
-    memory = kernels.allocate(placed[-1][1].end if placed else 0)
-    for lora, cell in placed:
-        outputs, inputs = (layout.axes[axis] for axis in MODULE_AXES[lora.module])
-        ranks = range(lora.rank)
-        _fill(memory[cell.a_offset : cell.b_offset].view(kernels.dtype), lora.a.read(ranks, inputs), lora.a)
-        _fill(memory[cell.b_offset : cell.end].view(kernels.dtype), lora.b.read(outputs, ranks).T, lora.b)
-    return AdapterSlice(memory, [cell for _, cell in placed])
+def _row_norms(adapter: AdapterSlice, doras: list[Entry], layout: Layout, kernels: Kernels, base: Weights) -> _Norms:
+    def is_partial(entry: Entry) -> bool:
+        return entry.module[1] == "embedding" or modules_of(layout.spec)[entry.module][1] != "hidden"
+
+    doras = sorted(doras, key=is_partial, reverse=True)
+    gains = [entry.pieces[Field.GAIN] for entry in doras]
+    places = np.concatenate([gain.start // 4 + np.arange(gain.shape[1]) for gain in gains])
+    squares = torch.cat([_squares(adapter, entry, kernels, base) for entry in doras])
+    partial = sum(gain.shape[1] for entry, gain in zip(doras, gains, strict=True) if is_partial(entry))
+    return _Norms(squares, kernels.stream.upload(places), partial)
 
 
-def _fill(target: Tensor, values: Tensor, source: LazyTensor) -> None:
-    if not values.float().abs().max() <= torch.finfo(target.dtype).max:
-        fault = f"values too large for {target.dtype}" if values.isfinite().all() else "NaN or infinite values"
-        raise ManyLoraError(f"{source.path}: {show(source.name)} holds {fault}; did its training diverge?")
-    target.view(len(values), -1)[:, : values.shape[1]] = values
+def _squares(adapter: AdapterSlice, entry: Entry, kernels: Kernels, base: Weights) -> Tensor:
+    """Of W + scale * B A as it is served, from the resident weights, in float32."""
+    values = {which: piece.within(adapter.memory).float() for which, piece in entry.pieces.items()}
+    scaled_b = values[Field.B].T * (entry.scale * values.get(Field.WEIGHTS, 1))
+    is_embedding, own_table = entry.module[1] == "embedding", adapter.patches.get(entry.module[1])
+    weight, first_row = (own_table[0].weight, 0) if own_table else base.places[entry.module]
+    left, right = (values[Field.A], scaled_b.T) if is_embedding else (scaled_b, values[Field.A])
+    squares = scaled_b.new_zeros(len(scaled_b))
+    for band in bands(weight, len(left)):
+        rows = scaled_b.new_empty(len(band), weight.shape[1])
+        kernels.embed(
+            rows, weight, torch.arange(band.start, band.stop, dtype=torch.int32, device=rows.device), -first_row
+        )
+        rows.addmm_(left[band.start : band.stop], right).square_()
+        if is_embedding:  # as a linear, it is the transposed table
+            squares += rows.sum(0)
+        else:
+            squares[band.start : band.stop] = rows.sum(1)
+    return squares

@@ -25,6 +25,8 @@ _PATIENCE = timedelta(days=14)
 
 
 class _TorchGroup(Group):
+    name = "gloo"
+
     def __init__(self, backend: Any) -> None:
         self._backend = backend
 
@@ -34,7 +36,10 @@ class _TorchGroup(Group):
         return gathered
 
 
-class _NcclGroup(_TorchGroup):
+class NcclGroup(_TorchGroup):
+    """Its calls are queued: `wait` only makes the current CUDA stream wait for NCCL's."""
+
+    name = "NCCL"
     can_be_recorded = True
 
     def all_reduce(self, x: Tensor) -> None:
@@ -59,6 +64,7 @@ class _TorchLink(Link):
 
 
 class _SharedMemoryGroup(Group):
+    name = "shared memory"
     can_be_recorded = True
 
     def __init__(self, kernels: CpuKernels, mailboxes: Tensor, rank: int, size: int) -> None:
@@ -117,7 +123,7 @@ def connect(own_host: str, load: Load, layout: Layout, kernels: Kernels) -> Comm
     if layout.tp > 1:
         stage = backend(f"stage {layout.stage}", layout.tp_rank, layout.tp)
         group = (
-            _NcclGroup(stage) if on_gpu else _over_shared_memory(_TorchGroup(stage), kernels, layout.tp_rank, layout.tp)
+            NcclGroup(stage) if on_gpu else _over_shared_memory(_TorchGroup(stage), kernels, layout.tp_rank, layout.tp)
         )
     # Connections are made on first use, so each is used once now, in the pipeline's own order.
     probe, previous, following = torch.zeros(1, dtype=torch.float32, device=kernels.device), None, None

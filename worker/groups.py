@@ -11,6 +11,7 @@ from torch import Tensor
 class Group(ABC):
     """The TP ranks of one stage."""
 
+    name: str
     can_be_recorded = False
 
     @abstractmethod
@@ -26,6 +27,7 @@ class Group(ABC):
 
 
 class Alone(Group):
+    name = "alone"
     can_be_recorded = True
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -60,6 +62,8 @@ class _Meeting:
 
 
 class _ThreadGroup(Group):
+    name = "threads"
+
     def __init__(self, meeting: _Meeting, rank: int) -> None:
         self._meeting, self._rank = meeting, rank
 

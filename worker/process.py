@@ -4,12 +4,22 @@ import functools
 import os
 import socket
 
+from manylora.worker.network import address_of
 from manylora.worker.session import Session
 
 
 class RankActor:
-    def run(self, controller: tuple[str, int], token: str, rank: int) -> None:
-        connection = socket.create_connection(controller)
+    def gpus(self) -> str:
+        """The one that Ray gave this actor."""
+        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
+    def run(
+        self, controller: tuple[str, int], token: str, rank: int, environment: dict[str, str], interface: str | None
+    ) -> None:
+        os.environ.update(environment)  # before torch, which reads it once
+        connection = socket.create_connection(
+            controller, source_address=(address_of(interface), 0) if interface else None
+        )
         own_host = connection.getsockname()[0]
         session = Session(connection, token, rank)
 

@@ -1,5 +1,6 @@
 """Chooses tokens from logits that are split over the TP ranks, and reports their log-probabilities."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,10 +36,11 @@ def noise_keys(seeds: list[int], positions: Ints) -> Ints:
 
 
 class Sampler:
-    def __init__(self, layout: Layout, kernels: Kernels, group: Group) -> None:
-        self._kernels, self._group, self._vocab = kernels, group, layout.axes["vocab"]
-        self._widest_vocab = len(replace(layout, rank=0).axes["vocab"])
+    def __init__(self, layout: Layout, kernels: Kernels, group: Group, max_rows: int) -> None:
+        self._kernels, self._group, self._upload = kernels, group, kernels.stream.upload
+        self._layout, self._extremes = layout, [replace(layout, rank=rank) for rank in (0, layout.tp - 1)]
         self._rows: dict[int, _Row] = {}
+        self.last_samples = torch.zeros(max_rows, dtype=torch.int32, device=kernels.device)
 
     def follow(self, step: Step) -> None:
         for opened in step.opened:
@@ -50,12 +52,17 @@ class Sampler:
             if history and (unseen := start + length - len(history)) > 0:
                 history += step.tokens[end - unseen : end].tolist()
 
-    def sample(self, logits: Tensor, row_numbers: Ints, positions: Ints, targets: Ints) -> Outputs:
+    def sample(
+        self, logits: Tensor, vocab_size: int, row_numbers: Ints, positions: Ints, targets: Ints
+    ) -> Callable[[], Outputs]:
+        """The result waits for the device."""
+        self._vocab = self._layout.vocab_share(vocab_size)
+        self._widest_vocab = max(len(layout.vocab_share(vocab_size)) for layout in self._extremes)
         kernels, first = self._kernels, self._vocab.start
         rows = [self._rows[row] for row in row_numbers.tolist()]
         samplings = [row.sampling for row in rows]
         edited = self._edit(logits, rows, positions, targets)
-        temperatures = logits.new_tensor([sampling.temperature for sampling in samplings])
+        temperatures = self._upload(np.array([sampling.temperature for sampling in samplings], np.float32))
         keys = self._upload(noise_keys([sampling.seed for sampling in samplings], positions))
         picks = kernels.pick(edited, temperatures, self._cutoffs(edited, samplings), keys, first)
         if len(forced := np.flatnonzero(targets != SAMPLE)):
@@ -63,10 +70,12 @@ class Sampler:
             picks[self._upload(forced)] = self._upload(np.stack([scores, targets[forced]], 1).astype(np.float32))
         chosen = logits.gather(1, (picks[:, _TOKEN, None].long() - first).clamp(0, len(self._vocab) - 1))
         summary = [picks, chosen, kernels.log_sum_exp(logits)[:, None], *self._likeliest(logits, samplings)]
-        return _combine(self._group.all_gather(torch.cat(summary, 1)).cpu().numpy(), samplings)
-
-    def _upload(self, values: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(values).to(self._kernels.device)
+        summaries = self._group.all_gather(torch.cat(summary, 1))
+        if kernels.stream.is_asynchronous:  # for the next step, which is queued before the host knows these
+            winners = summaries[:, :, _TOKEN].gather(0, summaries[:, :, _SCORE].argmax(0, keepdim=True))[0]
+            self.last_samples[self._upload(row_numbers)] = winners.int()
+        download = kernels.stream.download(summaries)
+        return lambda: _combine(download(), samplings)
 
     def _local(self, tokens: NDArray[np.integer], values: NDArray[np.generic]) -> tuple[Tensor, Tensor]:
         """The columns of the tokens that this rank holds, and their values."""
@@ -106,13 +115,12 @@ class Sampler:
     def _cutoffs(self, logits: Tensor, samplings: list[Sampling]) -> Tensor:
         """Only rows with top-k, top-p or min-p need the whole vocabulary in one place."""
         cutoffs = logits.new_full((len(logits),), -torch.inf)
-        if filtered := [index for index, sampling in enumerate(samplings) if sampling.is_filtered]:
-            own = torch.nn.functional.pad(
-                logits[filtered], (0, self._widest_vocab - len(self._vocab)), value=-torch.inf
-            )
+        if filtered := {index: sampling for index, sampling in enumerate(samplings) if sampling.is_filtered}:
+            where, padding = self._upload(np.array(list(filtered))), self._widest_vocab - len(self._vocab)
+            own = torch.nn.functional.pad(logits[where], (0, padding), value=-torch.inf)
             whole = self._group.all_gather(own).transpose(0, 1).reshape(len(filtered), -1).contiguous()
-            filters = [(s.temperature, s.top_k, s.top_p, s.min_p) for s in samplings if s.is_filtered]
-            cutoffs[filtered] = self._kernels.cutoff(whole, logits.new_tensor(filters))
+            filters = np.array([(s.temperature, s.top_k, s.top_p, s.min_p) for s in filtered.values()], np.float32)
+            cutoffs[where] = self._kernels.cutoff(whole, self._upload(filters))
         return cutoffs
 
     def _likeliest(self, logits: Tensor, samplings: list[Sampling]) -> tuple[Tensor, Tensor]:

@@ -71,6 +71,10 @@ class Session:
         with contextlib.suppress(OSError):  # the listener notices a lost controller
             self._channel.send(message)
 
+    def report(self, error: Exception) -> None:
+        is_foreseen = isinstance(error, errors.ManyLoraError)
+        self.send(Failed(str(error) if is_foreseen else "".join(traceback.format_exception(error))))
+
     def run(self, handle: Callable[[Any], None], on_lost: Callable[[], None]) -> None:
         """Handles commands in order until the controller goes. `on_lost` must end any wait for a peer."""
         threading.Thread(target=self._listen, args=(threading.get_ident(), on_lost), daemon=True).start()
@@ -80,7 +84,7 @@ class Session:
                 handle(command)
                 self._is_busy = False
         except Exception as error:
-            self.send(Failed(str(error) if isinstance(error, errors.ManyLoraError) else traceback.format_exc()))
+            self.report(error)
             self._lost.wait()  # so that a closed socket always means a death
         self._channel.close()
 

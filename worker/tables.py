@@ -1,55 +1,70 @@
 """This rank's pointer tables: one column per resident adapter, written once when it is installed."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 
 from manylora.kernels.interface import Tables
-from manylora.spec import MODULE_INDEX
+from manylora.kernels.stream import Stream
+from manylora.layout import Layout
 from manylora.worker.adapters import AdapterSlice
+from manylora.worker.slices import Field
 
-FIRST_SLOTS = 256
+FIRST_SLOTS, FIRST_RANK_BOUND = 256, 128
 
 
 class PointerTables:
-    def __init__(self, layers: range, device: torch.device) -> None:
-        self._layers = layers
-        shape = (len(MODULE_INDEX), len(layers), FIRST_SLOTS)
+    def __init__(self, layout: Layout, stream: Stream) -> None:
+        self._stream, self._base_vocab_size = stream, layout.spec.vocab_size
+        shape, device = (len(layout.table_rows), len(layout.layers), FIRST_SLOTS), stream.device
         self.current = Tables(
             pointers=torch.zeros((*shape, 3), dtype=torch.int64, device=device),
             ranks=torch.zeros(shape, dtype=torch.int32, device=device),
             scales=torch.zeros(shape, dtype=torch.float32, device=device),
+            extras=torch.zeros((*shape, 2), dtype=torch.int64, device=device),
             memory={},
+            rank_bound=FIRST_RANK_BOUND,
         )
+        self._adapters: dict[int, AdapterSlice] = {}
+        self.at_the_ends: dict[int, AdapterSlice] = {}  # by slot: those that change more than the layers
 
     def install(self, slot: int, adapter: AdapterSlice) -> None:
-        """May replace `current` by wider tables, which outdates recorded steps."""
+        """May replace `current` by larger tables, which outdates recorded steps."""
         assert slot >= 0
-        assert slot not in self.current.memory
-        while slot >= self.current.ranks.shape[2]:
-            self._widen()
-        tables, base = self.current, adapter.memory.data_ptr()
-        tables.memory[slot] = adapter.memory
-        if not adapter.cells:
-            return
-        for cell in adapter.cells:
-            if cell.layer not in self._layers or not 0 <= cell.a_offset < cell.b_offset < cell.end <= len(
-                adapter.memory
-            ):
-                raise IndexError(f"{cell} lies outside layers {self._layers} or its {len(adapter.memory)} bytes")
-        modules = [MODULE_INDEX[cell.module] for cell in adapter.cells]
-        where = (modules, [cell.layer - self._layers.start for cell in adapter.cells], slot)
-        addresses = [(base + cell.a_offset, base + cell.b_offset, 0) for cell in adapter.cells]
-        tables.pointers[where] = tables.pointers.new_tensor(addresses)
-        tables.ranks[where] = tables.ranks.new_tensor([cell.rank for cell in adapter.cells])
-        tables.scales[where] = tables.scales.new_tensor([cell.scale for cell in adapter.cells])
-
-    def clear(self, slot: int) -> None:
-        self.current.ranks[:, :, slot] = 0
-        self.current.pointers[:, :, slot] = 0
-        del self.current.memory[slot]
-
-    def _widen(self) -> None:
-        old = self.current
-        pointers, ranks, scales = (
-            torch.cat([t, torch.zeros_like(t)], 2) for t in (old.pointers, old.ranks, old.scales)
+        assert slot not in self._adapters
+        self._make_room(slot, max((entry.rank for entry in adapter.entries.values()), default=0))
+        tables, cells = self.current, self.current.ranks.shape[:2]
+        addresses, ranks, scales = (
+            np.zeros((*cells, len(Field)), np.int64),
+            np.zeros(cells, np.int32),
+            np.zeros(cells, np.float32),
         )
-        self.current = Tables(pointers, ranks, scales, old.memory)
+        for cell, entry in adapter.entries.items():
+            if min(cell) < 0 or any(piece.start >= len(adapter.memory) for piece in entry.pieces.values()):
+                raise IndexError(f"{entry.module} lies outside the tables or the adapter's {len(adapter.memory)} bytes")
+            ranks[cell], scales[cell] = entry.rank, entry.scale
+            for which, piece in entry.pieces.items():
+                addresses[cell][which] = adapter.memory.data_ptr() + piece.start
+        tables.pointers[:, :, slot], tables.extras[:, :, slot] = self._stream.upload(addresses).split([3, 2], 2)
+        tables.ranks[:, :, slot], tables.scales[:, :, slot] = self._stream.upload(ranks), self._stream.upload(scales)
+        tables.memory[slot], self._adapters[slot] = adapter.memory, adapter
+        has_own_tokens = adapter.patches or adapter.vocab_size != self._base_vocab_size
+        if has_own_tokens or any(entry.module[0] is None for entry in adapter.entries.values()):
+            self.at_the_ends[slot] = adapter
+
+    def clear(self, slot: int) -> AdapterSlice:
+        """The caller keeps the result until the steps that are queued have run."""
+        for table in (self.current.pointers, self.current.ranks, self.current.extras):
+            table[:, :, slot] = 0
+        del self.current.memory[slot]
+        self.at_the_ends.pop(slot, None)
+        return self._adapters.pop(slot)
+
+    def _make_room(self, slot: int, rank: int) -> None:
+        while rank > self.current.rank_bound:
+            self.current = replace(self.current, rank_bound=2 * self.current.rank_bound)
+        while slot >= self.current.ranks.shape[2]:
+            old = self.current
+            wider = [torch.cat([t, torch.zeros_like(t)], 2) for t in (old.pointers, old.ranks, old.scales, old.extras)]
+            self.current = replace(old, pointers=wider[0], ranks=wider[1], scales=wider[2], extras=wider[3])

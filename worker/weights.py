@@ -7,21 +7,26 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from manylora.formats.canonical import TensorKey
 from manylora.formats.tensors import LazyTensor
 from manylora.kernels.interface import Kernels, Linear, Norm, Weight
 from manylora.layout import Layout
-from manylora.spec import MODULE_AXES, MODULE_INDEX
+from manylora.spec import Module, TensorKey
 
-_BAND_ELEMENTS = 4 << 20  # matrices are read a band of rows at a time, so that loading needs little spare memory
+_BAND_ELEMENTS = 1 << 20
+
+
+def bands(weight: Weight, rows: int | None = None) -> list[range]:
+    """Matrices are handled some rows at a time, so that loading needs little spare memory."""
+    every, size = range(weight.shape[0] if rows is None else rows), max(1, _BAND_ELEMENTS // weight.shape[1])
+    return [every[first : first + size] for first in every[::size]]
 
 
 @dataclass(frozen=True)
 class Block:
-    attention_norm: Norm
+    norms: dict[str, Norm]
     qkv: Linear
     o: Linear
-    mlp_norm: Norm
+    router: Linear | None
     gate_up: Linear
     down: Linear
 
@@ -29,68 +34,96 @@ class Block:
 @dataclass(frozen=True)
 class Weights:
     embedding: Weight | None
+    positions: Weight | None
     blocks: list[Block]
     final_norm: Norm | None
     head: Linear | None
+    places: dict[Module, tuple[Weight, int]]  # each matrix's storage, and its first row there
 
 
 class WeightReader:
     def __init__(self, tensors: Mapping[TensorKey, LazyTensor], layout: Layout, kernels: Kernels) -> None:
         self._tensors, self._layout, self._kernels = tensors, layout, kernels
         self._axes = layout.spec.tensors()
+        self._places: dict[Module, tuple[Weight, int]] = {}
 
     def read(self, report: Callable[[int], None]) -> Weights:
         layout = self._layout
+        embedding = positions = final_norm = head = None
+        if layout.is_first_stage:
+            (embedding,) = self._weights(None, ["embedding"])
+            positions = self._weights(None, ["positions"])[0] if layout.spec.learned_positions else None
         blocks: list[Block] = []
-        embedding = self._weight([(None, "embedding", "weight")]) if layout.is_first_stage else None
         for layer in layout.layers:
             report(len(blocks))
             blocks.append(self._block(layer))
-        final_norm = head = None
         if layout.is_last_stage:
             is_tied = self._tensors[None, "head", "weight"] == self._tensors[None, "embedding", "weight"]
-            weight = embedding if is_tied and embedding else self._weight([(None, "head", "weight")])
-            final_norm, head = self._norm(None, "final_norm"), Linear(weight, None, (0, weight.shape[0]), 0, 0)
+            weight = embedding if is_tied and embedding else self._weights(None, ["head"])[0]
+            self._places[None, "head"] = (weight, 0)
+            final_norm = self._norm(None, "final_norm")
+            head = Linear(weight, None, (0, weight.shape[0]), self._cell(None, "head"))
         report(len(blocks))
-        return Weights(embedding, blocks, final_norm, head)
+        return Weights(embedding, positions, blocks, final_norm, head, self._places)
 
     def _block(self, layer: int) -> Block:
+        spec = self._layout.spec
         return Block(
-            attention_norm=self._norm(layer, "attention_norm"),
-            qkv=self._linear(layer, "q", "k", "v"),
-            o=self._linear(layer, "o"),
-            mlp_norm=self._norm(layer, "mlp_norm"),
-            gate_up=self._linear(layer, "gate", "up"),
-            down=self._linear(layer, "down"),
+            norms={name: self._norm(layer, name) for name, axes in spec.layer_modules().items() if len(axes) == 1},
+            qkv=self._linear(layer, ["q", "k", "v"]),
+            o=self._linear(layer, ["o"]),
+            router=self._linear(layer, ["router"]) if spec.num_experts else None,
+            gate_up=self._linear(
+                layer, *([name + suffix for name in spec.mlp_inputs] for suffix in spec.expert_suffixes)
+            ),
+            down=self._linear(layer, *(["down" + suffix] for suffix in spec.expert_suffixes)),
         )
+
+    def _cell(self, layer: int | None, name: str) -> tuple[int, int]:
+        cell = self._layout.cell((layer, name))
+        assert cell is not None
+        return cell
 
     def _spans(self, key: TensorKey) -> list[range]:
         return [self._layout.axes[axis] for axis in self._axes[key]]
 
-    def _vector(self, keys: list[TensorKey]) -> Tensor:
-        return self._kernels.new_vector(torch.cat([self._tensors[key].read(*self._spans(key)) for key in keys]))
+    def _vector(self, layer: int | None, names: list[str], kind: str) -> Tensor:
+        return torch.cat(
+            [self._tensors[layer, name, kind].read(*self._spans((layer, name, kind))) for name in names]
+        ).float()
 
-    def _norm(self, layer: int | None, module: str) -> Norm:
-        return Norm(self._vector([(layer, module, "weight")]), self._layout.spec.norm_epsilon)
+    def _norm(self, layer: int | None, name: str) -> Norm:
+        spec, kernels = self._layout.spec, self._kernels
+        return Norm(
+            gain=kernels.new_vector(self._vector(layer, [name], "weight") + spec.gain_offset),
+            epsilon=spec.norm_epsilon,
+            cell=self._cell(layer, name),
+            bias=kernels.new_vector(self._vector(layer, [name], "bias")) if spec.centred_norms else None,
+            centred=spec.centred_norms,
+        )
 
-    def _weight(self, keys: list[TensorKey]) -> Weight:
-        spans = [self._spans(key) for key in keys]
-        weight = self._kernels.new_weight(sum(len(rows) for rows, _ in spans), len(spans[0][1]))
-        written, band = 0, max(1, _BAND_ELEMENTS // weight.shape[1])
-        for key, (rows, columns) in zip(keys, spans, strict=True):
-            for first in range(0, len(rows), band):
-                weight.write(written + first, self._tensors[key].read(rows[first : first + band], columns))
-            written += len(rows)
-        return weight
+    def _weights(self, layer: int | None, *experts: list[str]) -> tuple[Weight, ...]:
+        """One for each list of modules, which it holds one below the other."""
+        spans = [self._spans((layer, name, "weight")) for name in experts[0]]
+        weights = self._kernels.new_weights(len(experts), sum(len(rows) for rows, _ in spans), len(spans[0][1]))
+        for weight, names in zip(weights, experts, strict=True):
+            first_row = 0
+            for name, (rows, columns) in zip(names, spans, strict=True):
+                self._places[layer, name] = (weight, first_row)
+                for band in bands(weight, len(rows)):
+                    values = self._tensors[layer, name, "weight"].read(rows[band.start : band.stop], columns)
+                    weight.write(first_row + band.start, values)
+                first_row += len(rows)
+        return weights
 
-    def _linear(self, layer: int, *modules: str) -> Linear:
-        layout, out_axes = self._layout, [MODULE_AXES[module][0] for module in modules]
-        # Every rank's output on the hidden axis is a term of one sum, which must hold the bias once.
-        has_bias = modules[0] in layout.spec.biased and (out_axes[0] != "hidden" or layout.tp_rank == 0)
+    def _linear(self, layer: int, *experts: list[str]) -> Linear:
+        names, weights = experts[0], self._weights(layer, *experts)
+        axes = [self._axes[layer, name, "weight"][0] for name in names]
+        has_bias = (layer, names[0], "bias") in self._axes and self._layout.adds_bias(axes[0])
         return Linear(
-            weight=self._weight([(layer, module, "weight") for module in modules]),
-            bias=self._vector([(layer, module, "bias") for module in modules]) if has_bias else None,
-            bounds=tuple(accumulate((len(layout.axes[axis]) for axis in out_axes), initial=0)),
-            first_module=MODULE_INDEX[modules[0]],
-            layer=layer - layout.layers.start,
+            weight=weights[0],
+            bias=self._kernels.new_bias(self._vector(layer, names, "bias")) if has_bias else None,
+            bounds=tuple(accumulate((len(self._layout.axes[axis]) for axis in axes), initial=0)),
+            cell=self._cell(layer, names[0]),
+            experts=weights,
         )

@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 
 from manylora.cli.console import report
+from manylora.cli.doctor import doctor
 from manylora.cli.generate import generate
 from manylora.errors import ManyLoraError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(generate)
+app.command()(doctor)
 
 
 def _print_version(wanted: bool) -> None:

@@ -39,6 +39,7 @@ def generate(
     pp: engine.Pp = 1,
     dtype: engine.Dtype = "auto",
     backend: engine.Backend = "auto",
+    network_interface: engine.Interface = None,
     max_model_len: engine.MaxModelLen = None,
     revision: engine.Revision = None,
     tokenizer: engine.TokenizerSource = None,
@@ -59,6 +60,7 @@ def generate(
         pp=pp,
         dtype=dtype,
         backend=backend,
+        network_interface=network_interface,
         max_model_len=max_model_len,
         revision=revision,
         tokenizer=tokenizer,
@@ -90,12 +92,12 @@ def _print_json(prompts: list[str], results: list[Result]) -> None:
 
 def _print_tables(prompts: list[str], results: list[Result]) -> None:
     console = Console(highlight=False)
-    count, at_once = len({result.adapter for result in results}), max(1, console.width // (_NARROWEST_COLUMN + 2))
+    count, at_once = len({str(result.adapter) for result in results}), max(1, console.width // (_NARROWEST_COLUMN + 2))
     for first in range(0, len(results), count):
         console.print(plain(prompts[first], "bold"))
         for start in range(first, first + count, at_once):
             shown, table = results[start : min(start + at_once, first + count)], Table(box=box.ROUNDED, expand=True)
             for result in shown:
-                table.add_column(plain(result.adapter or "(base)"), ratio=1, overflow="fold")
+                table.add_column(plain(str(result.adapter or "(base)")), ratio=1, overflow="fold")
             table.add_row(*(plain(result.outputs[0].text.strip()) for result in shown))
             console.print(table)

@@ -1,19 +1,43 @@
 """The model families, by the `model_type` of their config."""
 
 from manylora.errors import ManyLoraError
+from manylora.families import falcon, gemma, gpt, llama, qwen
 from manylora.families.family import Family
-from manylora.families.llama import LLAMA
 from manylora.fields import Fields
 from manylora.spec import ModelSpec
 
-FAMILIES: dict[str, Family] = {"llama": LLAMA}
+FAMILIES: dict[str, Family] = {
+    "falcon": falcon.FALCON,
+    "gemma": gemma.GEMMA,
+    "gemma2": gemma.GEMMA2,
+    "gpt2": gpt.GPT2,
+    "gpt_bigcode": gpt.GPT_BIGCODE,
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "mixtral": llama.MIXTRAL,
+    "nemotron": llama.NEMOTRON,
+    "phi3": llama.PHI3,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "starcoder2": llama.STARCODER2,
+}
+
+# Options that change the arithmetic. A family that does not read one of them must not find it set.
+_SHARED_OPTIONS = (
+    *("quantization_config", "sliding_window", "rope_interleaved", "rope_scaling", "alibi", "add_cross_attention"),
+    *("use_bidirectional_attention", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"),
+    "apply_residual_connection_post_layernorm",
+)
 
 
 def parse_config(config: Fields) -> ModelSpec:
-    family = FAMILIES[config.choice("model_type", None, FAMILIES)]
-    if config.get("quantization_config"):
-        raise config.refuse("quantization_config", "quantised models are not supported; use the unquantised one")
-    spec = family.parse(config)
+    name = config.choice("model_type", None, FAMILIES)
+    spec = FAMILIES[name].parse(config)
+    for key in _SHARED_OPTIONS:
+        if key not in config.keys_read and config.get(key):
+            raise config.refuse(key, f"manylora does not apply this option to {name} models")
+    if "layer_types" not in config.keys_read and any(kind != "full_attention" for kind in config.listed("layer_types")):
+        raise config.refuse("layer_types", f"the layers of {name} models are all alike")
     if spec.num_heads % spec.num_kv_heads:
         raise ManyLoraError(
             f"{config.origin}: {spec.num_heads} attention heads cannot share {spec.num_kv_heads} key/value heads evenly"

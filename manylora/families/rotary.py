@@ -8,48 +8,64 @@ import math
 import torch
 
 from manylora.errors import ManyLoraError
-from manylora.fields import Fields
+from manylora.fields import Fields, number
 from manylora.spec import Rotary
 
-_ORIGINAL = "original_max_position_embeddings"
-_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL}
+_ORIGINAL, _FRACTION = "original_max_position_embeddings", "partial_rotary_factor"
+_COMMON_KEYS = {"rope_type", "type", "rope_theta", _FRACTION, "factor", _ORIGINAL}
 _OWN_KEYS: dict[str, set[str]] = {
     "default": set(),
     "linear": set(),
     "dynamic": set(),
+    **{name: {"short_factor", "long_factor", "attention_factor"} for name in ("longrope", "su")},
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "yarn": {"attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate", "finetuned"},
 }
 
 
-def parse_rotary(config: Fields, head_size: int, max_positions: int) -> tuple[Rotary, int]:
+def parse_rotary(
+    config: Fields, head_size: int, max_positions: int, default_theta: float, default_fraction: float | None
+) -> tuple[Rotary, int]:
     """Also returns the longest context that the frequencies hold for."""
     scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     kind = scaling.choice("rope_type", scaling.get("type", "default"), _OWN_KEYS)
     for key in scaling.values.keys() - _COMMON_KEYS - _OWN_KEYS[kind]:
         if scaling.get(key) is not None:
             raise scaling.refuse(key, f"{kind} rotary scaling has no such option")
-    for fields in (config, scaling):
-        if fields.get("partial_rotary_factor", 1) != 1:
-            raise fields.refuse("partial_rotary_factor", "this family turns whole heads")
-    if head_size % 2:
-        raise ManyLoraError(f"{config.origin}: the head size is {head_size}; rotary positions need an even one")
+    source = scaling if scaling.get(_FRACTION) is not None else config
+    fraction = number(source.label(_FRACTION), source.get(_FRACTION, default_fraction or 1), 0, 1, above=True)
+    if fraction != 1 and default_fraction is None:
+        raise source.refuse(_FRACTION, "this family turns whole heads")
+    if (size := int(head_size * fraction)) % 2 or not size:
+        raise ManyLoraError(f"{config.origin}: {size} features of a head would turn; rotary positions need pairs")
 
-    theta = scaling.positive("rope_theta", config.positive("rope_theta", 10000))
-    frequencies, amplitude = 1 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size), 1.0
+    theta = scaling.positive("rope_theta", config.positive("rope_theta", default_theta))
+    periods, amplitude = theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
     original = config.integer(_ORIGINAL, scaling.integer(_ORIGINAL, max_positions))
-    # "dynamic" only departs from "default" past max_positions, where no cached key would stay valid.
+    if kind in ("longrope", "su"):
+        # Past the original length transformers changes every frequency, so no cached key would stay valid.
+        periods *= torch.tensor(_factors(scaling, "short_factor", size // 2), dtype=torch.float32)
+        growth = math.log(max(scaling.positive("factor", max_positions / original), 1), max(original, 2))
+        amplitude, max_positions = scaling.positive("attention_factor", math.sqrt(1 + growth)), original
+    frequencies = 1 / periods
+    # "dynamic" does the same past max_positions, and is "default" up to there.
     if kind in ("linear", "llama3", "yarn"):
         factor = scaling.positive("factor", max_positions / original if kind == "yarn" else None)
         kept = torch.zeros(())  # how much of each frequency stays as it was; the rest is slowed by the factor
         if kind == "llama3":
             kept = _kept_by_llama3(scaling, original * frequencies / (2 * math.pi))
         elif kind == "yarn":
-            kept, amplitude = _kept_by_yarn(scaling, head_size, theta, original), _yarn_amplitude(scaling, factor)
+            kept, amplitude = _kept_by_yarn(scaling, size, theta, original), _yarn_amplitude(scaling, factor)
         frequencies = frequencies / factor * (1 - kept) + frequencies * kept
         if kind == "yarn":
             max_positions = max(max_positions, int(original * factor))
     return Rotary(frequencies=tuple(frequencies.tolist()), amplitude=amplitude), max_positions
+
+
+def _factors(scaling: Fields, key: str, count: int) -> list[float]:
+    if len(scaling.listed(key)) != count:
+        raise scaling.refuse(key, f"expected {count} numbers")
+    return [number(scaling.label(key), factor, 0, above=True) for factor in scaling.listed(key)]
 
 
 def _kept_by_llama3(scaling: Fields, turns: torch.Tensor) -> torch.Tensor:

@@ -5,15 +5,13 @@ from pathlib import Path
 
 from manylora.formats.tensors import LazyTensor
 from manylora.params import SamplingParams
-from manylora.spec import ModelSpec
+from manylora.spec import ModelSpec, Module, TensorKey
 from manylora.wire import record
-
-TensorKey = tuple[int | None, str, str]  # as in ModelSpec.tensors
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    folder: Path
+    folder: Path | None
     names: tuple[str, ...]  # what the model is known as: an adapter records one of these as its base
     spec: ModelSpec
     tensors: dict[TensorKey, LazyTensor]
@@ -24,11 +22,9 @@ class Checkpoint:
 
 @record
 @dataclass(frozen=True)
-class Lora:
-    """One module's update: scale * B @ A, with A as [rank, in] and B as [out, rank]."""
+class Term:
+    """scale * B @ A, with A as [rank, in] and B as [out, rank]. The embedding's `in` is the vocabulary."""
 
-    layer: int
-    module: str
     a: LazyTensor
     b: LazyTensor
     scale: float
@@ -38,8 +34,58 @@ class Lora:
         return self.a.shape[0]
 
 
+@record
+@dataclass(frozen=True)
+class Lora:
+    """A module's weight becomes W + the sum of the terms, and then has its rows scaled to DoRA's magnitudes."""
+
+    module: Module
+    terms: tuple[Term, ...]
+    magnitude: LazyTensor | None = None
+
+
+@record
+@dataclass(frozen=True)
+class Offset:
+    """A linear's output gains scale * values, for each pair."""
+
+    module: Module
+    terms: tuple[tuple[LazyTensor, float], ...]
+
+
+@record
+@dataclass(frozen=True)
+class Replacement:
+    """Of a norm's gain or bias."""
+
+    key: TensorKey
+    values: LazyTensor
+
+
+@record
+@dataclass(frozen=True)
+class Rows:
+    """Rows that replace or extend the embedding's or the head's. With a LoRA there, they are always the whole table."""
+
+    module: str
+    tokens: tuple[int, ...] | None  # ascending; None for all
+    values: LazyTensor
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Changes:
+    """All that an adapter does to the model."""
+
+    vocab_size: int
+    loras: tuple[Lora, ...] = ()
+    offsets: tuple[Offset, ...] = ()
+    replacements: tuple[Replacement, ...] = ()
+    rows: tuple[Rows, ...] = ()  # later ones win
+
+
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    folder: Path
+    folder: Path | None  # where its tokenizer would be
     base_name: str | None
-    loras: tuple[Lora, ...]
+    changes: Changes

@@ -44,7 +44,10 @@ def find_folder(source: Source, what: str, revision: str | None = None, patterns
 
     try:
         skipped = ["*/*", "consolidated*"]  # copies of the same weights in other formats
-        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=skipped))
+        folder = Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=skipped))
+        if patterns is _HUB_FILES and not any(folder.glob("*.safetensors")):
+            snapshot_download(source, revision=revision, allow_patterns=["pytorch_model*.bin", "adapter_model.bin"])
+        return folder
     except Exception as error:  # the client lets through the errors of whichever HTTP library it uses
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ManyLoraError(

@@ -1,16 +1,24 @@
-"""Models as transformers saves them: config.json and one or many safetensors files."""
+"""Models as transformers saves them: config.json and one or many files of tensors."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
-from manylora.errors import ManyLoraError, show, some
+from manylora.errors import ManyLoraError, some
 from manylora.families import FAMILIES, parse_config
 from manylora.fields import Fields, integer
-from manylora.formats.canonical import Checkpoint, TensorKey
+from manylora.formats.canonical import Checkpoint
+from manylora.formats.containers import open_tensors
 from manylora.formats.files import Source, find_folder, read_json
 from manylora.formats.generation import parse_generation_config
-from manylora.formats.tensors import LazyTensor, open_safetensors
-from manylora.spec import ModelSpec
+from manylora.formats.names import sites_of, unwrapped
+from manylora.formats.tensors import LazyTensor
+from manylora.spec import ModelSpec, TensorKey
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)|bias")  # old files hold what the config implies
+_STACKED = re.compile(r"(.*)\.mlp\.experts\.(gate_up|down)_proj")
+_BY_CONFIG = "config.json calls for {}"
 
 
 def open_model(source: Source, revision: str | None = None) -> Checkpoint:
@@ -35,45 +43,68 @@ def open_model(source: Source, revision: str | None = None) -> Checkpoint:
     )
 
 
-def _open_weights(folder: Path) -> dict[str, LazyTensor]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return open_safetensors(single)
-    if index.exists():
-        return _open_shards(folder, read_json(index).section("weight_map"))
+def _open_weights(folder: Path) -> list[LazyTensor]:
+    for name in _WEIGHT_FILES:
+        if (folder / name).exists():
+            return list(open_tensors(folder / name).values())
+        if (index := folder / f"{name}.index.json").exists():
+            return _open_shards(folder, read_json(index).section("weight_map"))
     others = sorted(path.name for pattern in ("*.bin", "*.pth", "*.safetensors") for path in folder.glob(pattern))
-    found = f"; {some(others)} cannot be read in its place" if others else ""
-    raise ManyLoraError(f"{single} is missing, and so is {index.name}{found}")
+    found = f"; {some(others)} cannot be read in their place" if others else ""
+    raise ManyLoraError(f"{folder / _WEIGHT_FILES[0]} is missing, and so are {_WEIGHT_FILES[1]} and an index{found}")
 
 
-def _open_shards(folder: Path, weight_map: Fields) -> dict[str, LazyTensor]:
-    tensors: dict[str, LazyTensor] = {}
+def _open_shards(folder: Path, weight_map: Fields) -> list[LazyTensor]:
+    tensors: list[LazyTensor] = []
     for file, key in {str(file): key for key, file in weight_map.values.items()}.items():
         if Path(file).name != file or not file.isprintable():
             raise weight_map.refuse(key, "expected the name of a file in the model's folder")
-        shard = open_safetensors(folder / file)
-        if twice := sorted(shard.keys() & tensors.keys()):
-            raise ManyLoraError(f"{folder / file} repeats tensors of another shard: {some(twice)}")
-        tensors |= shard
+        tensors += open_tensors(folder / file).values()
     return tensors
 
 
-def _name_tensors(folder: Path, spec: ModelSpec, found: dict[str, LazyTensor]) -> dict[TensorKey, LazyTensor]:
-    family = FAMILIES[spec.family]
+def _unstacked(tensor: LazyTensor, spec: ModelSpec) -> dict[str, LazyTensor]:
+    """By unwrapped name. transformers 5 can save a layer's experts as two stacks, which become the older names."""
+    name = unwrapped(tensor.name)
+    if not spec.num_experts or not (stack := _STACKED.fullmatch(name)):
+        return {name.replace(".mlp.gate.", ".block_sparse_moe.gate."): tensor}
+    hidden, ffn = spec.hidden_size, spec.ffn_size
+    names, shape = (("w2",), (hidden, ffn)) if stack[2] == "down" else (("w1", "w3"), (2 * ffn, hidden))
+    tensor.require((spec.num_experts, *shape), _BY_CONFIG)
+    return {
+        f"{stack[1]}.block_sparse_moe.experts.{expert}.{name}.weight": part
+        for expert in range(spec.num_experts)
+        for name, part in zip(names, tensor.item(expert).unfuse([shape[0] // len(names)] * len(names), 1), strict=True)
+    }
+
+
+def _name_tensors(folder: Path, spec: ModelSpec, in_files: list[LazyTensor]) -> dict[TensorKey, LazyTensor]:
+    found: dict[str, LazyTensor] = {}
+    for name, tensor in (item for stored in in_files for item in _unstacked(stored, spec).items()):
+        if found.setdefault(name, tensor) is not tensor:
+            raise ManyLoraError(f"{tensor.label} repeats {found[name].label}")
+    expected, sites = spec.tensors(), sites_of(spec)
     if spec.tied_head:  # either name may be the one that was saved; a head that was saved as well is used as it is
-        ends = [f"{family.path(None, module)}.weight" for module in ("embedding", "head")]
+        ends = [f"{path}.weight" for path, site in sites.items() if site.name in ("embedding", "head")]
         saved = [found[name] for name in ends if name in found]
         found = dict.fromkeys(ends, saved[0]) | found if saved else found
-    expected = spec.tensors()
-    keys = {f"{family.path(layer, module)}.{kind}": (layer, module, kind) for layer, module, kind in expected}
-    if missing := [name for name in keys if name not in found]:
+
+    wanted = {
+        f"{path}.{kind}": (site, kind)
+        for path, site in sites.items()
+        for kind in ("weight", "bias")
+        if (site.layer, site.name, kind) in expected
+    }
+    if missing := [f"{site.path}.{kind}" for name, (site, kind) in wanted.items() if name not in found]:
         raise ManyLoraError(f"{folder}: config.json calls for tensors that the weights lack: {some(missing)}")
-    if unused := [name for name in found if name not in keys and not name.endswith(family.buffers)]:
+    if unused := [tensor.name for name, tensor in found.items() if name not in wanted and not _BUFFER.fullmatch(name)]:
         raise ManyLoraError(f"{folder}: the weights hold tensors that config.json has no use for: {some(unused)}")
-    for name, key in keys.items():
-        found[name].require_floats()
-        if found[name].shape != (shape := spec.shape(expected[key])):
-            raise ManyLoraError(
-                f"{folder}: {show(name)} has shape {list(found[name].shape)}, but config.json calls for {list(shape)}"
-            )
-    return {key: found[name] for name, key in keys.items()}
+    tensors: dict[TensorKey, LazyTensor] = {}
+    for name, (site, kind) in wanted.items():
+        shape = site.shape if kind == "weight" else site.shape[:1]
+        if FAMILIES[spec.family].transposed and site.layer is not None:
+            tensor = found[name].require(shape[::-1], _BY_CONFIG).transposed()
+        else:
+            tensor = found[name].require(shape, _BY_CONFIG)
+        tensors |= {(*module, kind): part for module, part in site.unfuse(tensor)}
+    return tensors

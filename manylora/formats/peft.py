@@ -1,86 +1,191 @@
-"""Adapters as PEFT saves them."""
+"""Adapters as PEFT saves them. Every tensor in the file ends up in a change, or in an error that names it."""
 
-import re
-from pathlib import Path
+from dataclasses import replace
+
+import torch
 
 from manylora.errors import ManyLoraError, show, some, warn
-from manylora.families import FAMILIES
-from manylora.formats.canonical import Adapter, Lora
+from manylora.families.family import MAX_VOCAB_SIZE
+from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Offset, Replacement, Rows, Term
+from manylora.formats.containers import open_tensors
+from manylora.formats.derived import changed_rows, initial_factors
 from manylora.formats.files import Source, find_folder, read_json
+from manylora.formats.names import Site, sites_of
 from manylora.formats.peft_config import LoraConfig
-from manylora.formats.tensors import LazyTensor, open_safetensors
-from manylora.spec import MODULE_AXES, ModelSpec
+from manylora.formats.peft_keys import FOR_THIS_MODEL, Found, require_pair, sort_tensors
+from manylora.formats.tensors import LazyTensor
 
-# Trainers wrap models to different depths, so any run of these prefixes means the same.
-_WRAPPERS = re.compile(r"((base_model|model|module|_orig_mod)\.)*")
-_FACTOR = re.compile(r"(?P<path>.+)\.lora_(?P<factor>[AB])(\.default)?\.weight")
-
-
-def _unwrapped(path: str) -> str:
-    return _WRAPPERS.sub("", path, count=1)
+_LORA_ROLES = {"A", "B", "magnitude", "lora bias"}
+_TABLES = ("embedding", "head")
 
 
-def open_adapter(source: Source, spec: ModelSpec) -> Adapter:
+def open_adapter(source: Source, model: Checkpoint) -> Adapter:
     folder = find_folder(source, "adapter")
     config = LoraConfig(read_json(folder / "adapter_config.json"))
     file = folder / "adapter_model.safetensors"
     if not file.exists() and file.with_suffix(".bin").exists():
-        raise ManyLoraError(f"{file} is missing, and adapter_model.bin cannot be read; save it as safetensors")
-    family = FAMILIES[spec.family]
-    modules = {
-        family.path(layer, module): (layer, module) for layer in range(spec.num_layers) for module in MODULE_AXES
-    }
-    pairs = _pair_up(file, {_unwrapped(path): path for path in modules}, spec)
-
-    loras = []
-    for path, (layer, module) in modules.items():
-        if path not in pairs:
-            continue
-        a, b = _check_pair(file, pairs[path], spec.shape(MODULE_AXES[module]))
-        if config.lists_targets and not config.targets(path, layer):
-            raise ManyLoraError(
-                f"{file} holds {show(a.name)}, but adapter_config.json does not target that module, so PEFT would "
-                "ignore it; correct target_modules, or remove the tensor"
-            )
-        loras.append(Lora(layer, module, a, b, config.scale(path, a.shape[0])))
-    if absent := [path for path, (layer, _) in modules.items() if path not in pairs and config.targets(path, layer)]:
-        layers = sorted({modules[path][0] for path in absent})
-        warn(
-            f"{file} has no tensors for targeted modules in layers {some(layers, 200)} (such as {absent[0]}), which "
-            "stay as in the base. Is it one pipeline stage's file, or for a smaller model?"
-        )
-    return Adapter(folder=folder, base_name=config.base_name, loras=tuple(loras))
-
-
-def _pair_up(file: Path, paths: dict[str, str], spec: ModelSpec) -> dict[str, dict[str, LazyTensor]]:
-    pairs: dict[str, dict[str, LazyTensor]] = {}
-    for name, tensor in open_safetensors(file).items():
-        match = _FACTOR.fullmatch(name)
-        if not match:
-            raise ManyLoraError(f"{file} holds {show(name)}; manylora applies only lora_A and lora_B weights")
-        if (path := paths.get(_unwrapped(match["path"]))) is None:
-            raise ManyLoraError(
-                f"{file} holds {show(name)}, which is not on a projection in one of this {spec.family} model's "
-                f"{spec.num_layers} layers. Was the adapter trained for another model?"
-            )
-        if (first := pairs.setdefault(path, {}).setdefault(match["factor"], tensor)) is not tensor:
-            raise ManyLoraError(f"{file} holds both {show(first.name)} and {show(name)}, which name the same factor")
-    if not pairs:
+        file = file.with_suffix(".bin")
+    if not (tensors := open_tensors(file)):
         raise ManyLoraError(f"{file} holds no tensors, so the adapter would do nothing; save it again")
-    return pairs
+    found = sort_tensors(tensors, model.spec, config)
+    changes = _Reader(model, config, found).read()
+    _report_absent(str(file), model, config, found)
+    return Adapter(folder=folder, base_name=config.base_name, changes=changes)
 
 
-def _check_pair(file: Path, pair: dict[str, LazyTensor], shape: tuple[int, ...]) -> tuple[LazyTensor, LazyTensor]:
-    for factor, other in ("AB", "BA"):
-        if other not in pair:
-            raise ManyLoraError(f"{file} holds {show(pair[factor].name)} without its lora_{other}")
-    a, b = pair["A"], pair["B"]
-    rank = max(a.shape[0], 1) if a.shape else 1
-    for tensor, expected in ((a, (rank, shape[1])), (b, (shape[0], rank))):
-        tensor.require_floats()
-        if tensor.shape != expected:
+def _report_absent(file: str, model: Checkpoint, config: LoraConfig, found: list[Found]) -> None:
+    roles = {each.site.path: each.tensors.keys() for each in found}
+    sites = [site for site in sites_of(model.spec).values() if not roles.get(site.path)]
+    if unsaved := [site.path for site in sites if config.saves_whole(site.path)]:
+        raise ManyLoraError(f"{file} lacks {some(unsaved)}, which modules_to_save says were trained; save it again")
+    adaptable = [site for site in sites_of(model.spec).values() if site.columns and "A" not in roles.get(site.path, ())]
+    if absent := [site for site in adaptable if config.targets(site) and not config.saves_whole(site.path)]:
+        layers = sorted({site.layer for site in absent if site.layer is not None})
+        warn(
+            f"{file} has no tensors for targeted modules {f'in layers {some(layers, 200)} ' if layers else ''}(such as "
+            f"{absent[0].path}), which stay as in the base. Is it one pipeline stage's file, or for a smaller model?"
+        )
+
+
+class _Reader:
+    def __init__(self, model: Checkpoint, config: LoraConfig, found: list[Found]) -> None:
+        self._model, self._config, self._found = model, config, found
+        self._tables = {each.site.name: each.tensors for each in found if each.site.name in _TABLES}
+        self._saved = self._saved_tables()
+        self._vocab_size = next(iter(self._saved.values())).shape[0] if self._saved else model.spec.vocab_size
+        self._loras: list[Lora] = []
+        self._offsets: list[Offset] = []
+        self._replacements: list[Replacement] = []
+
+    def read(self) -> Changes:
+        for found in self._found:
+            site, left = found.site, dict(found.tensors)
+            if site.name in _TABLES:  # those are read by _rows
+                left = {role: tensor for role, tensor in left.items() if role != "tokens" and "weight" not in role}
+            if not site.columns:
+                self._read_norm(site, left)
+            elif site.name != "positions":
+                self._read_linear(found, left)
+            if left:
+                raise ManyLoraError(
+                    f"{next(iter(left.values())).label} cannot be applied. An adapter may replace the embedding, the "
+                    "head, norms and the biases that the model has, and may put LoRA on linears and the token embedding"
+                )
+        return Changes(
+            vocab_size=self._vocab_size,
+            loras=tuple(self._loras),
+            offsets=tuple(self._offsets),
+            replacements=tuple(self._replacements),
+            rows=tuple(rows for table in _TABLES for rows in self._rows(table)),
+        )
+
+    def _read_norm(self, site: Site, left: dict[str, LazyTensor]) -> None:
+        for kind in ("weight", "bias"):
+            if kind in left and (key := (site.layer, site.name, kind)) in self._model.tensors:
+                self._replacements.append(Replacement(key, left.pop(kind).require(site.shape, FOR_THIS_MODEL)))
+
+    def _read_linear(self, found: Found, left: dict[str, LazyTensor]) -> None:
+        site, biases = found.site, []
+        if left.keys() & _LORA_ROLES:
+            scale = self._read_lora(found, left)
+            if self._config.has_lora_bias and site.name != "embedding":
+                biases.append((self._take(left, "lora bias", found, "lora_bias"), scale))
+        if "bias" in left and (site.layer, site.name, "bias") in self._model.tensors:
+            biases.append((left.pop("bias"), 1.0))
+        parts = [site.unfuse(bias.require(site.shape[:1], FOR_THIS_MODEL)) for bias, _ in biases]
+        for index, module in enumerate(site.modules if biases else []):
+            terms = [(each[index][1], scale) for each, (_, scale) in zip(parts, biases, strict=True)]
+            if "bias" in found.tensors:  # a trained bias replaces the base's
+                terms.append((self._model.tensors[*module, "bias"], -1.0))
+            self._offsets.append(Offset(module, tuple(terms)))
+
+    def _take(self, left: dict[str, LazyTensor], role: str, found: Found, option: str) -> LazyTensor:
+        if role not in left:
+            raise ManyLoraError(f"{found.tensors['A'].label} comes without the {role} that {option} calls for")
+        return left.pop(role)
+
+    def _read_lora(self, found: Found, left: dict[str, LazyTensor]) -> float:
+        """Returns the scale."""
+        site, config, (a, b) = found.site, self._config, require_pair(left)
+        del left["A"], left["B"]
+        shape = (self._vocab_size, *site.columns) if site.name in _TABLES else site.shape
+        outputs, inputs = shape[::-1] if site.name == "embedding" else shape
+        rank = max(a.shape[0], 1) if a.shape else 1
+        a.require((rank, inputs), FOR_THIS_MODEL)
+        b.require((outputs, rank), FOR_THIS_MODEL)
+        if not (found.parameter or config.may_target(site)):
             raise ManyLoraError(
-                f"{file}: {show(tensor.name)} has shape {list(tensor.shape)}, but this model needs {list(expected)}. "
-                "Was the adapter trained for another model?"
+                f"{a.label} is on a module that adapter_config.json does not target, so PEFT would ignore it; "
+                "correct target_modules, or remove the tensor"
             )
-    return a, b
+        path = found.parameter or site.path
+        if site.name == "head" and config.ties_head_lora and self._model.spec.tied_head and not config.targets(site):
+            path = next(other.path for other in sites_of(self._model.spec).values() if other.name == "embedding")
+        scale = config.scale(path, rank)
+        terms = [Term(a, b, scale)]
+        if config.rebuilt_init:
+            terms.append(self._initial_term(found, rank, scale))
+        magnitudes: list[LazyTensor | None] = [None] * len(site.modules)
+        if config.is_dora:
+            magnitude = self._take(left, "magnitude", found, "use_dora").require((outputs,), FOR_THIS_MODEL)
+            magnitudes = [part for _, part in site.unfuse(magnitude)]
+        for index, module in enumerate(site.modules):
+            own = tuple(replace(term, b=site.unfuse(term.b)[index][1]) for term in terms)
+            self._loras.append(Lora(module, own, magnitudes[index]))
+        return scale
+
+    def _initial_term(self, found: Found, rank: int, scale: float) -> Term:
+        """Training began from a base with this term added, so serving from the plain base must add it too."""
+        site, method, a = found.site, self._config.rebuilt_init, found.tensors["A"]
+        if found.parameter or site.name in _TABLES or rank > min(site.shape):
+            raise self._config.refuse_init(f"its start cannot be rebuilt for {show(a.name)}")
+        parts = [self._model.tensors[*module, "weight"].read() for module in site.modules]
+        weight = torch.cat([part.unflatten(0, (site.groups if len(parts) > 1 else 1, -1)) for part in parts], 1)
+        b0, a0 = (
+            LazyTensor.holding(a.name, a.source.path, x) for x in initial_factors(method, weight.flatten(0, 1), rank)
+        )
+        return Term(a0, b0, -scale if method == "olora" else -1.0)
+
+    def _saved_tables(self) -> dict[str, LazyTensor]:
+        spec, saved, shared = self._model.spec, {}, None
+        for name, tensors in self._tables.items():
+            if table := tensors.get("trained weight") or tensors.get("weight"):
+                saved[name] = table
+            # A module to save is a copy. Loading any other table overwrites the one that a tied model shares.
+            is_copy = self._config.saves_whole(next(f.site.path for f in self._found if f.tensors is tensors))
+            shared = shared or tensors.get("untrained weight") or (None if is_copy else table)
+        if spec.tied_head and shared:
+            saved = dict.fromkeys(_TABLES, shared) | saved
+        size = next((table.shape[0] for table in saved.values() if table.shape), 0)
+        for table in saved.values():
+            table.require((min(max(size, 1), MAX_VOCAB_SIZE), spec.hidden_size), FOR_THIS_MODEL)
+        if len(saved) == 1 and size != spec.vocab_size:
+            ((name, table),) = saved.items()
+            raise ManyLoraError(
+                f"{table.label} has {size} tokens where the model has {spec.vocab_size}, but the file holds only the "
+                f"{name}; save both the embedding and the head (save_embedding_layers=True)"
+            )
+        return saved
+
+    def _rows(self, name: str) -> list[Rows]:
+        tensors, rows = self._tables.get(name, {}), []
+        if name in self._saved:
+            rows = changed_rows(
+                name, self._saved[name], self._model.tensors[None, name, "weight"], has_lora="A" in tensors
+            )
+        paths = {site.name: site.path for site in sites_of(self._model.spec).values() if site.name in _TABLES}
+        tokens, values = self._config.trainable_tokens(paths[name], is_input=name == "embedding"), tensors.get("tokens")
+        if name == "head" and self._model.spec.tied_head and not tokens:
+            tokens = self._config.trainable_tokens(paths["embedding"], is_input=True)
+            values = values or self._tables.get("embedding", {}).get("tokens")
+        if not tokens and not values:
+            return rows
+        if not values or "A" in tensors or max(tokens, default=0) >= self._vocab_size:
+            raise self._config.fields.refuse(
+                "trainable_token_indices",
+                f"expected ids below {self._vocab_size}, their rows for {paths[name]} in the file, and no LoRA there",
+            )
+        values.require((len(tokens), self._model.spec.hidden_size), "trainable_token_indices calls for {}")
+        place_of = dict(sorted((token, place) for place, token in enumerate(tokens)))
+        ordered = LazyTensor.holding(values.name, values.source.path, values.read()[list(place_of.values())])
+        return [*rows, Rows(name, tuple(place_of), ordered)]

@@ -9,18 +9,22 @@ import regex
 
 from manylora.errors import ManyLoraError, show
 from manylora.fields import Fields, integer, number
+from manylora.formats.names import Site
 
 _APPLIED = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights", "bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "base_model_name_or_path"),
+    *("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "target_parameters"),
+    "ensure_weight_tying",
 }
 # These describe training or the base's storage. Any other field that is set may change the arithmetic.
 _WITHOUT_EFFECT = {
     *("lora_dropout", "inference_mode", "task_type", "revision", "auto_mapping", "peft_version", "fan_in_fan_out"),
     *("megatron_core", "megatron_config", "qalora_group_size", "eva_config", "merge_weights", "runtime_config"),
-    "ensure_weight_tying",
+    *("modules_to_tie", "target_modules_to_tie"),
 }
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+_INITS_THAT_CAN_BE_REBUILT = ("pissa", "olora")
 _PATTERN_SECONDS = 1
 
 
@@ -28,16 +32,16 @@ class LoraConfig:
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
         fields.choice("peft_type", None, ["LORA"])
-        fields.choice("bias", "none", ["none"])
+        fields.choice("bias", "none", ["none", "all", "lora_only"])
         for key, value in fields.values.items():
             if value and key not in _APPLIED | _WITHOUT_EFFECT:
                 raise fields.refuse(key, "manylora does not apply this option, so it cannot serve the adapter exactly")
-        if fields.get("init_lora_weights", True) not in _INITS_THAT_KEEP_THE_BASE:
-            raise fields.refuse(
-                "init_lora_weights",
-                "this adapter was trained on a modified base. Save it as plain LoRA, with PEFT's "
-                "save_pretrained(..., path_initial_model_for_weight_conversion=...)",
-            )
+        init = fields.get("init_lora_weights", True)
+        self.rebuilt_init = str(init).lower() if str(init).lower() in _INITS_THAT_CAN_BE_REBUILT else ""
+        if init not in _INITS_THAT_KEEP_THE_BASE and not self.rebuilt_init:
+            raise self.refuse_init("that base cannot be rebuilt")
+        self.is_dora, self.has_lora_bias = fields.flag("use_dora", False), fields.flag("lora_bias", False)
+        self.ties_head_lora = fields.flag("ensure_weight_tying", False)
         self._rank = fields.get("r", 8)
         self._alpha = number(fields.label("lora_alpha"), fields.values.get("lora_alpha", 8))
         self._rank_stabilised = fields.flag("use_rslora", False)
@@ -45,7 +49,7 @@ class LoraConfig:
         self._layers = [
             integer(fields.label("layers_to_transform"), layer, 0) for layer in fields.listed("layers_to_transform")
         ]
-        for key in ("target_modules", "exclude_modules"):
+        for key in ("target_modules", "exclude_modules", "modules_to_save", "target_parameters"):
             if not all(isinstance(entry, str) for entry in fields.listed(key)):
                 raise fields.refuse(key, "expected a regular expression or a list of module names")
 
@@ -53,18 +57,46 @@ class LoraConfig:
     def base_name(self) -> str | None:
         return str(self.fields.get("base_model_name_or_path", "")) or None
 
-    @property
-    def lists_targets(self) -> bool:
-        return bool(self.fields.get("target_modules"))
+    def refuse_init(self, reason: str) -> ManyLoraError:
+        return self.fields.refuse(
+            "init_lora_weights",
+            f"this adapter was trained on a modified base, and {reason}. Save it as plain LoRA, with PEFT's "
+            "save_pretrained(..., path_initial_model_for_weight_conversion=...), or merge it into that base",
+        )
 
-    def targets(self, path: str, layer: int) -> bool:
-        targets = self.fields.get("target_modules", [])
+    def is_before(self, *version: int) -> bool:
+        """PEFT has recorded its version since 0.18."""
+        return tuple(map(int, regex.findall(r"\d{1,6}", str(self.fields.get("peft_version", "0")))[:2])) < version
+
+    def targets(self, site: Site) -> bool:
+        targets, path = self.fields.get("target_modules", []), site.path
         if self._selects("exclude_modules", path):
             return False
         if isinstance(targets, str):
-            return targets.lower() == "all-linear" or self._selects("target_modules", path)
-        in_layers = path in targets or not self._layers or layer in self._layers
+            return site.layer is not None if targets.lower() == "all-linear" else self._selects("target_modules", path)
+        in_layers = path in targets or not self._layers or site.layer in self._layers
         return in_layers and self._selects("target_modules", path)
+
+    def may_target(self, site: Site) -> bool:
+        is_tied = self.ties_head_lora and site.layer is None
+        return is_tied or not self.fields.get("target_modules") or self.targets(site)
+
+    def targets_parameter(self, path: str) -> bool:
+        return self._selects("target_parameters", path)
+
+    def saves_whole(self, path: str) -> bool:
+        """Whether modules_to_save names it, or a module that holds it."""
+        return any(f".{entry}." in f".{path}." for entry in self.fields.listed("modules_to_save"))
+
+    def trainable_tokens(self, path: str, *, is_input: bool) -> list[int]:
+        """A list is for the input embedding; a dict names its modules."""
+        key = "trainable_token_indices"
+        if isinstance(self.fields.get(key), dict):
+            by_module = self.fields.section(key)
+            tokens = next((by_module.listed(name) for name in by_module.values if path.endswith(name)), [])
+        else:
+            tokens = self.fields.listed(key) if is_input else []
+        return [integer(self.fields.label(key), token, 0) for token in tokens]
 
     def scale(self, path: str, rank: int) -> float:
         """`rank` is the tensors', and must be the one that the config gives this module."""

@@ -1,89 +1,150 @@
-"""Tensors that stay in their file until a rank reads its own slice."""
+"""Tensors that stay where they are until a rank reads its own slice."""
 
-import json
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from manylora.errors import ManyLoraError, show
 from manylora.formats.files import reading
 from manylora.wire import record
 
-_FLOAT_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+_PAGE_BYTES = 4096  # a smaller gap between two rows costs the disk nothing, so it is read too
+
+
+@record
+@dataclass(frozen=True)
+class File:
+    path: str
+    version: tuple[int, int]  # its size and modification time when its header was read
+
+    @classmethod
+    def opened_as(cls, path: Path, descriptor: int) -> "File":
+        status = os.fstat(descriptor)
+        return cls(str(path), (status.st_size, status.st_mtime_ns))
+
+    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+        """The file is not mapped: one that shrinks must give an error, not a crash."""
+        with reading(self.path), Path(self.path).open("rb", buffering=0) as file:
+            missing = 0
+            for target, offset in pieces:
+                done = 0
+                while done < len(target) and (count := os.preadv(file.fileno(), [target[done:]], offset + done)):
+                    done += count
+                missing += len(target) - done
+            if missing or File.opened_as(Path(self.path), file.fileno()) != self:
+                raise ManyLoraError(f"{self.path} has changed since it was opened; load it again")
+
+
+@record
+@dataclass(frozen=True)
+class Memory:
+    """Bytes that no file holds in a form that ranks could read. They travel in the plan stream."""
+
+    path: str  # what they were made from
+    data: bytes
+
+    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+        for target, offset in pieces:
+            target[:] = memoryview(self.data)[offset : offset + len(target)]
 
 
 @record
 @dataclass(frozen=True)
 class LazyTensor:
-    """A row-major vector or matrix at `offset` in a file."""
+    """A strided view. Transposing, picking an expert and unfusing only change the view."""
 
     name: str
-    path: str
-    version: tuple[int, int]  # the file's size and modification time when its header was read
-    offset: int
+    source: File | Memory
     dtype: str
+    offset: int  # in bytes
     shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    runs: tuple[int, int] | None = None  # (length, period): the rows come in runs that start `period` rows apart
 
-    def require_floats(self) -> None:
-        if self.dtype not in _FLOAT_TYPES.values():
+    @classmethod
+    def holding(cls, name: str, origin: str, values: Tensor) -> "LazyTensor":
+        values = values.detach().clone(memory_format=torch.contiguous_format)
+        data = values.view(-1).view(torch.uint8).numpy().tobytes()
+        return cls(name, Memory(origin, data), dtype_name(values.dtype), 0, tuple(values.shape), values.stride())
+
+    @property
+    def label(self) -> str:
+        return f"{self.source.path}: {show(self.name)}"
+
+    @property
+    def _itemsize(self) -> int:
+        return int(getattr(torch, self.dtype).itemsize)
+
+    def require(self, shape: tuple[int, ...], by: str) -> "LazyTensor":
+        if self.dtype not in FLOAT_TYPES:
             raise ManyLoraError(
-                f"{self.path}: {show(self.name)} has type {self.dtype}; expected float32, float16 or bfloat16 "
+                f"{self.label} has type {self.dtype}; expected float32, float16 or bfloat16 "
                 "(quantised weights are not supported)"
             )
+        if self.shape != shape:
+            raise ManyLoraError(f"{self.label} has shape {list(self.shape)}, but {by.format(list(shape))}")
+        return self
 
-    def read(self, rows: range, columns: range | None = None) -> torch.Tensor:
-        """Reads no other bytes. The file is not mapped: one that shrinks must give an error, not a crash."""
-        dtype: torch.dtype = getattr(torch, self.dtype)
-        row_bytes = (self.shape[1] if columns is not None else 1) * dtype.itemsize
-        values = torch.empty((len(rows),) if columns is None else (len(rows), len(columns)), dtype=dtype)
-        target = values.view(-1).view(torch.uint8).numpy().data
-        start = self.offset + rows.start * row_bytes + (columns.start * dtype.itemsize if columns else 0)
-        piece = len(target) if len(target) == len(rows) * row_bytes else len(target) // len(rows)
-        with reading(self.path), Path(self.path).open("rb", buffering=0) as file:
-            complete = all(
-                _read_into(file.fileno(), target[at : at + piece], start + index * row_bytes)
-                for index, at in enumerate(range(0, len(target), piece))
-            )
-            if not complete or _version(file.fileno()) != self.version:
-                raise ManyLoraError(f"{self.path} has changed since it was opened; load it again")
-        return values
+    def transposed(self) -> "LazyTensor":
+        assert self.runs is None
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
+    def item(self, index: int) -> "LazyTensor":
+        return replace(self.rows(index, 1), shape=self.shape[1:], strides=self.strides[1:])
 
-def _read_into(descriptor: int, target: memoryview, offset: int) -> bool:
-    while target and (count := os.preadv(descriptor, [target], offset)):
-        target, offset = target[count:], offset + count
-    return not target
-
-
-def _version(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
-
-
-def open_safetensors(path: Path) -> dict[str, LazyTensor]:
-    with reading(path), path.open("rb") as file:
-        version = _version(file.fileno())
-        if file.read(23) == b"version https://git-lfs":
-            raise ManyLoraError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
-        try:
-            with safe_open(path, "numpy"):  # checks the header against the file, but does not reveal the offsets
-                file.seek(0)
-                length = int.from_bytes(file.read(8), "little")
-                header = json.loads(file.read(min(length, version[0])))
-        except (SafetensorError, ValueError) as error:
-            raise ManyLoraError(f"{path} is truncated or is not a safetensors file ({error}); copy it again") from None
-    return {
-        name: LazyTensor(
-            name,
-            str(path),
-            version,
-            8 + length + entry["data_offsets"][0],
-            _FLOAT_TYPES.get(entry["dtype"], entry["dtype"]),
-            tuple(entry["shape"]),
+    def rows(self, first: int, count: int, *, step: int = 1) -> "LazyTensor":
+        assert self.runs is None
+        offset, strides = (
+            self.offset + first * self.strides[0] * self._itemsize,
+            (self.strides[0] * step, *self.strides[1:]),
         )
-        for name, entry in header.items()
-        if name != "__metadata__"
-    }
+        return replace(self, offset=offset, shape=(count, *self.shape[1:]), strides=strides)
+
+    def unfuse(self, sizes: list[int], groups: int) -> list["LazyTensor"]:
+        """The parts of rows that are `groups` runs, each with an equal share of every part in turn."""
+        parts = [self.rows(sum(sizes[:index]) // groups, size) for index, size in enumerate(sizes)]
+        if groups == 1 or len(sizes) == 1:
+            return parts
+        return [replace(part, runs=(part.shape[0] // groups, sum(sizes) // groups)) for part in parts]
+
+    def read(self, rows: range | None = None, columns: range | None = None) -> Tensor:
+        """Of a vector or a matrix; all of an axis by default."""
+        rows = range(self.shape[0]) if rows is None else rows
+        if self.runs and rows:
+            (length, period), plain = self.runs, replace(self, runs=None)
+            pieces = []
+            for run in range(rows.start // length, (rows.stop - 1) // length + 1):
+                first, end = max(rows.start - run * length, 0), min(rows.stop - run * length, length)
+                pieces.append(plain.read(range(run * period + first, run * period + end), columns))
+            return torch.cat(pieces)
+        if len(self.shape) == 1:
+            return self._read((rows, self.strides[0]), (range(1), 1))[:, 0]
+        axes = (rows, self.strides[0]), (range(self.shape[1]) if columns is None else columns, self.strides[1])
+        return self._read(*axes) if self.strides[0] >= self.strides[1] else self._read(*axes[::-1]).T
+
+    def _read(self, outer_axis: tuple[range, int], inner_axis: tuple[range, int]) -> Tensor:
+        (outer, outer_stride), (inner, inner_stride), size = outer_axis, inner_axis, self._itemsize
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        if not outer or not inner:
+            return torch.empty(len(outer), len(inner), dtype=dtype)
+        start = self.offset + (outer.start * outer_stride + inner.start * inner_stride) * size
+        span = (len(inner) - 1) * inner_stride + 1
+        at_once = (outer_stride - span) * size < _PAGE_BYTES
+        stride = outer_stride if at_once else span
+        values = torch.empty((len(outer) - 1) * stride + span, dtype=dtype)
+        target = values.view(torch.uint8).numpy().data
+        by_row = (
+            (target[i * span * size : (i + 1) * span * size], start + i * outer_stride * size)
+            for i in range(len(outer))
+        )
+        self.source.read_into([(target, start)] if at_once else by_row)
+        return values.as_strided((len(outer), len(inner)), (stride, inner_stride))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,58 @@
+"""Proves a machine or a cluster: what it has, that its kernels are right, and that its ranks can talk."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from manylora.cluster.launcher import forwarded_environment, uses_ray
+from manylora.doctor.finding import Finding
+from manylora.doctor.node import examine_node
+from manylora.doctor.ranks import examine_ranks
+from manylora.errors import ManyLoraError
+from manylora.options import Options
+
+
+def examine(options: Options) -> Iterator[Finding]:
+    with ExitStack() as stack:
+        if uses_ray(options):
+            from manylora.cluster.ray_session import ray_session
+
+            stack.enter_context(ray_session())
+            yield from _examine_every_node(options)
+        else:
+            yield from examine_node(options.backend, options.network_interface)
+        try:
+            yield from examine_ranks(options)
+        except ManyLoraError as error:
+            yield Finding("ranks", f"TP {options.tp} x PP {options.pp}", str(error), is_fine=False)
+
+
+def _examine_every_node(options: Options) -> Iterator[Finding]:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    tasks: dict[Any, str] = {}
+    remote: Any = ray.remote
+    for node in (node for node in ray.nodes() if node["Alive"]):
+        task = remote(
+            num_cpus=0,
+            num_gpus=min(1, node["Resources"].get("GPU", 0)),
+            max_calls=1,  # so that it gives its GPU back
+            max_retries=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+        )(_examine_here)
+        tasks[task.remote(options.backend, options.network_interface, forwarded_environment())] = node[
+            "NodeManagerHostname"
+        ]
+    for answer, host in tasks.items():
+        try:
+            yield from ray.get(answer, timeout=options.step_timeout)
+        except ray.exceptions.RayError as error:
+            ray.cancel(answer, force=True)
+            yield Finding(host, "node", f"it did not answer: {' '.join(str(error).split())}", is_fine=False)
+
+
+def _examine_here(backend: str, interface: str | None, environment: dict[str, str]) -> list[Finding]:
+    os.environ.update(environment)
+    return list(examine_node(backend, interface))

@@ -1,0 +1,78 @@
+"""What one machine has, and whether its kernels agree with the reference."""
+
+import os
+import platform
+import shutil
+import socket
+import sysconfig
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from manylora.doctor.finding import Finding
+from manylora.errors import ManyLoraError
+from manylora.kernels.checks import CASES, check
+from manylora.kernels.select import may_use_gpus, select_kernels
+from manylora.worker.host import free_bytes, usable_cores
+from manylora.worker.network import address_of
+from manylora.worker.session import code_version
+
+
+def examine_node(backend: str, interface: str | None) -> Iterator[Finding]:
+    has_gpus = may_use_gpus(backend) and torch.cuda.is_available()
+    device = torch.device("cuda", 0) if has_gpus else torch.device("cpu")
+    for subject, detail, is_fine in (*_facts(device, interface), _kernels(backend, device)):
+        yield Finding(socket.gethostname(), subject, detail, is_fine)
+
+
+def _facts(device: torch.device, interface: str | None) -> Iterator[tuple[str, str, bool]]:
+    packages = [
+        f"{name} {found.version}"
+        for name in ("torch", "triton", "ray")
+        for found in list(metadata.distributions(name=name))[:1]
+    ]
+    yield (
+        "versions",
+        ", ".join([f"manylora source {code_version()}", f"Python {platform.python_version()}", *packages]),
+        True,
+    )
+    memory = free_bytes(torch.device("cpu"), 1) / 2**30
+    yield "CPU", f"{usable_cores()} cores ({torch.backends.cpu.get_cpu_capability()}), {memory:.0f} GiB free", True
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    described = ", ".join(f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus)
+    yield "GPUs", described or ("none" if torch.version.cuda else "none: this torch is built for CPUs only"), True
+
+    compiler = shutil.which((os.environ.get("CC") or "cc").split()[0]) or shutil.which("gcc")
+    yield "C compiler", compiler or "none, and both tuned back ends need one; install gcc", compiler is not None
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    advice = "missing; on a GPU, Triton needs them to build its launchers (install python3-dev)"
+    yield "Python headers", str(header) if header.exists() else advice, header.exists() or device.type != "cuda"
+    if device.type == "cuda":
+        cards = sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
+        nccl = ".".join(map(str, torch.cuda.nccl.version()))
+        yield "NCCL", f"{nccl}, CUDA {torch.version.cuda}; InfiniBand cards: {', '.join(cards) or 'none'}", True
+    if interface:
+        try:
+            yield "network", f"{interface} is {address_of(interface)}", True
+        except ManyLoraError as error:
+            yield "network", str(error), False
+
+
+def _kernels(backend: str, device: torch.device) -> tuple[str, str, bool]:
+    dtype = torch.float16 if backend == "triton" and device.type == "cpu" else torch.bfloat16
+    try:
+        kernels, warnings = select_kernels(backend, device, dtype, usable_cores())
+    except ManyLoraError as error:
+        return "kernels", str(error), False
+    if kernels.name == "reference":
+        return "kernels", " ".join(warnings) or "the reference, as asked", not warnings
+    faults = []
+    for name, case in CASES.items():
+        try:
+            check(kernels, case)
+        except Exception as error:  # a compiler's or a driver's, too
+            faults.append(f"{name}: {' '.join(str(error).split())[:200]}")
+    summary = f"{kernels.name}: {len(CASES) - len(faults)} of {len(CASES)} checks agree with the reference"
+    return "kernels", "\n".join([summary, *faults]), not faults

@@ -1,0 +1,66 @@
+"""transformers' module paths, and which of our modules each one holds."""
+
+import functools
+import re
+from dataclasses import dataclass
+
+from manylora.families import FAMILIES
+from manylora.formats.tensors import LazyTensor
+from manylora.spec import Axes, ModelSpec, Module, modules_of
+
+# Trainers wrap models to different depths, and some checkpoints leave out the top, so any run of these means the same.
+_WRAPPERS = re.compile(r"((base_model|model|transformer|module|_orig_mod)\.)*")
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name, count=1)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A module of transformers' model. It is several of ours where that model fuses them."""
+
+    path: str
+    modules: list[Module]
+    axes: Axes  # of the first
+    sizes: list[int]  # of each one's first axis
+    columns: tuple[int, ...]  # a linear's inputs; nothing for a norm
+    groups: int
+
+    @property
+    def layer(self) -> int | None:
+        return self.modules[0][0]
+
+    @property
+    def name(self) -> str:
+        return self.modules[0][1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(self.sizes), *self.columns)
+
+    def unfuse(self, tensor: LazyTensor) -> list[tuple[Module, LazyTensor]]:
+        """The same cut serves the weight, the bias, LoRA's B and DoRA's magnitude."""
+        parts = tensor.unfuse(self.sizes, self.groups) if len(self.modules) > 1 else [tensor]
+        return list(zip(self.modules, parts, strict=True))
+
+
+@functools.lru_cache(8)
+def sites_of(spec: ModelSpec) -> dict[str, Site]:
+    """By unwrapped path."""
+    templates, modules = FAMILIES[spec.family].paths(spec), modules_of(spec)
+    by_path: dict[str, list[Module]] = {}
+    for layer, name in modules:
+        kind, _, expert = name.partition(".")
+        by_path.setdefault(templates[kind].format(layer=layer, expert=expert), []).append((layer, name))
+    return {
+        unwrapped(path): Site(
+            path=path,
+            modules=held,
+            axes=modules[held[0]],
+            sizes=[spec.axis_size(modules[module][0]) for module in held],
+            columns=spec.shape(modules[held[0]][1:]),
+            groups=spec.qkv_groups if held[0][1] == "q" else 1,
+        )
+        for path, held in by_path.items()
+    }

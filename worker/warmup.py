@@ -1,0 +1,48 @@
+"""Made-up steps that use every kernel variant, and as much scratch memory as any real step.
+
+Their rows have no blocks of their own, so all of them write to block 0, which holds nothing yet.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from manylora.layout import Layout
+from manylora.plan import NO_ADAPTER, SAMPLE, OpenRow, Sampling, Step
+from manylora.worker.adapters import AdapterSlice
+from manylora.worker.slices import Entry
+
+SLOT = 0
+_SAMPLING = Sampling(prompt_length=1, temperature=1, top_k=2, top_p=0.5, logit_bias={0: 1})
+_MIDDLING_PREFILLS = (2, 200)  # back ends have variants for few, some and many tokens
+
+
+def empty_adapter(layout: Layout) -> AdapterSlice:
+    """It changes nothing, but claims the model's ends, so that their kernels run too."""
+    ends = {cell: Entry((None, name)) for name in ("embedding", "head") if (cell := layout.cell((None, name)))}
+    return AdapterSlice(torch.empty(0, dtype=torch.uint8), ends, layout.spec.vocab_size)
+
+
+def made_up_steps(
+    decodes: list[int], max_tokens: int, max_rows: int, max_length: int, max_outputs: int
+) -> Iterator[Step]:
+    """The largest first, so that the rest fit in its scratch memory."""
+    for slot in (SLOT, NO_ADAPTER):
+        for tokens in sorted({max_tokens, *(min(size, max_tokens) for size in _MIDDLING_PREFILLS)}, reverse=True):
+            lengths = [min(max_length, tokens - first) for first in range(0, tokens, max_length)][:max_rows]
+            yield made_up_step(slot, lengths, max_outputs)
+        for rows in sorted(decodes, reverse=True):
+            yield made_up_step(slot, [1] * rows, max_outputs)
+
+
+def made_up_step(slot: int, lengths: list[int], max_outputs: int) -> Step:
+    outputs = [min(length, -(-max_outputs // len(lengths))) for length in lengths]
+    return Step(
+        opened=tuple(OpenRow(row, slot, _SAMPLING, np.zeros(0, np.int32)) for row in range(len(lengths))),
+        copies=np.zeros((0, 2), np.int32),
+        new_blocks=np.zeros((0, 3), np.int32),
+        segments=np.array([range(len(lengths)), [0] * len(lengths), lengths, outputs], np.int32).T,
+        tokens=np.zeros(sum(lengths), np.int32),
+        targets=np.full(sum(outputs), SAMPLE, np.int32),
+    )
