@@ -4,14 +4,24 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench
+.PHONY: demo test test-gpu lint format bench bench-gpu
 
 demo: $(VENV)/.run
 	$(BIN)/manylora generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a lighthouse?" \
 		--adapters examples/adapters --pp 2
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadgroup
+	if command -v nvidia-smi >/dev/null; then $(MAKE) test-gpu; fi
+
+# These two install nothing, so they work with no network: in .venv if it is there, else with $(PYTHON) as it is.
+GPU_PYTHON = PYTHONPATH=$(CURDIR):$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+
+test-gpu:
+	MANYLORA_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q -rs -n 4 tests/gpu
+
+bench-gpu:
+	$(GPU_PYTHON) benchmarks/gpu.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

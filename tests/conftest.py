@@ -4,6 +4,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+if not os.environ.get("MANYLORA_TEST_GPU"):  # then all runs on the CPU, Triton in its interpreter, and gpu/ is skipped
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing, and test processes share the cores
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -32,3 +35,12 @@ def ray_cluster():
     os.environ["RAY_ADDRESS"] = "local"  # never a developer's running cluster
     with ray_session():
         yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, a file's tests stay together with their fixtures, and all that use Ray share one cluster."""
+    for item in items:
+        uses_ray = item.path.stem in ("test_ray", "test_doctor", "test_real_model", "test_exit", "test_gpu_placement")
+        alone = item.nodeid if item.path.stem == "test_triton_compiles" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else alone.replace("]", "")))

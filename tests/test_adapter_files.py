@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from test_bad_input import JSON_VALUES
 from tiny import assert_serves, edit_json, edit_tensors, make_adapter, make_model, prompts
 
@@ -45,6 +47,15 @@ def added(name, *shape):
     return edited(lambda tensors: tensors.update({name: torch.ones(shape)}))
 
 
+def pickled(**options):
+    def change(folder):
+        tensors = {name: tensor.T.contiguous().T for name, tensor in load_file(folder / WEIGHTS).items()}
+        torch.save(tensors, folder / "adapter_model.bin", **options)
+        (folder / WEIGHTS).unlink()
+
+    return change
+
+
 def resaved(encoding):
     def change(folder):
         text = json.dumps(json.loads((folder / CONFIG).read_text()), indent=2)
@@ -62,6 +73,8 @@ def resaved(encoding):
         renamed(".weight", ".default.weight"),
         resaved("utf-8-sig"),
         resaved("utf-16"),
+        pickled(_use_new_zipfile_serialization=True),
+        pickled(_use_new_zipfile_serialization=False),
         configured(target_modules=r".*\.[qv]_proj"),
         configured(target_modules="all-linear", exclude_modules=r".*(mlp.*|[ko]_proj)"),
         configured(target_modules=None, init_lora_weights="gaussian", lora_dropout=0.1, an_unset_future_option=None),
@@ -93,7 +106,13 @@ def test_other_spellings_of_the_same_adapter(zoo, engine, folder, change):
         (configured(init_lora_weights="pissa_niter_4"), "pissa_niter_4.*path_initial_model"),
         (configured(init_lora_weights="loftq"), "loftq"),
         (configured(use_dora=True), "use_dora"),
-        (configured(bias="all"), "'bias' is 'all'"),
+        (configured(bias="some"), "'bias' is 'some'"),
+        (configured(peft_type="PROMPT_TUNING"), "PROMPT_TUNING"),
+        (configured(trainable_token_indices=[3]), "trainable_token_indices"),
+        (configured(use_qalora=True), "use_qalora"),
+        (added("base_model.model.model.layers.0.mlp.up_proj.weight", 91, 54), "up_proj.weight' cannot be applied"),
+        (added("base_model.model.model.norm.bias", 54), "norm.bias' cannot be applied"),
+        (added("base_model.model.model.layers.0.mlp.up_proj.ia3_l", 91), "ia3_l' is not a tensor of LoRA"),
         (configured(lora_bias=True), "lora_bias"),
         (configured(modules_to_save=["lm_head"]), "modules_to_save"),
         (configured(alora_invocation_tokens=[3]), "alora_invocation_tokens"),
@@ -102,8 +121,8 @@ def test_other_spellings_of_the_same_adapter(zoo, engine, folder, change):
         (renamed("base_model.model.", "language_model."), "language_model.model.layers"),
         (renamed("layers.4.", "layers.5."), r"layers\.5\..*5 layers"),
         (added(f"{Q}.lora_magnitude_vector", 108), "lora_magnitude_vector"),
-        (added("base_model.model.lm_head.weight", 301, 54), "lm_head.weight"),
-        (added(f"{Q}.lora_A.default.weight", 3, 54), "the same factor"),
+        (added("base_model.model.lm_head.weight", 301, 53), "lm_head.weight' has shape"),
+        (added(f"{Q}.lora_A.default.weight", 3, 54), "the same tensor"),
         (added(f"{Q}.lora_B.weight", 108, 2), r"shape \[108, 2\], but this model needs \[108, 3\]"),
         (added(f"{Q}.lora_A.weight"), r"shape \[\]"),
         (edited(lambda tensors: tensors.pop(f"{Q}.lora_A.weight")), "lora_B.weight' without its lora_A"),
@@ -156,7 +175,23 @@ KEYS = ["r", "lora_alpha", "rank_pattern", "alpha_pattern", "target_modules", "e
 def test_any_config_gives_a_scale_or_a_clear_error(values):
     try:
         config = LoraConfig(Fields({"peft_type": "LORA"} | values, CONFIG))
-        outcome = (config.targets("layers.0.q", 0), abs(config.scale("layers.0.q", 8)) < 1e38)[1]
+        outcome = (
+            config.targets(SimpleNamespace(path="layers.0.q", layer=0)),
+            abs(config.scale("layers.0.q", 8)) < 1e38,
+        )[1]
     except ManyLoraError as error:
         outcome = str(error).startswith(CONFIG)
     assert outcome
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_pickle_that_holds_code_is_not_run(engine, folder, zipped):
+    class Trap:
+        def __reduce__(self):
+            return (folder / "ran").touch, ()
+
+    (folder / WEIGHTS).unlink()
+    torch.save({"a": Trap()}, folder / "adapter_model.bin", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(ManyLoraError, match="holds more than tensors"):
+        engine.add_adapter("a", folder)
+    assert not (folder / "ran").exists()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tiny import VOCAB, edit_json, edit_tensors, make_model, prompts, sampled
 
 from manylora import LLM, ManyLoraError, ManyLoraWarning
-from manylora.families import parse_config
+from manylora.families import FAMILIES, parse_config
 from manylora.fields import Fields
 
 JSON_VALUES = st.recursive(
@@ -40,7 +40,9 @@ JSON_VALUES = st.recursive(
         ({"adapter": ".."}, "no adapter named"),
         ({"adapter": ["one", "five"]}, "1 prompts and 2 adapters"),
         ({"adapter": 3}, "expected its name"),
-        ({"adapter": {"one": 0.5}}, "weighted mixes"),
+        ({"adapter": {"one": float("nan")}}, "the weight of 'one' is nan"),
+        ({"adapter": {"one": 1, "sql": 1}}, "no adapter named 'sql'"),
+        ({"adapter": {}}, "the mix has 0 adapters"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
@@ -138,15 +140,16 @@ def with_index(file):
         (lambda folder: edit_tensors(folder / WEIGHTS, lambda tensors: tensors.pop(NORM)), f"lack: '{NORM}'"),
         (with_tensors(**{"score.weight": torch.ones(2)}), "no use for: 'score.weight'"),
         (with_tensors(**{NORM: torch.ones(54, dtype=torch.int8)}), f"'{NORM}' has type I8"),
-        (configured(model_type="mamba"), "'mamba'.*'llama'"),
+        (configured(model_type="mamba"), "'mamba'.*'gemma2'.*'starcoder2'"),
         (configured(intermediate_size=90), r"shape \[91, 54\], but config.json calls for \[90, 54\]"),
         (configured(num_key_value_heads=2), "cannot share"),
         (configured(attention_bias=False), "no use for.*bias"),
         (configured(tie_word_embeddings=False), "lack: 'lm_head.weight'"),
         (configured(hidden_act="mish"), "hidden_act' is 'mish'"),
         (configured(quantization_config={"bits": 4}), "quantization_config"),
+        (configured(sliding_window=8), "sliding_window.*to llama models"),
         (configured(rope_interleaved=True), "rope_interleaved"),
-        (configured(rope_scaling={"type": "longrope"}), "longrope"),
+        (configured(rope_scaling={"type": "mrope"}), "mrope"),
         (configured(rope_scaling={"type": "linear", "factor": 2, "alpha": 3}), "'alpha' is 3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -177,13 +180,17 @@ def test_a_model_that_overflows_gives_an_error_not_tokens(tmp_path):
 KEYS = ["hidden_size", "num_attention_heads", "head_dim", "rope_theta", "rope_scaling", "hidden_act", "rms_norm_eps"]
 
 
-@given(st.dictionaries(st.sampled_from(KEYS), JSON_VALUES))
-def test_any_config_gives_a_spec_or_a_clear_error(values):
+KEYS += ["sliding_window", "layer_types", "num_key_value_heads", "partial_rotary_factor", "num_experts", "n_embd"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@given(st.dictionaries(st.sampled_from(KEYS), JSON_VALUES, max_size=2))
+def test_any_config_gives_a_spec_or_a_clear_error(family, values):
     try:
-        outcome = parse_config(Fields({"model_type": "llama"} | values, "config.json")).family
+        outcome = parse_config(Fields({"model_type": family} | values, "config.json")).family
     except ManyLoraError as error:
         outcome = str(error)
-    assert outcome.startswith(("llama", "config.json"))
+    assert outcome.startswith((family, "config.json"))
 
 
 def test_parameters_results_and_errors_import_no_torch():

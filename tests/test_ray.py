@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from processes import use_processes
 from tiny import assert_matches, prompts, sampled
 
 from manylora import ManyLoraError
@@ -60,11 +61,17 @@ def test_a_stopped_rank_is_named(zoo):
 @pytest.mark.parametrize(("fate", "message"), [("exits", "died before it joined"), ("sleeps", "did not join within")])
 def test_a_rank_that_never_joins_is_named(zoo, monkeypatch, fate, message):
     class Unreliable(RankActor):
-        def run(self, controller, token, rank):
+        def run(self, controller, token, rank, *settings):
             if rank == 1:
                 os._exit(1) if fate == "exits" else time.sleep(600)
-            super().run(controller, token, rank)
+            super().run(controller, token, rank, *settings)
 
     monkeypatch.setattr("manylora.cluster.ray_launcher.RankActor", Unreliable)
     with pytest.raises(ManyLoraError, match=rf"^rank 1 \(stage 1, TP rank 0\) {message}"):
         zoo.engine(launcher="ray", pp=2, start_timeout=10)
+
+
+def test_the_launcher_of_the_multi_gpu_tests(zoo, monkeypatch):
+    use_processes(monkeypatch, "cpu")
+    with zoo.engine(pp=2) as llm:
+        zoo.check(llm)

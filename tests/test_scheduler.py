@@ -11,7 +11,7 @@ from manylora.cluster.registry import Registration
 from manylora.cluster.residency import Residency
 from manylora.cluster.scheduler import Scheduler
 from manylora.cluster.sequence import Group, Sequence
-from manylora.plan import BLOCK_TOKENS, NO_ADAPTER, SAMPLE, Commit, Evict, Prepare, Prepared, Sampling
+from manylora.plan import BLOCK_TOKENS, LAST_SAMPLE, NO_ADAPTER, SAMPLE, Commit, Evict, Prepare, Prepared, Sampling
 
 
 def next_token(adapter_id, seed, context):
@@ -23,6 +23,7 @@ class SimulatedRank:
 
     def __init__(self):
         self.kv, self.tables, self.rows, self.slots, self.prepared = {}, {}, {}, {NO_ADAPTER: 0}, set()
+        self.last_samples = {}
 
     def command(self, command):
         match command:
@@ -54,20 +55,22 @@ class SimulatedRank:
                 (adapter_id, context[: i + 1]) for i in range(start)
             ]
             for position in range(start, start + length):
-                context += (next(tokens),)
+                token = next(tokens)
+                context += (self.last_samples[row] if token == LAST_SAMPLE else token,)
                 self.kv[self.cell(row, position)] = (adapter_id, context)
                 if position >= start + length - count:
                     target = next(targets)
                     outputs.append(
                         next_token(adapter_id, self.rows[row].sampling.seed, context) if target == SAMPLE else target
                     )
+            self.last_samples[row] = outputs[-1] if count else None
         return outputs
 
 
 class Simulation:
-    def __init__(self, blocks=64, rows=8, tokens=64, stages=1, budget=10):
+    def __init__(self, blocks=64, rows=8, tokens=64, stages=1, budget=10, runs_ahead=False):
         self.pool, self.residency = BlockPool(blocks, blocks // 2), Residency(budget, 1)
-        self.scheduler = Scheduler(self.pool, self.residency, rows, tokens, stages)
+        self.scheduler = Scheduler(self.pool, self.residency, rows, tokens, stages, runs_ahead=runs_ahead)
         self.rank, self.replies, self.loading = SimulatedRank(), deque(), deque()
         self.limits, self.lengths, self.finished, self.steps, self.ids = (
             (rows, tokens, budget),
@@ -78,12 +81,14 @@ class Simulation:
         )
 
     def adapter(self, size):
-        return Registration(next(self.ids), "", SimpleNamespace(loras=()), size)
+        return Registration(next(self.ids), "", SimpleNamespace(changes=None), size)
 
     def add(self, prompt, new_tokens, adapter=None, width=1, scored=False):
-        group = Group(adapter, min(width, self.scheduler.widest_group(len(prompt) + new_tokens)))
+        group = Group(adapter, min(width, self.scheduler.widest_group(len(prompt) + new_tokens + 2)))
         sampling = Sampling(prompt_length=len(prompt))
-        group.sequences.append(Sequence(group, list(prompt), sampling, 0 if scored else len(prompt) - 1))
+        group.sequences.append(
+            Sequence(group, list(prompt), sampling, 0 if scored else len(prompt) - 1, len(prompt) + new_tokens + 2)
+        )  # as if a stop token ends it
         self.lengths[group] = len(prompt) + new_tokens
         self.scheduler.add(group)
         return group
@@ -113,19 +118,17 @@ class Simulation:
             self.remove(group)
 
     def reply(self):
-        for (sequence, position), token in zip(
-            self.scheduler.in_flight.popleft().outputs, self.replies.popleft(), strict=True
-        ):
-            group, prompt_length = sequence.group, sequence.sampling.prompt_length
-            if not self.scheduler.accept(sequence, position, token) or position < prompt_length - 1:
+        for sequence, token in zip(self.scheduler.in_flight.popleft().outputs, self.replies.popleft(), strict=True):
+            group, prompt_length, position = sequence.group, sequence.sampling.prompt_length, sequence.wanted
+            if not self.scheduler.accept(sequence, token) or position < prompt_length - 1:
                 continue
             assert token == next_token(
-                group.adapter.id if group.adapter else 0, sequence.sampling.seed, sequence.tokens[:-1]
+                group.adapter.id if group.adapter else 0, sequence.sampling.seed, sequence.tokens[: position + 1]
             )
             if position == prompt_length - 1 and sequence.sampling.seed == 0:
                 for seed in range(1, group.width):
                     self.scheduler.fork(sequence, prompt_length, Sampling(prompt_length=prompt_length, seed=seed))
-            if len(sequence.tokens) == self.lengths[group]:
+            if position + 2 == self.lengths[group]:
                 self.scheduler.finish(sequence)
                 if not group.sequences:
                     self.remove(group)
@@ -145,14 +148,20 @@ class Simulation:
 def test_every_row_reads_its_own_kv_and_nothing_leaks(seed):
     rng = random.Random(seed)
     blocks = rng.choice([6, 9, 20])
-    sim = Simulation(blocks, rows=rng.choice([1, 4, 9]), tokens=rng.choice([3, 20, 200]), stages=rng.choice([1, 2, 4]))
+    sim = Simulation(
+        blocks,
+        rows=rng.choice([1, 4, 9]),
+        tokens=rng.choice([3, 20, 200]),
+        stages=rng.choice([1, 1, 2, 4]),
+        runs_ahead=seed % 2,
+    )
     adapters, stem = [sim.adapter(rng.randint(1, 10)) for _ in range(4)], [rng.randrange(3) for _ in range(50)]
     for _ in range(300):
         action = rng.random()
         if action < 0.08:
             prompt = [*stem[: rng.randrange(50)], rng.randrange(3)]
             sim.add(
-                prompt, rng.randint(1, 45), rng.choice([None, *adapters]), rng.choice([1, 1, 3]), rng.random() < 0.2
+                prompt, rng.randint(1, 43), rng.choice([None, *adapters]), rng.choice([1, 1, 3]), rng.random() < 0.2
             )
         elif action < 0.1 and sim.lengths:
             sim.remove(rng.choice(list(sim.lengths)))

@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -49,16 +50,20 @@ ADAPTERS = {
 CHAT_TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[answer]"
 
 
-def make_model(folder, model_type="llama", dtype=torch.float32, shard_size="1GB", **changes):
+def make_model(folder, dtype=torch.float32, shard_size="1GB", **changes):
+    return save_model(folder, AutoConfig.for_model("llama", **SHAPE | changes), dtype, max_shard_size=shard_size)
+
+
+def save_model(folder, config, dtype=torch.float32, **options):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | changes))
+    model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for parameter in model.parameters():
             if parameter.dim() > 1:
                 parameter.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
-            else:  # transformers starts gains at 1 and biases at 0, which would hide their misuse
-                parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+            else:  # transformers starts gains and biases at values that would hide their misuse
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    model.to(dtype).save_pretrained(folder, **options)
     return folder
 
 
@@ -74,21 +79,43 @@ def make_tokenizer(folder, template=CHAT_TEMPLATE, shift=0):
     return wrapped
 
 
-def make_adapter(folder, model, strength=0.4, **options):
+def load_base(model, vocab_size=None, dtype=torch.float32):
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    if vocab_size:
+        base.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return base
+
+
+def make_adapter(folder, model, strength=0.4, vocab_size=None, **options):
+    """As after training: everything that PEFT lets train has moved."""
     torch.manual_seed(sum(folder.name.encode()))
     options = {"r": 4, "target_modules": PROJECTIONS, "lora_alpha": 2 * options.get("r", 4)} | options
-    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), LoraConfig(**options))
+    adapted = get_peft_model(load_base(model, vocab_size), LoraConfig(**options))
     with torch.no_grad():
         for name, parameter in adapted.named_parameters():
-            if "lora_B" in name:
-                parameter.normal_(0, 1 / parameter.shape[-1] ** 0.5).mul_(strength)
+            if "lora_B.default.weight" in name:
+                parameter.add_(torch.randn_like(parameter) * strength / parameter.shape[-1] ** 0.5)
+            elif parameter.requires_grad and "lora_A" not in name:
+                parameter.add_(torch.randn_like(parameter) * 0.1)
     adapted.save_pretrained(folder)
+    if vocab_size:
+        (folder / "vocab_size").write_text(str(vocab_size))  # PEFT leaves it to its user to resize the base
     return folder
 
 
-@functools.lru_cache(32)
+@functools.lru_cache(64)
 def reference(model, adapter=None, dtype=torch.float32):
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    """An adapter is a folder, or a tuple of (folder, weight) that PEFT then applies together."""
+    if isinstance(adapter, tuple):
+        mixed = PeftModel.from_pretrained(load_base(model), adapter[0][0], "0")
+        for index, (folder, _) in enumerate(adapter[1:], 1):
+            mixed.load_adapter(folder, str(index))
+        mixed.base_model.set_adapter([str(index) for index in range(len(adapter))])
+        for layer in (module for module in mixed.modules() if isinstance(module, LoraLayer)):
+            layer.scaling = {name: scale * adapter[int(name)][1] for name, scale in layer.scaling.items()}
+        return mixed.eval()
+    vocab_size = int((adapter / "vocab_size").read_text()) if adapter and (adapter / "vocab_size").exists() else None
+    base = load_base(model, vocab_size, dtype)
     return (PeftModel.from_pretrained(base, adapter) if adapter else base).eval()
 
 

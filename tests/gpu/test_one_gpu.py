@@ -1,0 +1,97 @@
+"""On a real GPU: `make test-gpu`. These need no Ray, no network and no download."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from test_adapter_kinds import Kinds
+from test_families import build
+from tiny import assert_matches, assert_serves, expected_scores, make_adapter, prompts, sampled
+
+from manylora import LLM
+from manylora.kernels.checks import CASES, check
+from manylora.kernels.select import select_kernels
+from manylora.kernels.stream import CudaStream
+from manylora.worker.distributed import NcclGroup
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make test-gpu`")
+GPU = torch.device("cuda", 0)
+SMALL = {"max_batch_size": 8, "max_num_batched_tokens": 300, "kv_cache_bytes": 1 << 26, "adapter_cache_bytes": 1 << 26}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_kernels(dtype, case):
+    check(select_kernels("triton", GPU, dtype, 1)[0], CASES[case])
+
+
+@pytest.mark.parametrize("options", [{}, {"enforce_eager": True}, {"tp": 2, "pp": 2}], ids=str)
+def test_the_engine_in_float32(zoo, options):
+    with zoo.engine(**SMALL, **options) as llm:
+        assert llm.ranks[0].backend == "triton"
+        zoo.check(llm)
+
+
+def test_preemption_while_steps_run_ahead(zoo):
+    with zoo.engine(**SMALL | {"kv_cache_bytes": 300_000}, max_model_len=128) as llm:
+        results = llm.generate(prompts(*[20] * 8), sampled(80), list(zoo.adapters))
+        assert llm._controller.scheduler.preemptions > 0
+    for result in results:
+        assert_matches(result, zoo.model, zoo.adapters[result.adapter])
+
+
+def test_bfloat16_is_as_close_as_pefts_and_its_bits_repeat(zoo, tmp_path):
+    adapter, (prompt,) = make_adapter(tmp_path / "a", zoo.model, r=32), prompts(200)
+    exact, theirs = (
+        torch.tensor(expected_scores(zoo.model, adapter, prompt, t)) for t in (torch.float32, torch.bfloat16)
+    )
+    with zoo.engine(adapters={"a": adapter}, dtype="bfloat16", **SMALL) as llm:
+        assert (torch.tensor(llm.score([prompt], "a")[0]) - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
+        first, second = (llm.generate(prompts(*range(3, 11)), sampled(30, temperature=0), "a") for _ in range(2))
+    assert first == second
+
+
+@pytest.mark.parametrize("variant", ["mixtral", "gemma2", "falcon rw", "qwen3"])
+def test_families(tmp_path, variant):
+    model, adapter = build(tmp_path, variant)
+    with LLM(model, {"a": adapter}, **SMALL) as llm:
+        assert_serves(llm, model, {None: None, "a": adapter})
+
+
+def test_all_kinds_of_adapter(tmp_path):
+    kinds = Kinds(tmp_path, tied=True)
+    with LLM(kinds.model, kinds.folder, **SMALL) as llm:
+        kinds.check(llm, (3, 20, 9), 5)
+
+
+def test_a_graph_that_holds_an_nccl_all_reduce():
+    stream, x = CudaStream(GPU), torch.ones(1024, device=GPU)
+    group = NcclGroup(dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, dist.ProcessGroupNCCL.Options()))
+    group.all_reduce(x)
+    replay = stream.capture(lambda: (x.mul_(2), group.all_reduce(x), x.add_(1)))
+    replay(), replay()
+    assert x.eq(7).all()
+
+
+def test_the_kernels_under_compute_sanitizer():
+    if not (sanitizer := shutil.which("compute-sanitizer")):
+        pytest.skip("compute-sanitizer is not installed")
+    command = [
+        sanitizer,
+        "--error-exitcode",
+        "1",
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        f"{__file__}::test_kernels",
+        "-k",
+        "bfloat16",
+    ]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that every tensor has its own bounds
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-3000:]
