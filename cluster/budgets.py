@@ -10,7 +10,7 @@ from manylora.plan import BLOCK_TOKENS, Loaded
 # Shares of a rank's free memory. A CPU rank shares its machine, and takes memory only as it is used.
 _CPU_KV_SHARE = 0.4  # on a GPU, KV gets all that adapters leave
 _ADAPTER_SHARE = {"cpu": 0.3, "cuda": 0.2}
-_IDLE_PREFIX_BYTES = 128 << 20
+_IDLE_PREFIX_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)

@@ -40,16 +40,14 @@ INLINE void tile(int rows, int vectors, int type, bool packed, const product *p,
             sums[row][v] = p->start ? load(p->start + row * p->start_stride + column + v * LANES) : splat(0);
     const long w_stride = packed ? PANEL * size_of(type) : p->w_stride, x_stride = p->x_stride;
     const char *w = p->w + column * size_of(type);
-    const float *x = p->x, *end = x + p->depth;
-    if (packed)
-        for (; x + 1 < end; x += 2, w += 2 * w_stride, ahead += 2 * w_stride) {
-            UNROLLED for (int line = 0; line < 2 * w_stride; line += CACHE_LINE) prefetch(ahead + line);
-            tile_step(rows, vectors, type, packed, sums, x, x_stride, w);
-            tile_step(rows, vectors, type, packed, sums, x + 1, x_stride, w + w_stride);
-        }
-    for (; x < end; x++, w += w_stride) tile_step(rows, vectors, type, packed, sums, x, x_stride, w);
+    // Not unrolled: a full tile needs every register of AVX2, and the compiler would spill.
+    for (const float *x = p->x, *end = x + p->depth; x < end; x++, w += w_stride, ahead += packed * w_stride) {
+        UNROLLED for (int line = 0; line < packed * w_stride; line += CACHE_LINE) prefetch(ahead + line);
+        tile_step(rows, vectors, type, packed, sums, x, x_stride, w);
+    }
     UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int v = 0; v < vectors; v++) store(p->out + row * p->out_stride + column + v * LANES, sums[row][v]);
+        UNROLLED for (int v = 0; v < vectors; v++)
+            store(p->out + row * p->out_stride + column + v * LANES, sums[row][v]);
 }
 
 // Runs `body` with `name` as a constant, so that each case is compiled by itself.
@@ -72,9 +70,9 @@ static __attribute__((noinline)) void multiply_panel(const product *p, long rows
 INLINE void strips(int rows, int type, const product *p, long width) {
     long column = 0;
     if (rows <= TILE_ROWS / 2) // few rows need more columns to hide the latency of a multiply-add
-        for (; column + 4 * LANES <= width; column += 4 * LANES) tile(rows, 4, type, false, p, column, 0);
-    for (; column + 2 * LANES <= width; column += 2 * LANES) tile(rows, 2, type, false, p, column, 0);
-    if (column < width) tile(rows, 1, type, false, p, column, 0);
+        for (; column + 4 * LANES <= width; column += 4 * LANES) tile(rows, 4, type, false, p, column, p->w);
+    for (; column + 2 * LANES <= width; column += 2 * LANES) tile(rows, 2, type, false, p, column, p->w);
+    if (column < width) tile(rows, 1, type, false, p, column, p->w);
 }
 
 // A row-major matrix. `width` is a multiple of LANES.
