@@ -27,13 +27,15 @@ WORKLOADS = {  # each request's adapter, and the tokens that it generates
     "single": (["1"], 128),
     "base": ([None] * 32, 64),
     "distinct": ([str(number) for number in range(32)], 64),
+    "dora": ([f"dora{number}" for number in range(32)], 64),  # the same adapters, with magnitudes
 }
-CASES = ["manylora:distinct", "peft:distinct", "manylora:base", "manylora:single"]
+CASES = ["manylora:distinct", "peft:distinct", "manylora:dora", "manylora:base", "manylora:single"]
 
 
 def write_adapters(model, folder):
     with safe_open(model / "model.safetensors", "pt") as file:
         shapes = {name: file.get_slice(name).get_shape() for name in file.keys() if "_proj" in name}  # noqa: SIM118
+        norms = {name: file.get_tensor(name).float().norm(dim=1) for name in shapes}
     torch.manual_seed(0)
     for number in range(32):
         rank, tensors = RANKS[number % len(RANKS)], {}
@@ -41,10 +43,15 @@ def write_adapters(model, folder):
             for factor, shape in (("A", (rank, columns)), ("B", (rows, rank))):
                 key = "base_model.model." + name.replace(".weight", f".lora_{factor}.weight")
                 tensors[key] = (0.02 * torch.randn(shape)).bfloat16()
-        (folder / str(number)).mkdir()
-        save_file(tensors, folder / str(number) / "adapter_model.safetensors")
-        config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
-        (folder / str(number) / "adapter_config.json").write_text(json.dumps(config))
+        magnitudes = {
+            "base_model.model." + name.replace(".weight", ".lora_magnitude_vector"): norm
+            for name, norm in norms.items()
+        }
+        for name, more in ((str(number), {}), (f"dora{number}", magnitudes)):
+            (folder / name).mkdir()
+            save_file(tensors | more, folder / name / "adapter_model.safetensors")
+            config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
+            (folder / name / "adapter_config.json").write_text(json.dumps(config | {"use_dora": bool(more)}))
 
 
 def start_manylora(model, folder, names, options):

@@ -14,6 +14,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """Triton's interpreter patches its whole language again for every call between kernels. Once per module will do."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    call, patched = InterpretedFunction.__call__, set()
+
+    def call_once_patched(self, *arguments, **constants):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*arguments, **constants)
+        patched.add(self.fn.__module__)
+        return call(self, *arguments, **constants)
+
+    InterpretedFunction.__call__ = call_once_patched
+
+
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     from tiny import Zoo

@@ -100,7 +100,7 @@ def test_other_spellings_of_the_same_adapter(zoo, engine, folder, change):
         (configured(lora_alpha=None), "'lora_alpha' is None"),
         (configured(alpha_pattern={"(": 2}), "alpha_pattern.*regular expression"),
         (configured(target_modules=r"(.|..|\w|\w\w)*\d{3}(?<=x)"), "target_modules"),
-        (configured(target_modules=["v_proj"]), "q_proj.lora_A.weight', but adapter_config.json does not target"),
+        (configured(target_modules=["v_proj"]), "q_proj.lora_A.weight' is on a module that .* does not target"),
         (configured(layers_to_transform=[0]), "does not target"),
         (configured(peft_type="IA3"), "'IA3'"),
         (configured(init_lora_weights="pissa_niter_4"), "pissa_niter_4.*path_initial_model"),
@@ -125,7 +125,7 @@ def test_other_spellings_of_the_same_adapter(zoo, engine, folder, change):
         (added(f"{Q}.lora_A.default.weight", 3, 54), "the same tensor"),
         (added(f"{Q}.lora_B.weight", 108, 2), r"shape \[108, 2\], but this model needs \[108, 3\]"),
         (added(f"{Q}.lora_A.weight"), r"shape \[\]"),
-        (edited(lambda tensors: tensors.pop(f"{Q}.lora_A.weight")), "lora_B.weight' without its lora_A"),
+        (edited(lambda tensors: tensors.pop(f"{Q}.lora_A.weight")), "lora_B.weight' comes without its lora_A"),
         (edited(lambda tensors: tensors[f"{Q}.lora_B.weight"][-1].fill_(torch.nan)), "lora_B.weight' holds NaN"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -141,7 +141,7 @@ def test_refusals_leave_the_old_version_serving(zoo, engine, folder, damage, mes
 
 def test_an_adapter_for_another_model(engine, tmp_path):
     adapter = make_adapter(tmp_path / "adapter", make_model(tmp_path / "other", hidden_size=36))
-    with pytest.raises(ManyLoraError, match=r"\[4, 36\], but this model needs \[4, 54\].*another model"):
+    with pytest.raises(ManyLoraError, match=r"\[36, 4\], but this model needs \[54, 4\].*another model"):
         engine.add_adapter("a", adapter)
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -95,6 +96,24 @@ def test_the_tables_grow_under_recorded_steps(zoo, monkeypatch):
     with zoo.engine() as llm:
         for name, folder in zoo.adapters.items():
             assert_serves(llm, zoo.model, {name: folder})
+
+
+def test_memory_returns_on_every_rank(zoo, monkeypatch):
+    alive, read_slice = weakref.WeakValueDictionary(), rank.read_slice
+
+    def watched(*arguments):
+        adapter = read_slice(*arguments)
+        alive[object()] = adapter.memory
+        return adapter
+
+    monkeypatch.setattr(rank, "read_slice", watched)
+    with zoo.engine(adapters=None, tp=2, pp=2) as llm:
+        for _ in range(30):
+            llm.add_adapter("a", zoo.adapters["three"])
+            tokens(llm, "a", 2)
+            llm.remove_adapter("a")
+        llm.add_adapter("a", zoo.adapters["three"])
+        assert len(alive) == 4
 
 
 def test_threads_share_an_engine(zoo, llm):

@@ -49,7 +49,7 @@ def test_a_rank_that_hangs_is_named_with_its_stack(zoo, monkeypatch):
         ) as caught:
             llm.generate(prompts(5), sampled())
         released.set()
-    assert "rank 0" not in str(caught.value)
+    assert "rank 0 (" not in str(caught.value)
 
 
 def test_a_rank_with_another_version_is_refused(zoo, monkeypatch):

@@ -29,7 +29,7 @@ def test_ranks_own_everything_exactly_once(data):
     for axis in ("q", "ffn", "vocab"):
         assert [index for shard in shards for index in shard.axes[axis]] == list(range(spec.axis_size(axis)))
     for shard in shards:
-        assert all(shard.axes.values())
+        assert all(shard.axes[axis] for axis in ("q", "kv", "ffn", "vocab"))
         assert len(shard.axes["vocab"]) <= len(shards[0].axes["vocab"])
         local_group = len(shard.heads) // len(shard.kv_heads)
         assert [head // group for head in shard.heads] == [

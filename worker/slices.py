@@ -51,7 +51,7 @@ class Entry:
 
 def checked(tensor: LazyTensor, dtype: torch.dtype, rows: range | None = None, columns: range | None = None) -> Tensor:
     values = tensor.read(rows, columns)
-    if not values.float().abs().max() <= torch.finfo(dtype).max:
+    if not all(abs(extreme.item()) <= torch.finfo(dtype).max for extreme in values.aminmax()):
         fault = f"values too large for {dtype}" if values.isfinite().all() else "NaN or infinite values"
         raise ManyLoraError(f"{tensor.label} holds {fault}; did its training diverge?")
     return values
