@@ -108,7 +108,7 @@ class Bench:
 
     def rates(self, generate, batch, new_tokens):
         """Decode is what the further tokens add to the time of the first."""
-        generate(self.prompts(batch), 2)
+        generate(self.prompts(batch), 1 + new_tokens)  # all of it: wider tables have their graphs captured again
         first = min(seconds(lambda: generate(self.prompts(batch), 1)) for _ in range(2))
         whole = seconds(lambda: generate(self.prompts(batch), 1 + new_tokens))
         return batch * new_tokens / max(whole - first, 1e-9), batch * self.prompt_tokens / first
@@ -118,7 +118,7 @@ class Bench:
             Lora(module, (Term(random_tensor(str(module), (rank, i), False), random_tensor("B", (o, rank), False), 2),))
             for module, (o, i) in self.linears.items()
         )
-        return Adapter(folder=None, base_name=None, changes=Changes(vocab_size=self.spec.vocab_size, loras=loras))
+        return Adapter(changes=Changes(vocab_size=self.spec.vocab_size, loras=loras))
 
     def ours(self, cases):
         spec, widest = self.spec, max(map(len, cases.values()))

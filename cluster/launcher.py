@@ -83,3 +83,5 @@ class ThreadLauncher(Launcher):
         for thread in self._ranks:
             if thread is not threading.current_thread():
                 thread.join(timeout=10)  # a step cannot be interrupted
+        if self.device == "cuda":
+            torch.cuda.empty_cache()  # for other processes

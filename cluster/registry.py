@@ -118,8 +118,8 @@ class Registry:
         checked = {
             _check_name(name): number(f"the weight of {show(name)}", w, -1e6, 1e6) for name, w in weights.items()
         }
+        parts = tuple((self.find(name), checked[name]) for name in sorted(checked))
         with self._lock:
-            parts = tuple((self.find(name), checked[name]) for name in sorted(checked))
             if not (found := self._mixes.pop(parts, None)) or found.is_retired:
                 contents = mix([(part.name, part.contents, w) for part, w in parts], self._model.spec.vocab_size)
                 found = self._register(" + ".join(f"{w:g} {part.name}" for part, w in parts), contents, checked)
@@ -129,14 +129,20 @@ class Registry:
             return found
 
     def find(self, name: str) -> Registration:
+        if found := self._current(_check_name(name)):
+            return found
+        if (entry := self._entry(name)) is None:
+            raise self._unknown(name)
+        opened = self.open(name, entry)  # which may be slow, so other names do not wait for it
         with self._lock:
-            found = self._named.get(_check_name(name)) or self._from_folder.get(name)
-            if found and (name in self._named or not found.is_retired):
-                return found
-            if (entry := self._entry(name)) is None:
-                raise self._unknown(name)
-            self._from_folder[name] = self.open(name, entry)
-            return self._from_folder[name]
+            if not (found := self._current(name)) and name not in self._removed:
+                self._from_folder[name] = opened
+            return found or opened
+
+    def _current(self, name: str) -> Registration | None:
+        with self._lock:
+            from_folder = self._from_folder.get(name)
+            return self._named.get(name) or (from_folder if from_folder and not from_folder.is_retired else None)
 
     def names(self) -> list[str]:
         with self._lock:

@@ -6,7 +6,6 @@ blocks and waits at the front of the queue; the prefix cache usually gives most 
 
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import islice
 
 import numpy as np
 
@@ -151,8 +150,11 @@ class Scheduler:
         A group that finds no room lets a batch's worth of others pass whose adapters are already there. Then it lets
         none pass, so the adapters in use drain and its wait is bounded. Base requests take no room and always pass.
         """
-        ready, blocked = [], None
-        for group in islice(self._waiting, 2 * self._max_rows):
+        ready, blocked, window = [], None, 2 * self._max_rows
+        for group in self._waiting:
+            # Loads jump the queue, and must not push out of the window a group whose pin they are waiting for.
+            if (window := window - bool(group.width)) < 0:
+                break
             if not group.is_pinned and (blocked is None or group.adapter is None):
                 group.is_pinned = self._adapters.pin(group.adapter)
                 blocked = blocked or (None if group.is_pinned else group)

@@ -49,6 +49,7 @@ class CudaStream(Stream):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         torch.cuda.set_device(device)
+        torch.cuda.empty_cache()  # or what this process has freed would count as used when KV is sized
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # sums are float32 in cuBLAS too
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         self._side, self._capturing = torch.cuda.Stream(device), torch.cuda.Stream(device)
@@ -71,7 +72,12 @@ class CudaStream(Stream):
     def mark(self) -> Callable[[], None]:
         event = torch.cuda.Event()
         event.record()
-        return event.synchronize
+
+        def wait() -> None:
+            torch.cuda.set_device(self.device)  # or a new thread would open a context on the first GPU
+            event.synchronize()
+
+        return wait
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:

@@ -16,13 +16,16 @@ from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.files import Source, find_folder
 from manylora.formats.hf import open_model
+from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS, read_chat_template
 from manylora.layout import Layout
 from manylora.options import Options
 from manylora.params import SamplingParams
 from manylora.plan import BLOCK_TOKENS
 from manylora.requests import JobMaker, as_conversations, as_prompts
 from manylora.results import Output, Piece, RankInfo, Result
-from manylora.text import TOKENIZER_PATTERNS, Tokenizers, read_chat_template
+from manylora.text import Tokenizers
+
+_LOADS_AT_ONCE = 64
 
 Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
 Messages = Sequence[Mapping[str, Any]]
@@ -90,7 +93,8 @@ class LLM:
         self.kv_cache_tokens = deployment.budgets.num_blocks * BLOCK_TOKENS
         self._jobs = JobMaker(checkpoint, self._registry, self._tokenizers, self.max_model_len)
         try:
-            self._install(named)
+            for first in range(0, len(named), _LOADS_AT_ONCE):
+                self._install(named[first : first + _LOADS_AT_ONCE])
         except BaseException:
             self.close()
             raise

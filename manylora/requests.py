@@ -167,11 +167,11 @@ class JobMaker:
         self._check_characters(sum(len(message["content"]) for message in messages))
         tokenizer = self._require_tokenizer(adapter)
         return tokenizer.encode_chat(
-            messages, self._tokenizers.chat_template(adapter.contents.folder if adapter else None, tokenizer)
+            messages, self._tokenizers.chat_template(adapter.contents if adapter else None, tokenizer)
         )
 
     def _tokenizer(self, adapter: Registration | None) -> Tokenizer | ManyLoraError:
-        return self._tokenizers.find(*((adapter.contents.folder, adapter.id) if adapter else (None, 0)))
+        return self._tokenizers.find(adapter.contents if adapter else None)
 
     def _require_tokenizer(self, adapter: Registration | None) -> Tokenizer:
         if isinstance(tokenizer := self._tokenizer(adapter), ManyLoraError):

@@ -1,34 +1,36 @@
 """Text to tokens and back."""
 
-import functools
-import hashlib
-import os
+import codecs
+import json
+import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from manylora.errors import ManyLoraError, show
-from manylora.formats.files import Source, reading
+from manylora.errors import ManyLoraError, show, warn
+from manylora.formats.canonical import Adapter
+from manylora.formats.files import read_json
+from manylora.formats.tokenizer_files import TokenizerFiles, read_tokenizer_files
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
-_SETTINGS_FILES = ("tokenizer_config.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
-_TEMPLATE_FILE = "chat_template.jinja"
-TOKENIZER_PATTERNS = ["config.json", *_VOCABULARY_FILES, *_SETTINGS_FILES, _TEMPLATE_FILE]
 _UNFINISHED = "\ufffd"  # what a decoder makes of the first bytes of a character
 _CONTEXT_TOKENS = 4  # decoders drop a text's leading space, so a token is decoded after some that came before it
 
 
 class Tokenizer:
-    def __init__(self, folder: Path | None) -> None:
-        if folder is None or not any((folder / name).exists() for name in _VOCABULARY_FILES):
-            raise ManyLoraError(f"{folder} holds no tokenizer; name one with tokenizer=..., or give token ids")
+    def __init__(self, files: TokenizerFiles, model_config: bytes) -> None:
+        """The model's config names the tokenizer's class where its own files do not."""
         from transformers import AutoTokenizer
 
         try:
-            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            with tempfile.TemporaryDirectory() as folder:
+                for name, data in (files.contents | {"config.json": model_config}).items():
+                    Path(folder, name).write_bytes(data.removeprefix(codecs.BOM_UTF8))
+                self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # the tokenizers library raises plain Exceptions
-            raise ManyLoraError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
+            cause = " ".join(str(error).split())
+            raise ManyLoraError(f"cannot load the tokenizer in {files.folder}: {cause}") from None
         self._decode = getattr(self._inner, "backend_tokenizer", self._inner).decode  # without the slow wrapper
         self.eos_token_id: int | None = self._inner.eos_token_id
         self._lock = threading.Lock()
@@ -59,69 +61,41 @@ class Tokenizer:
 
 
 class Tokenizers:
-    """The model's tokenizer, and those that adapters bring. Each is loaded on first use, and identical ones once."""
+    """The model's tokenizer, and those that adapters bring. Each is loaded on first use."""
 
-    def __init__(self, model_folder: Path | None, chat_template: str | None, *, adapters_bring_their_own: bool) -> None:
-        self._model_folder, self._chat_template = model_folder, chat_template
+    def __init__(self, folder: Path | None, chat_template: str | None, *, adapters_bring_their_own: bool) -> None:
+        self._folder, self._files, self._chat_template = folder, read_tokenizer_files(folder), chat_template
+        has_config = folder is not None and (folder / "config.json").exists()
+        self._config = json.dumps(read_json(folder / "config.json").values if folder and has_config else {}).encode()
         self._adapters_bring_their_own = adapters_bring_their_own
-        self._by_digest: dict[bytes, Tokenizer | ManyLoraError] = {}
-        self._digest = functools.lru_cache(4096)(lambda folder, version: _digest(folder))
+        self._loaded: weakref.WeakKeyDictionary[TokenizerFiles, Tokenizer | str] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
-    def find(self, adapter_folder: Path | None, version: int) -> Tokenizer | ManyLoraError:
+    def find(self, adapter: Adapter | None) -> Tokenizer | ManyLoraError:
         """The error is for the caller to raise, and only if it needs text."""
-        with self._lock:
-            folder = self._model_folder
-            if adapter_folder and self._adapters_bring_their_own and self._digest(adapter_folder, version):
-                folder = adapter_folder
-            digest = self._digest(folder, version if folder is adapter_folder else 0)
-            if digest not in self._by_digest:
+        files = (adapter.tokenizer if adapter and self._adapters_bring_their_own else None) or self._files
+        if files is None:
+            return ManyLoraError(f"{self._folder} holds no tokenizer; name one with tokenizer=..., or give token ids")
+        if files not in self._loaded:
+            with self._lock:
                 try:
-                    self._by_digest[digest] = Tokenizer(folder)
+                    self._loaded[files] = self._loaded.get(files) or Tokenizer(files, self._config)
                 except ManyLoraError as error:
-                    self._by_digest[digest] = error
-            return self._by_digest[digest]
+                    self._loaded[files] = str(error)
+                    warn(f"{error}. Token ids still work, but answers will have no text")
+        found = self._loaded[files]
+        return ManyLoraError(found) if isinstance(found, str) else found
 
     def has_chat_template(self) -> bool:
-        return bool(self._chat_template or (isinstance(model := self.find(None, 0), Tokenizer) and model.chat_template))
+        return bool(self._chat_template or (isinstance(model := self.find(None), Tokenizer) and model.chat_template))
 
-    def chat_template(self, adapter_folder: Path | None, tokenizer: Tokenizer) -> str | None:
+    def chat_template(self, adapter: Adapter | None, tokenizer: Tokenizer) -> str | None:
         """The user's, else the adapter's, else the model's. None means the tokenizer's own."""
-        if self._chat_template:
-            return self._chat_template
-        if adapter_folder and (file := adapter_folder / _TEMPLATE_FILE).exists():
-            return read_chat_template(file)
-        if tokenizer.chat_template:
-            return None
-        model = self.find(None, 0)
-        if isinstance(model, Tokenizer) and isinstance(model.chat_template, str):
+        if (chosen := self._chat_template or (adapter.chat_template if adapter else None)) or tokenizer.chat_template:
+            return chosen
+        if isinstance(model := self.find(None), Tokenizer) and isinstance(model.chat_template, str):
             return model.chat_template
         raise ManyLoraError("the tokenizer has no chat template; give one with chat_template=..., or use generate")
-
-
-def read_chat_template(source: Source) -> str:
-    """Jinja source, or the path of a file that holds it."""
-    if isinstance(source, str) and ("{{" in source or "{%" in source):
-        return source
-    if not isinstance(source, str | os.PathLike):
-        raise ManyLoraError(f"chat_template is {show(source)}; expected a Jinja template, or the path of one")
-    try:
-        with reading(source):
-            return Path(source).read_text("utf-8-sig")
-    except ValueError as error:
-        raise ManyLoraError(f"cannot read the chat template {source}: {error}; save it as UTF-8") from None
-
-
-def _digest(folder: Path | None) -> bytes:
-    """Empty where the folder has no vocabulary of its own."""
-    if folder is None or not any((folder / name).exists() for name in _VOCABULARY_FILES):
-        return b""
-    digest = hashlib.sha256()
-    for name in (*_VOCABULARY_FILES, *_SETTINGS_FILES, _TEMPLATE_FILE):
-        if (file := folder / name).exists():
-            with reading(file):
-                digest.update(name.encode() + file.read_bytes())
-    return digest.digest()
 
 
 class TextStream:

@@ -73,6 +73,7 @@ def resaved(encoding):
         renamed(".weight", ".default.weight"),
         resaved("utf-8-sig"),
         resaved("utf-16"),
+        configured(corda_config={"corda_method": "ipm"}),  # as PEFT leaves it after converting to plain LoRA
         pickled(_use_new_zipfile_serialization=True),
         pickled(_use_new_zipfile_serialization=False),
         configured(target_modules=r".*\.[qv]_proj"),

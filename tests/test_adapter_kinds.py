@@ -41,13 +41,24 @@ KINDS = {
     "chinese llama": {"r": 64, "modules_to_save": ENDS, "vocab_size": 520},
     "new tokens": {"trainable_token_indices": [301, 302, 7], "vocab_size": 304},
     "new tokens with lora": {"target_modules": [*ENDS, "k_proj"], "vocab_size": 310},
+    "raw parameter": {
+        "target_modules": ["v_proj"],
+        "target_parameters": ["q_proj.weight"],
+        "alpha_pattern": {"q_proj.weight": 30},
+    },
     "fewer tokens": {"vocab_size": 290},
     "pissa": {"init_lora_weights": "pissa"},
     "olora": {"init_lora_weights": "olora", "target_modules": PROJECTIONS[2:]},
     "pissa with dora": {"init_lora_weights": "pissa", "use_dora": True},
 }
 TIED_KINDS = {
-    "tied lora": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    "new tokens with lora bias": {"target_modules": ["lm_head"], "lora_bias": True, "vocab_size": 303},
+    "tied lora": {
+        "target_modules": ["embed_tokens"],
+        "ensure_weight_tying": True,
+        "alpha_pattern": {"embed_tokens": 20},
+    },
+    "tied tokens": {"trainable_token_indices": {"embed_tokens": [5, 170], "lm_head": [5, 170]}},
     "tied saved": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
 }
 MIXES = [{"plain": 0.7, "rslora": -0.3}, {"head": 1.5, "embedding": 0.4, "plain": 0}]

@@ -9,6 +9,7 @@ import pytest
 from tiny import assert_matches, assert_serves, prompts, sampled
 
 from manylora import ManyLoraError
+from manylora.cluster import registry
 from manylora.worker import rank, tables
 
 (PROMPT,) = prompts(40)
@@ -89,6 +90,19 @@ def test_running_requests_do_not_wait_for_a_disk(zoo, llm, monkeypatch):
         assert not cold.done()
         disk.set()
         assert cold.result() == tokens(llm, "five")
+
+
+def test_an_adapter_that_is_slow_to_open_holds_up_no_other(zoo, monkeypatch):
+    opening, disk, open_adapter = threading.Event(), threading.Event(), registry.open_adapter
+    with zoo.engine() as llm, ThreadPoolExecutor() as pool:
+        expected = tokens(llm, "one")
+        monkeypatch.setattr(
+            registry, "open_adapter", lambda *args: opening.set() or (disk.wait(60) and open_adapter(*args))
+        )
+        cold = pool.submit(tokens, llm, "five")
+        opening.wait(60)
+        assert (tokens(llm, "one"), cold.done()) == (expected, False)
+        disk.set()
 
 
 def test_the_tables_grow_under_recorded_steps(zoo, monkeypatch):

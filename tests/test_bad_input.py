@@ -1,6 +1,7 @@
 """Bad requests, options and model files get an error that names the cause."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -169,6 +170,12 @@ def test_paths_that_are_no_model(zoo):
     ):
         with pytest.raises(ManyLoraError, match=message):
             LLM(source)
+
+
+def test_an_adapter_in_the_models_own_folder_is_pointed_out(zoo, tmp_path):
+    model = shutil.copytree(zoo.adapters["one"], zoo.copy("tiny", tmp_path), dirs_exist_ok=True)
+    with pytest.warns(ManyLoraWarning, match="also holds an adapter"):
+        LLM(model).close()
 
 
 def test_a_model_that_overflows_gives_an_error_not_tokens(tmp_path):

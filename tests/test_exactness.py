@@ -137,6 +137,7 @@ def test_rotary_scaling(tmp_path, scaling, as_transformers_4):
         old = {key.replace("rope_type", "type"): value for key, value in scaling.items()}
         edit_json(model / "config.json", rope_parameters=None, rope_scaling=old, rope_theta=300.0)
     with LLM(model) as llm:
+        assert llm.max_model_len == (1024 if scaling["rope_type"] == "linear" else 256)
         assert llm.score([prompt])[0] == pytest.approx(expected, abs=TOLERANCE)
 
 

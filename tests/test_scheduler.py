@@ -213,6 +213,17 @@ def test_the_wait_for_room_is_bounded():
     assert 1 < sim.finished.index(waiting) <= 5
 
 
+def test_loads_that_jump_the_queue_do_not_hide_the_request_that_they_wait_for():
+    sim = Simulation(rows=1, budget=10)
+    sim.add([1], 3)
+    queued = sim.add([2], 3, sim.adapter(10))
+    sim.advance()
+    for _ in range(5):
+        sim.scheduler.add(Group(sim.adapter(10), 0), first=True)
+    while queued not in sim.finished:
+        sim.advance()
+
+
 def test_idle_prefixes_are_reused_ahead_of_untouched_memory():
     sim = Simulation(blocks=40)
     for request in range(30):

@@ -1,12 +1,15 @@
 """Text prompts, chat, streaming and stop strings."""
 
+import shutil
+
 import pytest
+import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import make_model, make_tokenizer, prompts, sampled
 from transformers import LlamaTokenizer
 
-from manylora import LLM, ManyLoraError
+from manylora import LLM, ManyLoraError, ManyLoraWarning
 from manylora.text import TextStream
 
 MESSAGES = [{"role": "system", "content": "Be {{ brief }}."}, {"role": "user", "content": "你好 🙂"}]
@@ -100,6 +103,8 @@ def test_an_adapter_uses_the_tokenizer_and_template_beside_it(zoo, tmp_path):
     own = make_tokenizer(zoo.copy("one", tmp_path), template="{{ messages[0].role }}", shift=5)
     (zoo.copy("three", tmp_path) / "added_tokens.json").write_text('{"<end>": 256}')
     with zoo.engine(adapters=tmp_path) as llm:
+        llm.add_adapter("one", tmp_path / "one")
+        shutil.rmtree(tmp_path / "one")
         one, three, base = llm.chat([MESSAGES] * 3, sampled(), ["one", "three", None])
     assert one.prompt_token_ids == own.encode("system") != zoo.tokenizer.encode("system")
     assert one.outputs[0].text == own.decode(one.outputs[0].token_ids, skip_special_tokens=True)
@@ -115,3 +120,21 @@ def test_a_missing_tokenizer_is_an_error_only_for_text(zoo, tmp_path):
                 call()
     with LLM(model, tokenizer=zoo.model) as llm:
         assert llm.generate("hi", sampled())[0].prompt_token_ids == zoo.tokenizer.encode("hi")
+
+
+def test_an_adapters_tokenizer_may_be_a_sentencepiece_model_and_a_broken_one_fails_alone(zoo, tmp_path):
+    folder, text = zoo.copy("one", tmp_path), "the keeper of the light"
+    options = {"model_type": "bpe", "vocab_size": 30, "minloglevel": 2}
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter([text] * 9), model_writer=file, **options)
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": false}')
+    (zoo.copy("three", tmp_path) / "tokenizer.json").write_text("{")
+    with zoo.engine(adapters=tmp_path) as llm:
+        with (
+            pytest.warns(ManyLoraWarning, match="no text"),
+            pytest.raises(ManyLoraError, match=r"tokenizer in .*three"),
+        ):
+            llm.generate(text, sampled(1), "three")
+        own, base = llm.generate([text] * 2, sampled(1), ["one", None])
+    assert own.prompt_token_ids == sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode(text)
+    assert base.prompt_token_ids == zoo.tokenizer.encode(text)

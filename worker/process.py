@@ -11,7 +11,9 @@ from manylora.worker.session import Session
 class RankActor:
     def gpus(self) -> str:
         """The one that Ray gave this actor."""
-        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        import ray
+
+        return str(ray.get_gpu_ids()[0])
 
     def run(
         self, controller: tuple[str, int], token: str, rank: int, environment: dict[str, str], interface: str | None

@@ -18,8 +18,6 @@ from manylora.worker.sampler import Sampler
 from manylora.worker.tables import PointerTables
 from manylora.worker.weights import Weights
 
-_MAX_RECORDINGS = 128
-
 
 class Runner:
     def __init__(
@@ -86,9 +84,10 @@ class Runner:
             self.layers.forward(inputs.batch, inputs.routing)
 
     def _recording(self, inputs: Inputs) -> Callable[[], None]:
-        if self._recorded_tables is not self.tables.current or len(self._recordings) > _MAX_RECORDINGS:
+        if self._recorded_tables is not self.tables.current:  # which steps without adapters never read
             self._kernels.stream.mark()()  # the old ones may still be queued
-            self._recorded_tables, self._recordings = self.tables.current, {}
+            self._recorded_tables = self.tables.current
+            self._recordings = {key: replay for key, replay in self._recordings.items() if not key[1]}
         key = (len(inputs.tokens), inputs.routing is not None)
         if key not in self._recordings:
             self._recordings[key] = self._kernels.record(lambda: self.layers.forward(inputs.batch, inputs.routing))

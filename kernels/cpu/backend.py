@@ -30,6 +30,7 @@ from manylora.spec import ACTIVATIONS
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _CALL_BYTES = 28 * 8  # CALL_WORDS in team.h
+_LARGEST_RECORDED = 64  # beside a larger step, Python's time is nothing
 
 Argument = Tensor | int | float | None
 
@@ -95,8 +96,8 @@ class CpuKernels(Kernels):
             self._recording.calls.append(call)
             self._recording.arguments.append(arguments)
 
-    def bucket(self, tokens: int) -> int:
-        return tokens
+    def bucket(self, tokens: int) -> int | None:
+        return tokens if tokens <= _LARGEST_RECORDED else None
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         self._recording = recording = _Recording()

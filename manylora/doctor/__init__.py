@@ -32,7 +32,7 @@ def _examine_every_node(options: Options) -> Iterator[Finding]:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    tasks: dict[Any, str] = {}
+    tasks: dict[Any, Any] = {}
     remote: Any = ray.remote
     for node in (node for node in ray.nodes() if node["Alive"]):
         task = remote(
@@ -42,10 +42,10 @@ def _examine_every_node(options: Options) -> Iterator[Finding]:
             max_retries=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
         )(_examine_here)
-        tasks[task.remote(options.backend, options.network_interface, forwarded_environment())] = node[
-            "NodeManagerHostname"
-        ]
-    for answer, host in tasks.items():
+        tasks[task.remote(options.backend, options.network_interface, forwarded_environment())] = node
+    for answer, node in tasks.items():
+        host, offered = node["NodeManagerHostname"], node["Resources"]
+        yield Finding(host, "Ray", f"{offered.get('CPU', 0):g} CPUs and {offered.get('GPU', 0):g} GPUs")
         try:
             yield from ray.get(answer, timeout=options.step_timeout)
         except ray.exceptions.RayError as error:

@@ -40,9 +40,13 @@ def _facts(device: torch.device, interface: str | None) -> Iterator[tuple[str, s
     )
     memory = free_bytes(torch.device("cpu"), 1) / 2**30
     yield "CPU", f"{usable_cores()} cores ({torch.backends.cpu.get_cpu_capability()}), {memory:.0f} GiB free", True
-    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    gpus = [torch.cuda.get_device_properties(index) for index in range(min(1, torch.cuda.device_count()))]
     described = ", ".join(f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus)
-    yield "GPUs", described or ("none" if torch.version.cuda else "none: this torch is built for CPUs only"), True
+    yield (
+        "GPU under test",
+        described or ("none" if torch.version.cuda else "none: this torch is built for CPUs only"),
+        True,
+    )
 
     compiler = shutil.which((os.environ.get("CC") or "cc").split()[0]) or shutil.which("gcc")
     yield "C compiler", compiler or "none, and both tuned back ends need one; install gcc", compiler is not None

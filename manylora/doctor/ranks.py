@@ -56,7 +56,7 @@ def tiny_model(tp: int, pp: int) -> tuple[Checkpoint, Adapter]:
         eos_token_ids=(),
         defaults=SamplingParams(),
     )
-    return model, Adapter(folder=None, base_name=None, changes=Changes(vocab_size=spec.vocab_size, loras=loras))
+    return model, Adapter(changes=Changes(vocab_size=spec.vocab_size, loras=loras))
 
 
 def examine_ranks(options: Options) -> Iterator[Finding]:

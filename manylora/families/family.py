@@ -9,7 +9,7 @@ from manylora.fields import Fields, choice, integer
 from manylora.spec import ModelSpec
 
 # Limits far above any real model's, so that a damaged config is refused at once.
-MAX_LAYERS, MAX_HEAD_SIZE, MAX_EXPERTS = 1024, 512, 256
+MAX_LAYERS, MAX_HEAD_SIZE, MAX_EXPERTS = 1024, 512, 64
 MAX_VOCAB_SIZE = 2**24  # token ids travel between ranks as float32
 ATTENTION, MLP = ("q", "k", "v", "o"), ("gate", "up", "down")
 

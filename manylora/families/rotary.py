@@ -57,8 +57,8 @@ def parse_rotary(
         elif kind == "yarn":
             kept, amplitude = _kept_by_yarn(scaling, size, theta, original), _yarn_amplitude(scaling, factor)
         frequencies = frequencies / factor * (1 - kept) + frequencies * kept
-        if kind == "yarn":
-            max_positions = max(max_positions, int(original * factor))
+        if kind != "llama3":  # such configs often still give the length before scaling
+            max_positions = max(max_positions, min(int(original * factor), 2**24))
     return Rotary(frequencies=tuple(frequencies.tolist()), amplitude=amplitude), max_positions
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manylora.formats.tensors import LazyTensor
+from manylora.formats.tokenizer_files import TokenizerFiles
 from manylora.params import SamplingParams
 from manylora.spec import ModelSpec, Module, TensorKey
 from manylora.wire import record
@@ -86,6 +87,7 @@ class Changes:
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    folder: Path | None  # where its tokenizer would be
-    base_name: str | None
     changes: Changes
+    base_name: str | None = None
+    tokenizer: TokenizerFiles | None = None
+    chat_template: str | None = None

@@ -62,4 +62,4 @@ def mix(parts: Sequence[tuple[str, Adapter, float]], vocab_size: int) -> Adapter
         for lora in changes.loras:
             terms.setdefault(lora.module, []).extend(replace(term, scale=term.scale * weight) for term in lora.terms)
     loras = tuple(Lora(module, tuple(own)) for module, own in terms.items())
-    return Adapter(folder=None, base_name=None, changes=Changes(vocab_size=vocab_size, loras=loras))
+    return Adapter(changes=Changes(vocab_size=vocab_size, loras=loras))

@@ -13,6 +13,7 @@ from manylora.fields import Fields
 MAX_JSON_BYTES = 64 << 20
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+_SAFE_WEIGHTS = ("model*.safetensors", "adapter_model.safetensors")
 
 Source = str | os.PathLike[str]
 
@@ -45,7 +46,7 @@ def find_folder(source: Source, what: str, revision: str | None = None, patterns
     try:
         skipped = ["*/*", "consolidated*"]  # copies of the same weights in other formats
         folder = Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=skipped))
-        if patterns is _HUB_FILES and not any(folder.glob("*.safetensors")):
+        if patterns is _HUB_FILES and not any(any(folder.glob(name)) for name in _SAFE_WEIGHTS):
             snapshot_download(source, revision=revision, allow_patterns=["pytorch_model*.bin", "adapter_model.bin"])
         return folder
     except Exception as error:  # the client lets through the errors of whichever HTTP library it uses

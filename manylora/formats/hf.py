@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from manylora.errors import ManyLoraError, some
+from manylora.errors import ManyLoraError, some, warn
 from manylora.families import FAMILIES, parse_config
 from manylora.fields import Fields, integer
 from manylora.formats.canonical import Checkpoint
@@ -23,8 +23,10 @@ _BY_CONFIG = "config.json calls for {}"
 
 def open_model(source: Source, revision: str | None = None) -> Checkpoint:
     folder = find_folder(source, "model", revision)
-    if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
-        raise ManyLoraError(f"{folder} holds an adapter, not a model; give its base as the model, and it as an adapter")
+    if (folder / "adapter_config.json").exists():
+        if not (folder / "config.json").exists():
+            raise ManyLoraError(f"{folder} holds an adapter, not a model; give its base as the model")
+        warn(f"{folder} also holds an adapter, which is applied only if you add it and ask for it by name")
     config = read_json(folder / "config.json")
     spec = parse_config(config)
     tensors = _name_tensors(folder, spec, _open_weights(folder))

@@ -14,6 +14,7 @@ from manylora.formats.names import Site, sites_of
 from manylora.formats.peft_config import LoraConfig
 from manylora.formats.peft_keys import FOR_THIS_MODEL, Found, require_pair, sort_tensors
 from manylora.formats.tensors import LazyTensor
+from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_chat_template, read_tokenizer_files
 
 _LORA_ROLES = {"A", "B", "magnitude", "lora bias"}
 _TABLES = ("embedding", "head")
@@ -30,7 +31,10 @@ def open_adapter(source: Source, model: Checkpoint) -> Adapter:
     found = sort_tensors(tensors, model.spec, config)
     changes = _Reader(model, config, found).read()
     _report_absent(str(file), model, config, found)
-    return Adapter(folder=folder, base_name=config.base_name, changes=changes)
+    template = read_chat_template(folder / TEMPLATE_FILE) if (folder / TEMPLATE_FILE).exists() else None
+    return Adapter(
+        changes=changes, base_name=config.base_name, tokenizer=read_tokenizer_files(folder), chat_template=template
+    )
 
 
 def _report_absent(file: str, model: Checkpoint, config: LoraConfig, found: list[Found]) -> None:
@@ -92,7 +96,8 @@ class _Reader:
                 biases.append((self._take(left, "lora bias", found, "lora_bias"), scale))
         if "bias" in left and (site.layer, site.name, "bias") in self._model.tensors:
             biases.append((left.pop("bias"), 1.0))
-        parts = [site.unfuse(bias.require(site.shape[:1], FOR_THIS_MODEL)) for bias, _ in biases]
+        size = self._vocab_size if site.name == "head" else site.shape[0]
+        parts = [site.unfuse(bias.require((size,), FOR_THIS_MODEL)) for bias, _ in biases]
         for index, module in enumerate(site.modules if biases else []):
             terms = [(each[index][1], scale) for each, (_, scale) in zip(parts, biases, strict=True)]
             if "bias" in found.tensors:  # a trained bias replaces the base's
@@ -118,10 +123,7 @@ class _Reader:
                 f"{a.label} is on a module that adapter_config.json does not target, so PEFT would ignore it; "
                 "correct target_modules, or remove the tensor"
             )
-        path = found.parameter or site.path
-        if site.name == "head" and config.ties_head_lora and self._model.spec.tied_head and not config.targets(site):
-            path = next(other.path for other in sites_of(self._model.spec).values() if other.name == "embedding")
-        scale = config.scale(path, rank)
+        scale = config.scale(found.parameter or site.path, rank)
         terms = [Term(a, b, scale)]
         if config.rebuilt_init:
             terms.append(self._initial_term(found, rank, scale))
@@ -175,9 +177,10 @@ class _Reader:
             )
         paths = {site.name: site.path for site in sites_of(self._model.spec).values() if site.name in _TABLES}
         tokens, values = self._config.trainable_tokens(paths[name], is_input=name == "embedding"), tensors.get("tokens")
-        if name == "head" and self._model.spec.tied_head and not tokens:
-            tokens = self._config.trainable_tokens(paths["embedding"], is_input=True)
-            values = values or self._tables.get("embedding", {}).get("tokens")
+        if name == "head" and self._model.spec.tied_head:  # it takes the embedding's, unless it has others of its own
+            of_embedding = self._config.trainable_tokens(paths["embedding"], is_input=True)
+            if tokens in ([], of_embedding):
+                tokens, values = of_embedding, values or self._tables.get("embedding", {}).get("tokens")
         if not tokens and not values:
             return rows
         if not values or "A" in tensors or max(tokens, default=0) >= self._vocab_size:

@@ -22,6 +22,7 @@ _WITHOUT_EFFECT = {
     *("lora_dropout", "inference_mode", "task_type", "revision", "auto_mapping", "peft_version", "fan_in_fan_out"),
     *("megatron_core", "megatron_config", "qalora_group_size", "eva_config", "merge_weights", "runtime_config"),
     *("modules_to_tie", "target_modules_to_tie"),
+    *("corda_config", "astra_config", "lora_ga_config", "loftq_config"),  # init_lora_weights says if they still matter
 }
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 _INITS_THAT_CAN_BE_REBUILT = ("pissa", "olora")
@@ -60,8 +61,9 @@ class LoraConfig:
     def refuse_init(self, reason: str) -> ManyLoraError:
         return self.fields.refuse(
             "init_lora_weights",
-            f"this adapter was trained on a modified base, and {reason}. Save it as plain LoRA, with PEFT's "
-            "save_pretrained(..., path_initial_model_for_weight_conversion=...), or merge it into that base",
+            f"this adapter was trained on a modified base, and {reason}. Merge it into that base, or "
+            "(except for LoftQ) save it as plain LoRA, with path_initial_model_for_weight_conversion in PEFT's "
+            "save_pretrained",
         )
 
     def is_before(self, *version: int) -> bool:

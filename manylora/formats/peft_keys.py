@@ -60,7 +60,8 @@ def sort_tensors(tensors: dict[str, LazyTensor], spec: ModelSpec, config: LoraCo
         elif spec.num_experts and path.endswith(".mlp.gate"):
             add(path.replace(".mlp.", ".block_sparse_moe."), role, tensor, f"model.{path}.weight")
         else:
-            add(path, role, tensor)
+            parameter = f"{sites[path].path}.weight" if path in sites else ""
+            add(path, role, tensor, parameter if config.targets_parameter(parameter) else None)
     for path, pair in stacks.items():
         layer = path.partition(".mlp.")[0]
         is_only = sum(other.startswith(f"{layer}.") for other in stacks) == 1
