@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-gpu lint format bench bench-gpu
 
 demo: $(VENV)/.run
-	$(BIN)/manylora generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a lighthouse?" \
+	$(BIN)/manylora generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a dog?" \
 		--adapters examples/adapters --pp 2
 
 test: lint
