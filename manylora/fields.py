@@ -59,7 +59,8 @@ class Fields:
         return default if value is None else value
 
     def integer(self, key: str, default: int | None = None, low: int = 1, high: int = LARGEST_COUNT) -> int:
-        return integer(self.label(key), self.get(key, default), low, high)
+        value = self.get(key, default)  # JSON has one kind of number, so some writers spell 12 as 12.0
+        return integer(self.label(key), int(value) if isinstance(value, float) and value % 1 == 0 else value, low, high)
 
     def positive(self, key: str, default: float | None = None) -> float:
         return number(self.label(key), self.get(key, default), 0, above=True)

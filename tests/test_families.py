@@ -166,6 +166,7 @@ def test_absent_and_null_fields_take_transformers_defaults(name):
     written = AutoConfig.for_model(name).to_dict()
     spec = parse_config(Fields({"model_type": name}, ""))
     assert spec == parse_config(Fields(written, ""))
+    assert spec == parse_config(Fields(written | {"vocab_size": float(spec.vocab_size)}, ""))
     meaningful = (
         "model_type",
         "sliding_window",

@@ -23,7 +23,10 @@ def _cgroup_files(controller: str, name: str) -> Iterator[Path]:
 
 
 def usable_cores() -> int:
-    """Hyperthreads count once: a second thread on a core adds nothing to kernels that fill its vector units."""
+    """Hyperthreads count once: a second thread on a core adds nothing to kernels that fill its vector units.
+
+    Small virtual machines often present two separate cores as such a pair, so two are always used.
+    """
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     cores = min(allowed, psutil.cpu_count(logical=False) or logical) if allowed > 2 else allowed

@@ -43,8 +43,8 @@ def _facts(device: torch.device, interface: str | None) -> Iterator[tuple[str, s
     gpus = [torch.cuda.get_device_properties(index) for index in range(min(1, torch.cuda.device_count()))]
     described = ", ".join(f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus)
     yield (
-        "GPU under test",
-        described or ("none" if torch.version.cuda else "none: this torch is built for CPUs only"),
+        "GPU",
+        described or ("none" if torch.version.cuda else "none that this CPU-only build of torch could use"),
         True,
     )
 
