@@ -14,7 +14,7 @@ from manylora.options import Options
 from manylora.plan import BLOCK_TOKENS, Allocate, Load, Loaded, Progress, Ready
 from manylora.results import RankInfo
 
-_BATCHED_TOKENS = {"cpu": 512, "cuda": 4096}
+_BATCHED_TOKENS = {"cpu": 192, "cuda": 4096}  # a CPU gains nothing from more, and its activations leave the cache
 _log = logging.getLogger("manylora")
 
 OnProgress = Callable[[int, int], None]
