@@ -123,15 +123,7 @@ class Bench:
     def ours(self, cases):
         spec, widest = self.spec, max(map(len, cases.values()))
         tensors = {key: random_tensor(str(key), spec.shape(axes), True) for key, axes in spec.tensors().items()}
-        model = Checkpoint(
-            folder=None,
-            names=("",),
-            spec=spec,
-            tensors=tensors,
-            dtype="bfloat16",
-            eos_token_ids=(),
-            defaults=SamplingParams(),
-        )
+        model = Checkpoint(spec=spec, tensors=tensors, dtype="bfloat16")
         length, loaded = self.prompt_tokens + self.new_tokens + 1, set()
         largest = max(sum(a[1] for a in set(adapters) if a) for adapters in cases.values())
         kv_bytes = (widest + 1) * (length + 32) * spec.num_layers * 2 * max(spec.axis_size("kv"), 64) * DTYPE.itemsize

@@ -14,8 +14,9 @@ from manylora.cluster.residency import Residency
 from manylora.cluster.scheduler import Scheduler
 from manylora.cluster.sequence import Group
 from manylora.cluster.startup import Deployment
-from manylora.errors import ManyLoraError, show
-from manylora.plan import Outputs, Prepare, Prepared
+from manylora.cluster.stats import Stats
+from manylora.errors import EngineError, ManyLoraError, show
+from manylora.plan import Busy, Outputs, Prepare, Prepared
 
 
 class Controller:
@@ -39,6 +40,7 @@ class Controller:
         self._preloads: set[Job] = set()
         self._step_deadline = self._load_deadline = 0.0
         self._replies_due, self._world_size = 0, options.world_size
+        self._busy_seconds = [0.0] * options.pp
         self._lock = threading.Lock()
         self._unfinished: set[Job] = set()  # with _ended, guarded by the lock: no job may be left without an answer
         self._ended: ManyLoraError | None = None
@@ -53,13 +55,27 @@ class Controller:
                     f"{self._adapter_budget}; raise adapter_cache_bytes"
                 )
         with self._lock:
-            self.require_running()
+            if self._ended:
+                raise EngineError(*self._ended.args)
             self._unfinished.update(jobs)
         self._later(self._start, jobs)
 
-    def require_running(self) -> None:
-        if self._ended:
-            raise ManyLoraError(*self._ended.args)
+    def stats(self) -> Stats:
+        return Stats(
+            state="stopped" if self._ended else "ready",
+            restarts=0,
+            waiting=self.scheduler.num_waiting,
+            running=self.scheduler.num_running,
+            preemptions=self.scheduler.preemptions,
+            kv_blocks=self.pool.size,
+            kv_blocks_used=self.pool.size - self.pool.free,
+            adapter_bytes=self._adapter_budget,
+            adapter_bytes_used=self.residency.used_bytes,
+            adapter_hits=self.residency.hits,
+            adapter_loads=self.residency.loads,
+            adapter_evictions=self.residency.evictions,
+            busy_seconds=tuple(self._busy_seconds),
+        )
 
     def cancel(self, jobs: list[Job]) -> None:
         self._later(self._end, jobs)
@@ -92,11 +108,12 @@ class Controller:
                     self._handle(self._ranks.receive(None))
                 self._dispatch()
         except Exception as error:
-            ended = error if isinstance(error, ManyLoraError) else ManyLoraError(traceback.format_exc())
+            ended = EngineError(str(error) if isinstance(error, ManyLoraError) else traceback.format_exc())
             with self._lock:
                 self._ended = ended
             for job in self._unfinished:
-                job.events.put(ended)
+                job.error = ended
+                job.events.put(job)
         finally:
             self._ranks.close()
 
@@ -117,6 +134,8 @@ class Controller:
             case Reply(_, Prepared() as prepared):
                 self._load_deadline, self._replies_due = time.monotonic() + self._timeout, self._replies_due - 1
                 self._take_prepared(prepared)
+            case Reply(_, Busy(stage, seconds)):
+                self._busy_seconds[stage] += seconds
             case _:
                 assert callable(event), event
                 event()
@@ -185,4 +204,5 @@ class Controller:
         while job.groups:
             self._remove(job.groups.pop())
         self._preloads.discard(job)
-        job.events.put(error or job)
+        job.error = error
+        job.events.put(job)

@@ -2,11 +2,11 @@
 
 import hashlib
 import math
-import queue
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol, Union
 
 from manylora.cluster.registry import Registration
 from manylora.cluster.scheduler import Scheduler
@@ -14,10 +14,15 @@ from manylora.cluster.sequence import Group, Sequence
 from manylora.errors import ManyLoraError
 from manylora.params import SamplingParams
 from manylora.plan import Sampling
-from manylora.results import Piece
+from manylora.results import Output, Piece, Result
 from manylora.text import TextStream
 
-Events = queue.SimpleQueue["Piece | Job | ManyLoraError"]  # a job itself says that it is done
+Event = Union[Piece, "Job"]  # a job itself says that it has ended: done, cancelled, or with its `error` set
+
+
+class Events(Protocol):
+    def put(self, event: Event, /) -> None:
+        """Called on the controller's thread, so it must neither wait nor raise."""
 
 
 class Job(ABC):
@@ -26,6 +31,7 @@ class Job(ABC):
     def __init__(self, adapter: Registration | None, events: Events) -> None:
         self.adapter, self.events = adapter, events
         self.groups: list[Group] = []
+        self.error: ManyLoraError | None = None
 
     @abstractmethod
     def start(self, scheduler: Scheduler) -> None:
@@ -163,6 +169,26 @@ class Generation(Job):
                     top_logprobs=[top] if self.params.logprobs else None,
                 )
             )
+
+    def result(self) -> Result:
+        outputs = [
+            Output(
+                index=answer.index,
+                text=answer.text,
+                token_ids=answer.token_ids,
+                finish_reason=answer.finish_reason,
+                logprobs=None if self.params.logprobs is None else answer.logprobs,
+                top_logprobs=answer.top_logprobs if self.params.logprobs else None,
+            )
+            for answer in self.answers
+        ]
+        return Result(
+            prompt_token_ids=self.prompt,
+            adapter=(self.adapter.weights or self.adapter.name) if self.adapter else None,
+            outputs=outputs,
+            num_cached_tokens=self.num_cached_tokens,
+            adapter_version=self.adapter.version if self.adapter else None,
+        )
 
     def _extend_text(self, answer: Answer, token: int) -> str:
         """Also decides whether the answer ends here."""

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
-from manylora.errors import ManyLoraError, show, some, warn
+from manylora.errors import ManyLoraError, UnknownAdapterError, show, some, warn
 from manylora.fields import number
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.derived import mix
+from manylora.formats.detect import open_adapter
 from manylora.formats.files import Source, reading
-from manylora.formats.peft import open_adapter
 from manylora.layout import Layout
 from manylora.worker.slices import SlicePlan
 
@@ -31,6 +31,10 @@ class Registration:
     size: int  # bytes, on the rank that holds most of it
     weights: dict[str, float] | None = None  # of a mix
     is_retired: bool = False  # no new request will get this version
+
+    @property
+    def version(self) -> str:
+        return str(self.id)
 
 
 def _short_name(model: str) -> str:
@@ -159,7 +163,7 @@ class Registry:
             with reading(self._folder):
                 yield from (entry.name for entry in self._folder.iterdir() if self._entry(entry.name))
 
-    def _unknown(self, name: str) -> ManyLoraError:
+    def _unknown(self, name: str) -> UnknownAdapterError:
         known = self.names()
         advice = f"the adapters are {some(known)}" if known else "no adapter has been added"
-        return ManyLoraError(f"there is no adapter named {show(name)}; {advice}")
+        return UnknownAdapterError(f"there is no adapter named {show(name)}; {advice}")

@@ -31,7 +31,7 @@ class Residency:
         self._users: Counter[int] = Counter()
         self._free_slots: list[int] = []
         self._slots_made = 0
-        self.used_bytes = 0
+        self.used_bytes = self.hits = self.loads = self.evictions = 0
         self.commands: list[Prepare | Commit | Evict] = []  # to be sent ahead of the next step
 
     def is_ready(self, adapter: Registration | None) -> bool:
@@ -51,11 +51,15 @@ class Residency:
         """Starts loading it if need be. False if pinned adapters leave no room."""
         if adapter is None:
             return True
-        if adapter.id not in self._entries:
+        if adapter.id in self._entries:
+            self.hits += 1
+        else:
             if self.used_bytes - self._idle_bytes + adapter.size > self._budget:
                 return False
             while self.used_bytes + adapter.size > self._budget:
                 self._evict(next(iter(self._idle.values())))
+                self.evictions += 1
+            self.loads += 1
             self._entries[adapter.id] = _Entry(adapter, self._world_size)
             self.used_bytes += adapter.size
             self.commands.append(Prepare(adapter.id, adapter.contents.changes))

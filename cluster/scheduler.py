@@ -64,6 +64,14 @@ class Scheduler:
         self.in_flight: deque[Plan] = deque()
         self.preemptions = 0
 
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
+
     def widest_group(self, length: int) -> int:
         """How many sequences of this length a group may have. Alone, any such group can run to its end."""
         return min(self._max_rows, self._max_tokens, self._pool.size // -(-length // BLOCK_TOKENS))

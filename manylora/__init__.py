@@ -1,5 +1,6 @@
 """One base model, many adapters in one batch."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from manylora.errors import ManyLoraError, ManyLoraWarning
@@ -11,10 +12,15 @@ __all__ = ["LLM", "ManyLoraError", "ManyLoraWarning", "Output", "Piece", "RankIn
 if TYPE_CHECKING:
     from manylora.llm import LLM
 else:
+    _MODULES = {
+        "LLM": "llm",
+        "AsyncLLM": "async_llm",
+        "connect": "client",
+        "Described": "formats.described",
+        **dict.fromkeys(("inspect", "convert", "merge"), "tools"),
+    }
 
-    def __getattr__(name):
-        if name != "LLM":
+    def __getattr__(name):  # on first use, since most of these bring in torch
+        if name not in _MODULES:
             raise AttributeError(f"module 'manylora' has no attribute {name!r}")
-        from manylora.llm import LLM  # on first use, since it brings in torch
-
-        return LLM
+        return getattr(import_module(f"manylora.{_MODULES[name]}"), name)

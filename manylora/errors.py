@@ -9,6 +9,14 @@ class ManyLoraError(Exception):
     """Says what was found, what was expected and what to do."""
 
 
+class UnknownAdapterError(ManyLoraError):
+    """No adapter has that name."""
+
+
+class EngineError(ManyLoraError):
+    """The engine failed or was closed; the request itself may be sound."""
+
+
 class ManyLoraWarning(UserWarning):
     """The engine goes on, but perhaps not as the user meant."""
 

@@ -19,6 +19,7 @@ class Options:
     dtype: str = "auto"
     backend: str = "auto"
     launcher: str = "auto"
+    address: str | None = None
     network_interface: str | None = None
     layer_split: tuple[int, ...] | None = None
     max_batch_size: int = 256

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from manylora.errors import ManyLoraError, show
-from manylora.fields import flag, integer, number
+from manylora.fields import choice, flag, integer, number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,7 @@ class SamplingParams:
     frequency_penalty: float | None = None
     num_beams: int | None = None
     length_penalty: float | None = None
+    response_format: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -62,6 +63,17 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     }
 
 
+def _response_format(name: str, value: Any) -> dict[str, Any]:
+    """As at OpenAI."""
+    if not isinstance(value, Mapping):
+        raise ManyLoraError(f'{name} is {show(value)}; expected a dict such as {{"type": "json_object"}}')
+    if choice(f"the type in {name}", value.get("type"), ("text", "json_object", "json_schema")) == "json_schema":
+        inner = value.get("json_schema")
+        if not isinstance(inner, Mapping) or not isinstance(inner.get("schema"), Mapping):
+            raise ManyLoraError(f'{name} is {show(value)}; expected "json_schema": {{"schema": {{...}}}} in it')
+    return dict(value)
+
+
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "max_tokens": integer,
     "min_tokens": partial(integer, low=0),
@@ -81,6 +93,7 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "frequency_penalty": partial(number, low=-1e6, high=1e6),
     "num_beams": integer,
     "length_penalty": number,
+    "response_format": _response_format,
 }
 
 DEFAULT_MAX_TOKENS = 256

@@ -161,6 +161,15 @@ class Step:
 
 
 @record
+@dataclass(frozen=True)
+class Busy:
+    """The time that a stage has spent on steps since it last said so, without its waits for the stage before."""
+
+    stage: int
+    seconds: float
+
+
+@record
 @dataclass(frozen=True, kw_only=True)
 class Outputs:
     """The last stage's answer to a Step, per output. A log-probability is NaN where the logits were not finite."""

@@ -56,7 +56,7 @@ def _about_prompt(index: int, count: int) -> Iterator[None]:
     try:
         yield
     except ManyLoraError as error:
-        raise ManyLoraError(f"prompt {index}: {error}" if count > 1 else str(error)) from None
+        raise type(error)(f"prompt {index}: {error}" if count > 1 else str(error)) from None
 
 
 class JobMaker:
@@ -109,6 +109,8 @@ class JobMaker:
         vocab_size = self._vocab_size(adapter)
         if (params.num_beams or 1) > 1:
             raise ManyLoraError(f"num_beams is {params.num_beams}, but beam search is not supported; set it to 1")
+        if params.response_format and params.response_format["type"] != "text":
+            raise ManyLoraError("response_format is not supported")
         for name in ("stop_token_ids", "logit_bias"):
             for token in getattr(params, name) or ():
                 integer(f"a token id in {name}", token, 0, vocab_size - 1)

@@ -13,6 +13,7 @@ class Output:
     finish_reason: str | None  # "stop" or "length"; None only in a piece that is not the last
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
+    score: float | None = None  # of a beam: its log-probability over its length to the power of length_penalty
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class Result:
     adapter: str | dict[str, float] | None
     outputs: list[Output]
     num_cached_tokens: int  # of the prompt, found in the prefix cache
+    adapter_version: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

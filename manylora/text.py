@@ -10,9 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from manylora.errors import ManyLoraError, show, warn
-from manylora.formats.canonical import Adapter
-from manylora.formats.files import read_json
-from manylora.formats.tokenizer_files import TokenizerFiles, read_tokenizer_files
+from manylora.formats.canonical import Adapter, Checkpoint
+from manylora.formats.files import Source, find_folder, read_json
+from manylora.formats.tokenizer_files import (
+    TOKENIZER_PATTERNS,
+    TokenizerFiles,
+    read_chat_template,
+    read_tokenizer_files,
+)
 
 _UNFINISHED = "\ufffd"  # what a decoder makes of the first bytes of a character
 _CONTEXT_TOKENS = 4  # decoders drop a text's leading space, so a token is decoded after some that came before it
@@ -47,6 +52,11 @@ class Tokenizer:
         return str(self._decode(tokens, skip_special_tokens=True))
 
     @property
+    def backend(self) -> Any:
+        """transformers' own."""
+        return self._inner
+
+    @property
     def chat_template(self) -> Any:
         return self._inner.chat_template
 
@@ -63,11 +73,14 @@ class Tokenizer:
 class Tokenizers:
     """The model's tokenizer, and those that adapters bring. Each is loaded on first use."""
 
-    def __init__(self, folder: Path | None, chat_template: str | None, *, adapters_bring_their_own: bool) -> None:
-        self._folder, self._files, self._chat_template = folder, read_tokenizer_files(folder), chat_template
+    def __init__(self, model: Checkpoint, chosen: Source | None, chat_template: Source | None) -> None:
+        """A tokenizer that the user has chosen serves all adapters too."""
+        folder = model.folder if chosen is None else find_folder(chosen, "tokenizer", None, TOKENIZER_PATTERNS)
+        self._folder, self._files = folder, read_tokenizer_files(folder)
+        self._chat_template = None if chat_template is None else read_chat_template(chat_template)
         has_config = folder is not None and (folder / "config.json").exists()
         self._config = json.dumps(read_json(folder / "config.json").values if folder and has_config else {}).encode()
-        self._adapters_bring_their_own = adapters_bring_their_own
+        self._adapters_bring_their_own = chosen is None
         self._loaded: weakref.WeakKeyDictionary[TokenizerFiles, Tokenizer | str] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 

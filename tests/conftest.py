@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -53,10 +54,27 @@ def ray_cluster():
         yield
 
 
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The `manylora` command, in this process: its status, its output and its messages."""
+    from manylora.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["manylora", *map(str, arguments)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return run
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Under xdist, a file's tests stay together with their fixtures, and all that use Ray share one cluster."""
     for item in items:
-        uses_ray = item.path.stem in ("test_ray", "test_doctor", "test_real_model", "test_exit", "test_gpu_placement")
+        uses_ray = item.path.stem.startswith(
+            ("test_ray", "test_doctor", "test_real_model", "test_exit", "test_gpu_placement")
+        )
         alone = item.nodeid if item.path.stem == "test_triton_compiles" else item.path.stem
         item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else alone.replace("]", "")))

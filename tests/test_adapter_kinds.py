@@ -143,7 +143,8 @@ def test_each_request_samples_from_its_own_vocabulary(kinds, engine):
 
 def test_tables_that_equal_the_base_take_no_memory(kinds, engine):
     rows = {
-        name: engine._registry.find(name).contents.changes.rows for name in ("embedding", "fewer tokens", "new tokens")
+        name: engine._engine.registry.find(name).contents.changes.rows
+        for name in ("embedding", "fewer tokens", "new tokens")
     }
     assert rows["embedding"] == rows["fewer tokens"] == ()
     assert {token for patch in rows["new tokens"] for token in patch.tokens} == {7, 301, 302, 303}

@@ -36,7 +36,7 @@ def test_a_request_ends_on_its_own_version_and_the_next_meets_no_old_kv(zoo, llm
             with pytest.raises(ManyLoraError, match="no adapter named 'a'"):
                 call()
         tokens(engine, None)
-        assert engine._controller.residency.used_bytes == 0
+        assert engine._engine.controller.residency.used_bytes == 0
 
 
 def test_a_folder_is_read_on_first_use(zoo, llm, tmp_path):
@@ -56,7 +56,7 @@ def test_room_for_one_adapter(zoo, tmp_path):
         shutil.copytree(zoo.adapters["wide"], tmp_path / name)
     with zoo.engine(adapters=tmp_path, adapter_cache_bytes=WIDE_BYTES) as llm:
         assert_serves(llm, zoo.model, dict.fromkeys("abc", zoo.adapters["wide"]) | {None: None})
-        assert llm._controller.residency.used_bytes == WIDE_BYTES
+        assert llm._engine.controller.residency.used_bytes == WIDE_BYTES
     with zoo.engine(host_cache_bytes=WIDE_BYTES - 1) as llm:
         with pytest.raises(ManyLoraError, match=f"needs {WIDE_BYTES} bytes.*is {WIDE_BYTES - 1}"):
             tokens(llm, "wide")

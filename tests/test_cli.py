@@ -10,21 +10,8 @@ from pathlib import Path
 import pytest
 
 from manylora import SamplingParams
-from manylora.cli import main
 
 ROOT = Path(__file__).parents[1]
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["manylora", *map(str, arguments)])
-        monkeypatch.setattr("signal.signal", lambda *_: None)
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_every_prompt_meets_the_base_and_every_adapter(zoo, llm, run):

@@ -33,7 +33,7 @@ def test_more_ranks_than_cores_give_the_bits_that_threads_give(zoo):
         assert all("memfd:manylora" in Path(f"/proc/{pid}/maps").read_text() for pid in pids)
         zoo.check(llm)
         results = llm.generate(*request)
-        assert llm._controller.scheduler.preemptions > 0
+        assert llm._engine.controller.scheduler.preemptions > 0
         assert [result.outputs for result in results] == [result.outputs for result in threads.generate(*request)]
         assert_matches(results[0], zoo.model, zoo.adapters["wide"])
     assert_gone(pids)

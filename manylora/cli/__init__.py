@@ -3,19 +3,18 @@
 import signal
 import sys
 import warnings
-from importlib import metadata
+from importlib import import_module, metadata, util
 from typing import Annotated
 
 import typer
 
 from manylora.cli.console import report
-from manylora.cli.doctor import doctor
-from manylora.cli.generate import generate
 from manylora.errors import ManyLoraError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(generate)
-app.command()(doctor)
+for _name in ("generate", "batch", "serve", "inspect", "convert", "merge", "doctor"):
+    if util.find_spec(f"manylora.cli.{_name}"):
+        app.command()(getattr(import_module(f"manylora.cli.{_name}"), _name))
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,5 +1,9 @@
 """The flags that start an engine, and starting it."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,42 +15,81 @@ from manylora.errors import ManyLoraError, show
 if TYPE_CHECKING:
     from manylora.llm import LLM
 
-Model = Annotated[str, typer.Argument(help="A hub id or a folder.", show_default=False)]
-AdapterFolder = Annotated[str | None, typer.Option("--adapters", metavar="DIR", help="A folder of adapters.")]
-NamedAdapters = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--adapter", metavar="NAME=SOURCE", help="A path or hub id; or NAME alone, from --adapters. Repeatable."
-    ),
-]
-Tp = Annotated[int, typer.Option(help="Tensor-parallel ranks per stage.")]
-Pp = Annotated[int, typer.Option(help="Pipeline stages.")]
-Dtype = Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")]
-Backend = Annotated[str, typer.Option(help="auto, cpu, triton or reference.")]
-Interface = Annotated[str | None, typer.Option(help="The one that ranks talk over, such as ib0.")]
-MaxModelLen = Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer.")]
-Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the hub.")]
-TokenizerSource = Annotated[str | None, typer.Option("--tokenizer", help="A tokenizer other than the model's.")]
-ChatTemplate = Annotated[str | None, typer.Option(help="A Jinja chat template, or its file.")]
+
+def _flag(text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Engine", **settings)
 
 
-def parse_adapters(flags: list[str], folder: str | None) -> dict[str, str | None]:
-    """A source of None means the entry of that name in the folder."""
-    sources: dict[str, str | None] = {}
-    for flag in flags:
-        name, equals, source = flag.partition("=")
-        if not name or not (source if equals else folder):
-            raise ManyLoraError(
-                f"--adapter is {show(flag)}; expected NAME=SOURCE, or NAME together with --adapters DIR"
-            )
-        if name in sources:
-            raise ManyLoraError(f"--adapter names {show(name)} twice; give each adapter a name of its own")
-        sources[name] = source or None
-    return sources
+Tp = Annotated[int, _flag("Tensor-parallel ranks per stage.")]
+Pp = Annotated[int, _flag("Pipeline stages.")]
+Backend = Annotated[str, _flag("auto, cpu, triton or reference.")]
+Interface = Annotated[str | None, _flag("The one that ranks talk over, such as ib0.")]
 
 
-def start_engine(model: str, folder: str | None, sources: dict[str, str | None], **options: Any) -> "LLM":
-    named = {name: source for name, source in sources.items() if source}
+@dataclass(frozen=True)
+class EngineFlags:
+    """But for `adapter`, these are LLM's arguments."""
+
+    model: Annotated[str, typer.Argument(help="A hub id or a path.", show_default=False)]
+    adapters: Annotated[str | None, _flag("A folder of adapters.", metavar="DIR")] = None
+    adapter: Annotated[
+        list[str] | None,
+        _flag("A path or hub id; or NAME alone, from --adapters. Repeatable.", metavar="NAME=SOURCE"),
+    ] = None
+    tp: Tp = 1
+    pp: Pp = 1
+    dtype: Annotated[str, _flag("auto, float32, float16 or bfloat16.")] = "auto"
+    backend: Backend = "auto"
+    launcher: Annotated[str, _flag("auto, ray or threads.")] = "auto"
+    address: Annotated[str | None, _flag("Of a running Ray cluster.")] = None
+    network_interface: Interface = None
+    max_model_len: Annotated[int | None, _flag("The most tokens in a prompt and its answer.")] = None
+    max_batch_size: Annotated[int | None, _flag("The most answers computed at once.")] = None
+    max_num_batched_tokens: Annotated[int | None, _flag("The most tokens in one step.")] = None
+    gpu_memory_utilization: Annotated[float | None, _flag("The share of a GPU's memory to use.")] = None
+    kv_cache_bytes: Annotated[int | None, _flag("Room for KV on each rank.")] = None
+    adapter_cache_bytes: Annotated[int | None, _flag("Room for adapters on each rank's device.")] = None
+    host_cache_bytes: Annotated[int | None, _flag("Room for adapters in each rank's host memory.")] = None
+    step_timeout: Annotated[float | None, _flag("Seconds after which a rank counts as hung.")] = None
+    start_timeout: Annotated[float | None, _flag("Seconds that a rank may take to join.")] = None
+    enforce_eager: Annotated[bool, _flag("Do not record and replay steps.", "--enforce-eager")] = False
+    revision: Annotated[str | None, _flag("The model's branch, tag or commit on the hub.")] = None
+    tokenizer: Annotated[str | None, _flag("A tokenizer other than the model's.")] = None
+    chat_template: Annotated[str | None, _flag("A Jinja chat template, or its file.")] = None
+
+    @property
+    def sources(self) -> dict[str, str | None]:
+        """Of --adapter, by name. None means the entry of that name in the folder."""
+        sources: dict[str, str | None] = {}
+        for flag in self.adapter or ():
+            name, equals, source = flag.partition("=")
+            if not name or not (source if equals else self.adapters):
+                raise ManyLoraError(
+                    f"--adapter is {show(flag)}; expected NAME=SOURCE, or NAME together with --adapters DIR"
+                )
+            if name in sources:
+                raise ManyLoraError(f"--adapter names {show(name)} twice; give each adapter a name of its own")
+            sources[name] = source or None
+        return sources
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's first parameter, an EngineFlags, by the flags themselves."""
+    model, *flags = inspect.signature(EngineFlags).parameters.values()
+    parameters = [model, *list(inspect.signature(command).parameters.values())[1:], *flags]
+
+    @functools.wraps(command, assigned=("__name__", "__doc__"))
+    def run(**values: Any) -> None:
+        command(EngineFlags(**{each.name: values.pop(each.name) for each in (model, *flags)}), **values)
+
+    run.__dict__["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def start_engine(flags: EngineFlags) -> "LLM":
+    folder, named = flags.adapters, {name: source for name, source in flags.sources.items() if source}
+    options = {name: value for name, value in asdict(flags).items() if name not in ("adapters", "adapter")}
     columns = (TextColumn("Loading"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=messages) as progress:
         from manylora.llm import LLM
@@ -54,8 +97,7 @@ def start_engine(model: str, folder: str | None, sources: dict[str, str | None],
         task = progress.add_task("", total=None)
         try:
             llm = LLM(
-                model,
-                folder or named,
+                adapters=folder or named,
                 on_progress=lambda done, total: progress.update(task, completed=done, total=total),
                 **options,
             )

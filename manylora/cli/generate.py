@@ -9,8 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from manylora.cli import engine
 from manylora.cli.console import messages, plain
+from manylora.cli.engine import EngineFlags, start_engine, with_engine_flags
 from manylora.errors import ManyLoraError
 from manylora.params import SamplingParams
 from manylora.results import Result
@@ -19,11 +19,10 @@ _MOST_FROM_FOLDER = 32
 _NARROWEST_COLUMN = 18
 
 
+@with_engine_flags
 def generate(
-    model: engine.Model,
+    engine: EngineFlags,
     prompts: Annotated[list[str], typer.Argument(help="Each is answered by the base and by every adapter.")],
-    adapters: engine.AdapterFolder = None,
-    adapter: engine.NamedAdapters = None,
     chat: Annotated[
         bool | None,
         typer.Option("--chat/--raw", help="Send a prompt as a user's message (the default, given a chat template)."),
@@ -35,37 +34,15 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End an answer at this text. Repeatable.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON per answer, not a table.")] = False,
-    tp: engine.Tp = 1,
-    pp: engine.Pp = 1,
-    dtype: engine.Dtype = "auto",
-    backend: engine.Backend = "auto",
-    network_interface: engine.Interface = None,
-    max_model_len: engine.MaxModelLen = None,
-    revision: engine.Revision = None,
-    tokenizer: engine.TokenizerSource = None,
-    chat_template: engine.ChatTemplate = None,
 ) -> None:
     """Try prompts on the base model and its adapters, side by side, in one batch."""
     params = SamplingParams(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
     )
-    sources = engine.parse_adapters(adapter or [], adapters)
+    adapters, sources = engine.adapters, engine.sources
     if not all(prompts):
         raise ManyLoraError(f"prompt {prompts.index('')} is empty; it needs at least one token")
-    with engine.start_engine(
-        model,
-        adapters,
-        sources,
-        tp=tp,
-        pp=pp,
-        dtype=dtype,
-        backend=backend,
-        network_interface=network_interface,
-        max_model_len=max_model_len,
-        revision=revision,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-    ) as llm:
+    with start_engine(engine) as llm:
         chosen = list(sources) if None in sources.values() or not adapters else llm.adapters
         if adapters and not chosen:
             raise ManyLoraError(f"{adapters} holds no adapters; expected a subfolder for each")

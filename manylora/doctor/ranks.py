@@ -47,15 +47,7 @@ def tiny_model(tp: int, pp: int) -> tuple[Checkpoint, Adapter]:
         Lora(module, (Term(random(5, inputs), random(outputs, 5), 0.5),))
         for module, (outputs, inputs) in linears.items()
     )
-    model = Checkpoint(
-        folder=None,
-        names=("",),
-        spec=spec,
-        tensors=tensors,
-        dtype="float32",
-        eos_token_ids=(),
-        defaults=SamplingParams(),
-    )
+    model = Checkpoint(spec=spec, tensors=tensors, dtype="float32")
     return model, Adapter(changes=Changes(vocab_size=spec.vocab_size, loras=loras))
 
 

@@ -1,6 +1,6 @@
 """The one form that every reader produces."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from manylora.formats.tensors import LazyTensor
@@ -12,13 +12,13 @@ from manylora.wire import record
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    folder: Path | None
-    names: tuple[str, ...]  # what the model is known as: an adapter records one of these as its base
+    folder: Path | None = None
+    names: tuple[str, ...] = ("the model",)  # what the model is known as: an adapter records one of these as its base
     spec: ModelSpec
     tensors: dict[TensorKey, LazyTensor]
     dtype: str
-    eos_token_ids: tuple[int, ...]
-    defaults: SamplingParams
+    eos_token_ids: tuple[int, ...] = ()
+    defaults: SamplingParams = field(default_factory=SamplingParams)
 
 
 @record
@@ -75,6 +75,20 @@ class Rows:
 
 @record
 @dataclass(frozen=True, kw_only=True)
+class Bottleneck:
+    """scale * (up @ activation(down @ x + down_bias) + up_bias), at a module that has no weights in the base."""
+
+    module: Module
+    down: LazyTensor
+    down_bias: LazyTensor
+    activation: str
+    up: LazyTensor
+    up_bias: LazyTensor
+    scale: float = 1
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
 class Changes:
     """All that an adapter does to the model."""
 
@@ -83,6 +97,7 @@ class Changes:
     offsets: tuple[Offset, ...] = ()
     replacements: tuple[Replacement, ...] = ()
     rows: tuple[Rows, ...] = ()  # later ones win
+    bottlenecks: tuple[Bottleneck, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,6 +53,7 @@ def mix(parts: Sequence[tuple[str, Adapter, float]], vocab_size: int) -> Adapter
         changes = adapter.changes
         unmixable = {
             "DoRA": any(lora.magnitude for lora in changes.loras),
+            "bottleneck layers": changes.bottlenecks,
             "biases": changes.offsets,
             "its own norms": changes.replacements,
             "its own embedding or head": changes.rows or changes.vocab_size != vocab_size,

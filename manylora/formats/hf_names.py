@@ -1,0 +1,61 @@
+"""From tensors under transformers' names to canonical ones. A missing tensor and an unused one are both errors."""
+
+import re
+from pathlib import Path
+
+from manylora.errors import ManyLoraError, some
+from manylora.families import FAMILIES
+from manylora.formats.names import sites_of, unwrapped
+from manylora.formats.tensors import LazyTensor
+from manylora.spec import ModelSpec, TensorKey
+
+_BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)|bias")  # old files hold what the config implies
+_STACKED = re.compile(r"(.*)\.mlp\.experts\.(gate_up|down)_proj")
+_BY_CONFIG = "config.json calls for {}"
+
+
+def _unstacked(tensor: LazyTensor, spec: ModelSpec) -> dict[str, LazyTensor]:
+    """By unwrapped name. transformers 5 can save a layer's experts as two stacks, which become the older names."""
+    name = unwrapped(tensor.name)
+    if not spec.num_experts or not (stack := _STACKED.fullmatch(name)):
+        return {name.replace(".mlp.gate.", ".block_sparse_moe.gate."): tensor}
+    hidden, ffn = spec.hidden_size, spec.ffn_size
+    names, shape = (("w2",), (hidden, ffn)) if stack[2] == "down" else (("w1", "w3"), (2 * ffn, hidden))
+    tensor.require((spec.num_experts, *shape), _BY_CONFIG)
+    return {
+        f"{stack[1]}.block_sparse_moe.experts.{expert}.{name}.weight": part
+        for expert in range(spec.num_experts)
+        for name, part in zip(names, tensor.item(expert).unfuse([shape[0] // len(names)] * len(names), 1), strict=True)
+    }
+
+
+def name_tensors(folder: Path, spec: ModelSpec, in_files: list[LazyTensor]) -> dict[TensorKey, LazyTensor]:
+    found: dict[str, LazyTensor] = {}
+    for name, tensor in (item for stored in in_files for item in _unstacked(stored, spec).items()):
+        if found.setdefault(name, tensor) is not tensor:
+            raise ManyLoraError(f"{tensor.label} repeats {found[name].label}")
+    expected, sites = spec.tensors(), sites_of(spec)
+    if spec.tied_head:  # either name may be the one that was saved; a head that was saved as well is used as it is
+        ends = [f"{path}.weight" for path, site in sites.items() if site.name in ("embedding", "head")]
+        saved = [found[name] for name in ends if name in found]
+        found = dict.fromkeys(ends, saved[0]) | found if saved else found
+
+    wanted = {
+        f"{path}.{kind}": (site, kind)
+        for path, site in sites.items()
+        for kind in ("weight", "bias")
+        if (site.layer, site.name, kind) in expected
+    }
+    if missing := [f"{site.path}.{kind}" for name, (site, kind) in wanted.items() if name not in found]:
+        raise ManyLoraError(f"{folder}: config.json calls for tensors that the weights lack: {some(missing)}")
+    if unused := [tensor.name for name, tensor in found.items() if name not in wanted and not _BUFFER.fullmatch(name)]:
+        raise ManyLoraError(f"{folder}: the weights hold tensors that config.json has no use for: {some(unused)}")
+    tensors: dict[TensorKey, LazyTensor] = {}
+    for name, (site, kind) in wanted.items():
+        shape = site.shape if kind == "weight" else site.shape[:1]
+        if FAMILIES[spec.family].transposed and site.layer is not None:
+            tensor = found[name].require(shape[::-1], _BY_CONFIG).transposed()
+        else:
+            tensor = found[name].require(shape, _BY_CONFIG)
+        tensors |= {(*module, kind): part for module, part in site.unfuse(tensor)}
+    return tensors
