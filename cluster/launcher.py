@@ -16,7 +16,9 @@ from manylora.worker.session import Session
 
 
 def uses_ray(options: Options) -> bool:
-    return options.launcher == "ray" or (options.launcher == "auto" and options.world_size > 1)
+    if options.launcher == "auto":
+        return options.world_size > 1 or options.address is not None
+    return options.launcher == "ray"
 
 
 def forwarded_environment() -> dict[str, str]:

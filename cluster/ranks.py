@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from manylora.cluster.launcher import Launcher
+from manylora.cluster.shipping import Shipper
 from manylora.errors import ManyLoraError
 from manylora.layout import Layout
 from manylora.plan import Progress
 from manylora.wire import Channel, encode
 from manylora.worker.session import Failed, Hello, Probe, Status, code_version
+from manylora.worker.shipping import Fetch
 
 _GRACE_SECONDS = 1.0  # a rank's death and its peers' complaints about it arrive in any order
 _PROBE_SECONDS = 3.0
@@ -35,6 +37,7 @@ class Ranks:
     def __init__(self, launcher: Launcher, layouts: list[Layout]) -> None:
         self._launcher, self._layouts = launcher, layouts
         self._channels: dict[int, Channel] = {}
+        self._shipper = Shipper()
         self.hellos: dict[int, Hello] = {}
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
@@ -73,13 +76,20 @@ class Ranks:
         return True
 
     def _listen(self, rank: int, channel: Channel) -> None:
+        fetches = queue.SimpleQueue[Fetch | None]()
+        threading.Thread(target=self._shipper.serve, args=(channel, fetches), daemon=True).start()
         with contextlib.suppress(OSError):
             while True:
-                self.inbox.put(Reply(rank, channel.receive()))
+                message = channel.receive()
+                if isinstance(message, Fetch):
+                    fetches.put(message)
+                else:
+                    self.inbox.put(Reply(rank, message))
+        fetches.put(None)
         self.inbox.put(Reply(rank, None))
 
     def broadcast(self, message: object, timeout: float) -> None:
-        data = encode(message)
+        data = encode(message, self._shipper.note)
         for rank, channel in self._channels.items():
             try:
                 channel.send_within(data, timeout)

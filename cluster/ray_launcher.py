@@ -31,7 +31,7 @@ class RayLauncher(Launcher):
 
     def start(self, token: str) -> None:
         options = self._options
-        self._undo.enter_context(ray_session())
+        self._undo.enter_context(ray_session(options.address))
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         gpus = [int(resources.get("GPU", 0)) for resources in nodes.values()]
         self.device = "cuda" if sum(gpus) and may_use_gpus(options.backend) else "cpu"

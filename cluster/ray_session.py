@@ -3,12 +3,15 @@
 import logging
 import os
 import signal
+import socket
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
+from ray._common.utils import get_default_ray_temp_dir
 from ray._private import ray_constants, services
 
 from manylora.errors import ManyLoraError
@@ -19,19 +22,23 @@ _LOCAL: dict[str, Any] = {
     "object_store_memory": 256 << 20,
     "_system_config": {"enable_worker_prestart": False, "prestart_worker_first_driver": False},
 }
+_LONGEST_TEMP_FOLDER = 40  # bytes: Ray's sockets lie 65 deeper, and a socket's path has 107 at most
+_REACH_SECONDS = 10
 _lock = threading.RLock()
 _engines = 0
 _connection = ExitStack()  # undoes what we did to connect; empty if the program had connected by itself
 
 
 @contextmanager
-def ray_session() -> Iterator[None]:
+def ray_session(address: str | None = None) -> Iterator[None]:
     global _engines
     try:
         with _lock:
             _engines += 1
             if not ray.is_initialized():
-                _connect()
+                _connect(address)
+            elif address not in (None, "auto", "local"):
+                _require_connected_to(address)
         yield
     finally:
         with _lock:
@@ -40,20 +47,54 @@ def ray_session() -> Iterator[None]:
                 _connection.close()
 
 
-def _connect() -> None:
-    address = services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
-    if address is None:
+def _connect(address: str | None) -> None:
+    if address in (None, "auto"):
+        try:
+            address = services.get_ray_address_from_environment(address, None)  # type: ignore[arg-type]
+        except ConnectionError:
+            raise ManyLoraError('address is "auto", but no Ray runs on this machine; run `ray start` first') from None
+    settings = {}
+    if address in (None, "local"):
+        address, settings = None, dict(_LOCAL)
         _connection.enter_context(_on_loopback())
+        if len(os.fsencode(get_default_ray_temp_dir())) > _LONGEST_TEMP_FOLDER:
+            short = tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True)
+            settings["_temp_dir"] = _connection.enter_context(short)
     handler = signal.getsignal(signal.SIGTERM)
     _connection.callback(ray.shutdown)
     try:
-        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **({} if address else _LOCAL))
+        if address and (peer := _host_and_port(address)):  # where nothing listens, Ray would try for many minutes
+            socket.create_connection(peer, _REACH_SECONDS).close()
+        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **settings)
     except Exception as error:
         target = f"reach the Ray cluster at {address}" if address else "start a local Ray cluster"
         raise ManyLoraError(f"cannot {target}: {error}") from None
     finally:
         if callable(handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # the program's own, which Ray has replaced
+
+
+def _host_and_port(address: str) -> tuple[str, int] | None:
+    """As Ray takes it, for which localhost means this machine's outward address."""
+    host, _, port = address.rpartition(":")
+    if not port.isdecimal() or "://" in host:
+        return None
+    return services.resolve_ip_for_localhost(host.strip("[]")), int(port)
+
+
+def _require_connected_to(address: str) -> None:
+    def places(address: str) -> set[object]:
+        try:
+            return {found[4] for found in socket.getaddrinfo(*_host_and_port(address) or ("", 0))}
+        except (OSError, UnicodeError):
+            return set()
+
+    current = ray.get_runtime_context().gcs_address
+    if address != current and not places(address) & places(current):
+        raise ManyLoraError(
+            f"address is {address}, but this process is connected to the Ray cluster at {current}, and Ray allows "
+            "one at a time; close the other engines, or call ray.shutdown()"
+        )
 
 
 @contextmanager

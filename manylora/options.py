@@ -1,5 +1,6 @@
 """The engine's knobs. docs/python.md explains each."""
 
+import re
 from dataclasses import dataclass
 
 from manylora.errors import ManyLoraError, show
@@ -9,6 +10,7 @@ from manylora.wire import record
 DTYPES = ("float32", "float16", "bfloat16")
 BACKENDS = ("cpu", "triton", "reference")
 MAX_RANKS = 1024
+_ADDRESS = re.compile(r"auto|local|([\w.-]+|\[[0-9a-fA-F:.]+\]):(?P<port>\d{1,5})", re.ASCII)
 
 
 @record
@@ -54,12 +56,24 @@ class Options:
         choice("backend", self.backend, ("auto", *BACKENDS))
         choice("launcher", self.launcher, ("auto", "ray", "threads"))
         flag("enforce_eager", self.enforce_eager)
+        if self.address is not None:
+            self._check_address()
         if not isinstance(self.network_interface, str | None):
             raise ManyLoraError(f"network_interface is {show(self.network_interface)}; expected a name such as 'eth0'")
         if self.layer_split is not None:
             if not isinstance(self.layer_split, list | tuple):
                 raise ManyLoraError(f"layer_split is {show(self.layer_split)}; expected a list of layer counts")
             keep("layer_split", tuple(integer("a count in layer_split", count) for count in self.layer_split))
+
+    def _check_address(self) -> None:
+        found = _ADDRESS.fullmatch(self.address) if isinstance(self.address, str) else None
+        if not found or int(found["port"] or 0) > 65535:
+            raise ManyLoraError(
+                f'address is {show(self.address)}; expected "auto", "local", or the HOST:PORT that `ray start --head` '
+                "printed. The program must run on one of the cluster's nodes: from elsewhere, use `ray job submit`"
+            )
+        if self.launcher == "threads":
+            raise ManyLoraError('address names a Ray cluster, but launcher is "threads"; leave one of them out')
 
     @property
     def world_size(self) -> int:

@@ -5,6 +5,7 @@ import select
 import socket
 import struct
 import threading
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgpack
@@ -24,32 +25,27 @@ def record(cls: type[T]) -> type[T]:
     return cls
 
 
-def _flatten(value: Any) -> dict[str, Any]:
-    if isinstance(value, np.ndarray):
-        return {_KIND: "array", "dtype": value.dtype.str, "shape": value.shape, "data": value.tobytes()}
-    return {_KIND: type(value).__name__, **vars(value)}
+def encode(message: object, on_record: Callable[[object], None] = lambda _: None) -> bytes:
+    """`on_record` sees every record in the message, however deep."""
 
+    def flatten(value: Any) -> dict[str, Any]:
+        if isinstance(value, np.ndarray):
+            return {_KIND: "array", "dtype": value.dtype.str, "shape": value.shape, "data": value.tobytes()}
+        on_record(value)
+        return {_KIND: type(value).__name__, **vars(value)}
 
-def _rebuild(values: dict[str, Any]) -> Any:
-    kind = values.pop(_KIND, None)
-    if kind == "array":
-        return np.frombuffer(bytearray(values["data"]), values["dtype"]).reshape(values["shape"])
-    return values if kind is None else _records[kind](**values)
-
-
-def encode(message: object) -> bytes:
-    body: bytes = msgpack.packb(message, default=_flatten, unicode_errors="surrogateescape")
+    body: bytes = msgpack.packb(message, default=flatten, unicode_errors="surrogateescape")
     return _LENGTH.pack(len(body)) + body
 
 
 class Channel:
-    """One thread receives; any may send."""
+    """One thread receives; any may send. `stand_ins` replace the records that arrive, by the name of their class."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, stand_ins: Mapping[str, Callable[[Any], Any]] | None = None) -> None:
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(None)
-        self.socket = connection
+        self.socket, self._stand_ins = connection, stand_ins or {}
         self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
@@ -58,7 +54,9 @@ class Channel:
     def send_within(self, data: bytes, timeout: float | None) -> None:
         """Raises TimeoutError if the peer reads nothing for that long. The socket's own timeout would hit receives."""
         left = memoryview(data)
-        with self._sending:
+        if not self._sending.acquire(timeout=-1 if timeout is None else timeout):
+            raise TimeoutError
+        try:
             while left:
                 try:
                     left = left[self.socket.send(left, socket.MSG_DONTWAIT) :]
@@ -67,6 +65,8 @@ class Channel:
                     writable.register(self.socket, select.POLLOUT)
                     if not writable.poll(None if timeout is None else timeout * 1000):
                         raise TimeoutError from None
+        finally:
+            self._sending.release()
 
     def receive(self, limit: int = MAX_MESSAGE_BYTES) -> Any:
         """Raises ConnectionError at the end of the stream, and for bytes that are not a message."""
@@ -76,10 +76,19 @@ class Channel:
         body = self._read(length)
         try:
             return msgpack.unpackb(
-                body, object_hook=_rebuild, use_list=False, strict_map_key=False, unicode_errors="surrogateescape"
+                body, object_hook=self._rebuild, use_list=False, strict_map_key=False, unicode_errors="surrogateescape"
             )
         except Exception as error:
             raise ConnectionError(f"unreadable message: {error!r}") from error
+
+    def _rebuild(self, values: dict[str, Any]) -> Any:
+        kind = values.pop(_KIND, None)
+        if kind is None:
+            return values
+        if kind == "array":
+            return np.frombuffer(bytearray(values["data"]), values["dtype"]).reshape(values["shape"])
+        built = _records[kind](**values)
+        return self._stand_ins[kind](built) if kind in self._stand_ins else built
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)

@@ -16,8 +16,10 @@ from typing import Any
 
 from manylora import errors
 from manylora.wire import Channel, record
+from manylora.worker.shipping import Fetch, Parcel, ReachableFile
 
 _PEER_MODULES = ("worker/groups.py", "worker/distributed.py")
+_NO_PARCEL = Parcel(error="the controller has gone")
 
 
 @functools.cache
@@ -61,7 +63,9 @@ class Status:
 
 class Session:
     def __init__(self, connection: socket.socket, token: str, rank: int) -> None:
-        self.rank, self._channel = rank, Channel(connection)
+        self.rank, self._channel = rank, Channel(connection, {"File": lambda file: ReachableFile(file, self._fetch)})
+        self._parcels: queue.SimpleQueue[Parcel] = queue.SimpleQueue()
+        self._fetching = threading.Lock()
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._lost = threading.Event()
         self._is_busy = False
@@ -88,6 +92,11 @@ class Session:
             self._lost.wait()  # so that a closed socket always means a death
         self._channel.close()
 
+    def _fetch(self, fetch: Fetch) -> Parcel:
+        with self._fetching:  # one at a time, so that the next parcel is this one's
+            self.send(fetch)
+            return _NO_PARCEL if self._lost.is_set() else self._parcels.get()
+
     def _listen(self, main_thread: int, on_lost: Callable[[], None]) -> None:
         """Always reads, so the controller never blocks on a rank that is busy."""
         with contextlib.suppress(OSError):
@@ -97,8 +106,11 @@ class Session:
                     stack = traceback.extract_stack(sys._current_frames()[main_thread], limit=6)
                     waits = any(frame.filename.endswith(_PEER_MODULES) for frame in stack)
                     self.send(Status(self._is_busy and not waits, "".join(stack.format())))
+                elif isinstance(message, Parcel):
+                    self._parcels.put(message)
                 else:
                     self._inbox.put(message)
         self._lost.set()
+        self._parcels.put(_NO_PARCEL)
         self._inbox.put(None)
         on_lost()

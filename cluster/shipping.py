@@ -1,0 +1,42 @@
+"""Sends ranks their slices of the files that their nodes cannot see."""
+
+import contextlib
+import itertools
+import queue
+
+from manylora.errors import ManyLoraError, show
+from manylora.formats.tensors import File
+from manylora.wire import Channel
+from manylora.worker.shipping import Fetch, Parcel
+
+
+class Shipper:
+    """A rank may ask only for files that a command has named."""
+
+    def __init__(self) -> None:
+        self._named: set[File] = set()
+
+    def note(self, record: object) -> None:
+        if isinstance(record, File):
+            self._named.add(record)
+
+    def serve(self, channel: Channel, fetches: queue.SimpleQueue[Fetch | None]) -> None:
+        """On a thread of its own for each rank, so that neither steps nor their outputs wait for a disk."""
+        with contextlib.suppress(OSError):  # the rank's listener reports the loss
+            while fetch := fetches.get():
+                try:
+                    parcel = Parcel(self._read(fetch))
+                except ManyLoraError as error:
+                    parcel = Parcel(error=str(error))
+                channel.send(parcel)
+
+    def _read(self, fetch: Fetch) -> bytearray:
+        if fetch.file not in self._named:
+            raise ManyLoraError(f"a rank asked for {show(fetch.file.path)}, which is no model's or adapter's file")
+        starts = [0, *itertools.accumulate(length for _, length in fetch.ranges)]
+        data = bytearray(starts.pop())
+        fetch.file.read_into(
+            (memoryview(data)[start : start + length], offset)
+            for start, (offset, length) in zip(starts, fetch.ranges, strict=True)
+        )
+        return data
