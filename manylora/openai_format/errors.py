@@ -1,0 +1,28 @@
+"""An error as OpenAI's clients expect it."""
+
+from typing import Any
+
+from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError
+
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Refusal(ManyLoraError):
+    """An error with an HTTP status of its own."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def status_of(error: ManyLoraError) -> int:
+    if isinstance(error, Refusal):
+        return error.status
+    return 404 if isinstance(error, UnknownAdapterError) else 503 if isinstance(error, EngineError) else 400
+
+
+def error_body(error: ManyLoraError) -> dict[str, Any]:
+    status = status_of(error)
+    kind = _KINDS.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    code = "model_not_found" if isinstance(error, UnknownAdapterError) else "invalid_api_key" if status == 401 else None
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
