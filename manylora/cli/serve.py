@@ -1,0 +1,70 @@
+"""`manylora serve`"""
+
+import logging
+import os
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from manylora.cli.console import messages
+from manylora.cli.engine import EngineFlags, start_engine, with_engine_flags
+from manylora.errors import ManyLoraError
+from manylora.fields import choice
+from manylora.server.logs import log, start_logging
+from manylora.server.settings import Settings
+
+
+@with_engine_flags
+def serve(
+    engine: EngineFlags,
+    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
+    url_file: Annotated[Path | None, typer.Option(help="Holds the server's URL while it is ready.")] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="What requests call the base model.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="Required of every request but /health.", envvar="MANYLORA_API_KEY")
+    ] = None,
+    allow_adapters_from: Annotated[
+        list[str] | None,
+        typer.Option(help="Let clients load adapters from this folder, and unload any. Repeatable.", metavar="DIR"),
+    ] = None,
+    max_pending: Annotated[
+        int, typer.Option(help="Answers running or waiting, past which requests get 429.")
+    ] = Settings.max_pending,
+    max_body_bytes: Annotated[int, typer.Option(help="The largest request.")] = Settings.max_body_bytes,
+    drain_timeout: Annotated[
+        float, typer.Option(help="Seconds that open requests get to finish after SIGTERM.")
+    ] = Settings.drain_timeout,
+    log_format: Annotated[str, typer.Option(help="text or json.")] = "text",
+) -> None:
+    """Serve OpenAI's API. A request's `model` names the adapter."""
+    as_json = choice("--log-format", log_format, ("text", "json")) == "json"
+    if "" in (allow_adapters_from or ()):
+        raise ManyLoraError("--allow-adapters-from is empty; expected a folder")
+    settings = Settings(
+        model_name=engine.model if served_model_name is None else served_model_name,
+        api_key=api_key,
+        adapter_folders=tuple(Path(os.path.realpath(folder)) for folder in allow_adapters_from or ()),
+        max_pending=max_pending,
+        max_body_bytes=max_body_bytes,
+        drain_timeout=drain_timeout,
+    )
+    from manylora.server.running import Server, bind, is_loopback, url_writer
+
+    with bind(host, port) as listener, url_writer(url_file) as write_url:
+        start_logging(as_json=as_json)
+        warnings.showwarning = lambda message, *_, **__: log(str(message), logging.WARNING)
+        if api_key is None and not is_loopback(listener):
+            log("anyone who can reach this port may use it; set MANYLORA_API_KEY", logging.WARNING)
+        messages.quiet = as_json
+        try:
+            llm = start_engine(engine)
+        finally:
+            messages.quiet = False
+        with llm:
+            for rank in llm.ranks if as_json else ():
+                log("rank ready", **asdict(rank) | {"layers": [rank.layers[0], rank.layers[-1]]})
+            Server(llm, settings, listener, write_url).serve_until_stopped()

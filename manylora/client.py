@@ -1,0 +1,177 @@
+"""LLM's methods, against a running `manylora serve`. It imports no torch."""
+
+import contextlib
+import json
+import os
+import random
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import httpx
+
+from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError, show
+from manylora.fields import number
+from manylora.params import SamplingParams
+from manylora.results import Output, Piece, RankInfo, Result
+
+Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+Adapters = str | Mapping[str, float] | Sequence[str | Mapping[str, float] | None] | None
+
+_CONNECT_SECONDS = 10
+_GENERATE = "manylora/v1/generate"
+
+
+def connect(url: str, *, api_key: str | None = None, timeout: float | None = None) -> "Client":
+    """`api_key` defaults to MANYLORA_API_KEY. `timeout` bounds, in seconds, each wait for the server."""
+    return Client(url, os.environ.get("MANYLORA_API_KEY") if api_key is None else api_key, timeout)
+
+
+class Client:
+    """Threads may share it. While the server's queue is full, calls wait and try again."""
+
+    def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
+        if not isinstance(url, str) or not url.strip().startswith(("http://", "https://")):
+            raise ManyLoraError(f"the URL is {show(url)}; expected one such as http://127.0.0.1:8000")
+        if api_key and not (isinstance(api_key, str) and api_key.isascii() and api_key.isprintable()):
+            raise ManyLoraError("the API key must be printable ASCII characters")
+        self._url = url.strip().rstrip("/").removesuffix("/v1")  # OpenAI's clients are given that form
+        self._timeout = None if timeout is None else number("timeout", timeout, 0, 1e9, above=True)
+        try:
+            self._http = httpx.Client(
+                base_url=self._url,
+                headers={"Content-Type": "application/json"}
+                | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+                timeout=httpx.Timeout(self._timeout, connect=self._timeout or _CONNECT_SECONDS),
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
+            )
+        except httpx.InvalidURL as error:
+            raise ManyLoraError(f"the URL is {show(url)}: {error}") from None
+        try:
+            info = self._ask("manylora/v1/info")
+        except BaseException:
+            self.close()
+            raise
+        self.ranks = [RankInfo(**_known(RankInfo, rank) | {"layers": range(*rank["layers"])}) for rank in info["ranks"]]
+        self.max_model_len: int = info["max_model_len"]
+        self.kv_cache_tokens: int = info["kv_cache_tokens"]
+        self.has_chat_template: bool = info["has_chat_template"]
+
+    def generate(self, prompts: Prompts, sampling_params: Params = None, adapter: Adapters = None) -> list[Result]:
+        return _results(self._ask(_GENERATE, prompts=prompts, sampling_params=sampling_params, adapter=adapter))
+
+    def chat(
+        self, messages: Messages | Sequence[Messages], sampling_params: Params = None, adapter: Adapters = None
+    ) -> list[Result]:
+        return _results(self._ask(_GENERATE, messages=messages, sampling_params=sampling_params, adapter=adapter))
+
+    def stream(
+        self, prompts: Prompts, sampling_params: Params = None, adapter: Adapters = None
+    ) -> Generator[Piece, None, None]:
+        """Closing or dropping the iterator cancels what is left."""
+        body = {"prompts": prompts, "sampling_params": sampling_params, "adapter": adapter, "stream": True}
+        with self._open(_GENERATE, body) as response:
+            for data in (line.removeprefix("data: ") for line in response.iter_lines() if line):
+                if data == "[DONE]":
+                    return
+                if "error" in (values := json.loads(data)):
+                    raise _error(values["error"])
+                yield Piece(**_output(Piece, values))
+        raise EngineError(f"{self._url} ended the stream early")
+
+    def score(self, prompts: Prompts, adapter: Adapters = None) -> list[list[float]]:
+        return list(self._ask("manylora/v1/score", prompts=prompts, adapter=adapter)["logprobs"])
+
+    def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """`source` is a path on the server, in a folder that it was given with --allow-adapters-from."""
+        self._ask("v1/load_lora_adapter", lora_name=name, lora_path=source, load_inplace=True)
+
+    def remove_adapter(self, name: str) -> None:
+        self._ask("v1/unload_lora_adapter", lora_name=name)
+
+    @property
+    def adapters(self) -> list[str]:
+        return list(self._ask("manylora/v1/info")["adapters"])
+
+    def close(self) -> None:
+        """Closes the connections. The server goes on."""
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, path: str, **body: object) -> Any:
+        with self._open(path, body) as response:
+            return json.loads(response.read())
+
+    @contextlib.contextmanager
+    def _open(self, path: str, body: Mapping[str, object]) -> Iterator[httpx.Response]:
+        try:
+            content = json.dumps(body, default=_plain).encode() if body else None
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ManyLoraError(f"the arguments cannot be sent: {error}") from None
+        if self._http.is_closed:
+            raise EngineError("the client has been closed")
+        started, pause = time.monotonic(), 0.05
+        try:
+            while True:
+                with self._http.stream("POST" if body else "GET", path, content=content) as response:
+                    if response.status_code == 200:
+                        yield response
+                        return
+                    refusal = self._refusal(response)
+                if response.status_code != 429 or (self._timeout and time.monotonic() - started > self._timeout):
+                    raise refusal
+                time.sleep(random.uniform(pause, pause := min(2 * pause, 2)))
+        except httpx.HTTPError as error:
+            raise EngineError(f"no answer from {self._url}: {error or type(error).__name__}") from None
+        except (json.JSONDecodeError, UnicodeError):
+            raise EngineError(f"{self._url} did not answer in JSON; is it a manylora server?") from None
+
+    def _refusal(self, response: httpx.Response) -> ManyLoraError:
+        try:
+            return _error(json.loads(response.read())["error"])
+        except (ValueError, KeyError, TypeError):
+            return EngineError(f"{self._url} answered {response.status_code}, and not as manylora does")
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, SamplingParams):
+        return {name: each for name, each in vars(value).items() if each is not None}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # arrays and tensors
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence | Iterator) and not isinstance(value, bytes):
+        return list(value)
+    raise TypeError(f"{show(value)} is not a text, a number, a list or a dict")
+
+
+def _error(fields: Mapping[str, Any]) -> ManyLoraError:
+    if fields["code"] == "model_not_found":
+        return UnknownAdapterError(fields["message"])
+    return (EngineError if fields["type"] in ("server_error", "rate_limit_error") else ManyLoraError)(fields["message"])
+
+
+def _known(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A newer server may send more."""
+    return {name: value for name, value in values.items() if name in kind.__dataclass_fields__}
+
+
+def _output(kind: type[Output], values: Mapping[str, Any]) -> dict[str, Any]:
+    top = values["top_logprobs"]
+    return _known(kind, values) | {"top_logprobs": top and [{int(k): v for k, v in each.items()} for each in top]}
+
+
+def _results(body: Mapping[str, Any]) -> list[Result]:
+    return [
+        Result(**_known(Result, result) | {"outputs": [Output(**_output(Output, each)) for each in result["outputs"]]})
+        for result in body["results"]
+    ]

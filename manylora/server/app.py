@@ -1,0 +1,89 @@
+"""The routes."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from manylora.async_llm import Call
+from manylora.errors import UnknownAdapterError, show
+from manylora.openai_format import Completion, error_body, parse_request
+from manylora.openai_format.errors import Refusal
+from manylora.server import schemas
+from manylora.server.adapters import adapter_routes
+from manylora.server.calls import Answering, Service, Work
+from manylora.server.gate import Gate, Visit, json_response
+from manylora.server.native import native_routes
+
+
+def make_app(service: Service) -> FastAPI:
+    app = FastAPI(title="manylora", docs_url=None, redoc_url=None)  # those pages would need the internet
+    app.add_middleware(Gate, service.settings, service.metrics)
+    for routes in (_openai_routes, _monitor_routes, adapter_routes, native_routes):
+        app.include_router(routes(service))
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        asked = f"{request.method} {show(request.scope['path'])}"
+        refusal = Refusal(f"{asked}: {error.detail.lower()}; /openapi.json lists what is served", error.status_code)
+        return json_response(error_body(refusal), error.status_code, error.headers)
+
+    return app
+
+
+def _openai_routes(service: Service) -> APIRouter:
+    router, base = APIRouter(prefix="/v1"), service.settings.model_name
+
+    async def complete(visit: Visit, *, chat: bool) -> Response:
+        request = await asyncio.to_thread(lambda: parse_request(visit.json(), chat=chat, base_names=[base]))
+
+        def prepare(call: Call) -> Work:
+            try:
+                made = Completion(request, service.engine, call, streamed=True, request_id=visit.id)
+            except UnknownAdapterError as error:
+                raise UnknownAdapterError(f"{error}; the base model is {show(base)}") from None
+            return Work(made.jobs, made.body, made.chunk, lambda: [made.usage_chunk()] if request.include_usage else [])
+
+        return Answering(service, len(request.prompts) * (request.params.n or 1), prepare, is_streamed=request.stream)
+
+    def card(name: str) -> dict[str, Any]:
+        more = {"parent": None if name == base else base, "max_model_len": service.engine.max_model_len}
+        return {"id": name, "object": "model", "created": service.started, "owned_by": "manylora"} | more
+
+    @router.post("/completions", openapi_extra=schemas.COMPLETION)
+    async def completions(request: Request) -> Response:
+        return await complete(request.state.visit, chat=False)
+
+    @router.post("/chat/completions", openapi_extra=schemas.CHAT)
+    async def chat_completions(request: Request) -> Response:
+        return await complete(request.state.visit, chat=True)
+
+    @router.get("/models")
+    def models() -> Response:
+        names = dict.fromkeys((base, *service.llm.adapters))
+        return json_response({"object": "list", "data": [card(name) for name in names]})
+
+    @router.get("/models/{name:path}")
+    def model(name: str) -> Response:
+        if name != base and name not in service.llm.adapters:
+            raise UnknownAdapterError(f"there is no model named {show(name)}; /v1/models lists them")
+        return json_response(card(name))
+
+    return router
+
+
+def _monitor_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/health")
+    async def health() -> Response:
+        state = service.engine.controller.stats().state
+        return json_response({"status": state}, 200 if state == "ready" else 503)
+
+    @router.get("/metrics")
+    def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
