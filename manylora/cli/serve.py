@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +12,7 @@ from manylora.cli.console import messages
 from manylora.cli.engine import EngineFlags, start_engine, with_engine_flags
 from manylora.errors import ManyLoraError
 from manylora.fields import choice
-from manylora.server.logs import log, start_logging
+from manylora.server.logs import log, logging_to_stderr
 from manylora.server.settings import Settings
 
 
@@ -54,9 +53,7 @@ def serve(
     )
     from manylora.server.running import Server, bind, is_loopback, url_writer
 
-    with bind(host, port) as listener, url_writer(url_file) as write_url:
-        start_logging(as_json=as_json)
-        warnings.showwarning = lambda message, *_, **__: log(str(message), logging.WARNING)
+    with bind(host, port) as listener, url_writer(url_file) as write_url, logging_to_stderr(as_json=as_json):
         if api_key is None and not is_loopback(listener):
             log("anyone who can reach this port may use it; set MANYLORA_API_KEY", logging.WARNING)
         messages.quiet = as_json

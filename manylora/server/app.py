@@ -8,13 +8,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from manylora.async_llm import Call
-from manylora.errors import UnknownAdapterError, show
+from manylora.errors import ManyLoraError, UnknownAdapterError, show
 from manylora.openai_format import Completion, error_body, parse_request
 from manylora.openai_format.errors import Refusal
 from manylora.server import schemas
 from manylora.server.adapters import adapter_routes
 from manylora.server.calls import Answering, Service, Work
 from manylora.server.gate import Gate, Visit, json_response
+from manylora.server.metrics import label
 from manylora.server.native import native_routes
 
 
@@ -44,6 +45,10 @@ def _openai_routes(service: Service) -> APIRouter:
                 made = Completion(request, service.engine, call, streamed=True, request_id=visit.id)
             except UnknownAdapterError as error:
                 raise UnknownAdapterError(f"{error}; the base model is {show(base)}") from None
+            except ManyLoraError:
+                if not isinstance(request.adapter, str) or request.adapter in service.llm.adapters:
+                    visit.labels = {label(request.adapter)}
+                raise
             return Work(made.jobs, made.body, made.chunk, lambda: [made.usage_chunk()] if request.include_usage else [])
 
         return Answering(service, len(request.prompts) * (request.params.n or 1), prepare, is_streamed=request.stream)

@@ -1,8 +1,11 @@
 """A line per event, as text or JSON. Values are always quoted, so that no client can write a line of its own."""
 
+import contextlib
 import json
 import logging
 import sys
+import warnings
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 logger = logging.getLogger("manylora.server")
@@ -29,10 +32,17 @@ class _Lines(logging.Formatter):
         return " ".join((time, level, message if message.isprintable() else json.dumps(message), *pairs))
 
 
-def start_logging(*, as_json: bool) -> None:
+@contextlib.contextmanager
+def logging_to_stderr(*, as_json: bool) -> Iterator[None]:
+    """Warnings go there too."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Lines(as_json))
-    for name, level in (("manylora", logging.INFO), ("uvicorn", logging.WARNING)):
-        each = logging.getLogger(name)
-        each.handlers, each.propagate = [handler], False
-        each.setLevel(level)
+    with warnings.catch_warnings(), contextlib.ExitStack() as undo:
+        warnings.showwarning = lambda message, *_, **__: log(str(message), logging.WARNING)
+        for name, level in (("manylora", logging.INFO), ("uvicorn", logging.WARNING)):
+            each = logging.getLogger(name)
+            undo.callback(each.setLevel, each.level)
+            undo.callback(each.removeHandler, handler)
+            each.setLevel(level)
+            each.addHandler(handler)
+        yield

@@ -12,11 +12,12 @@ from manylora.cluster.stats import Stats
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 
 
-def label(adapter: Registration | None) -> str:
-    """Only a registered name becomes a label, so clients cannot make new series at will."""
-    if adapter is None:
-        return "(base)"
-    return "(mix)" if adapter.weights else adapter.name.encode(errors="backslashreplace").decode()
+def label(adapter: Registration | str | dict[str, float] | None) -> str:
+    """Only a registered name may become a label, so that clients cannot make new series at will."""
+    name = (adapter.weights or adapter.name) if isinstance(adapter, Registration) else adapter
+    if isinstance(name, str):
+        return name.encode(errors="backslashreplace").decode()
+    return "(base)" if name is None else "(mix)"
 
 
 class Metrics(Collector):
