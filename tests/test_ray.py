@@ -2,11 +2,15 @@
 
 import os
 import signal
+import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
+import ray
 from processes import use_processes
 from tiny import assert_matches, prompts, sampled
 
@@ -69,6 +73,49 @@ def test_a_rank_that_never_joins_is_named(zoo, monkeypatch, fate, message):
     monkeypatch.setattr("manylora.cluster.ray_launcher.RankActor", Unreliable)
     with pytest.raises(ManyLoraError, match=rf"^rank 1 \(stage 1, TP rank 0\) {message}"):
         zoo.engine(launcher="ray", pp=2, start_timeout=10)
+
+
+def test_an_address_must_be_that_of_the_cluster_in_use(zoo):
+    with zoo.engine(launcher="auto", address=ray.get_runtime_context().gcs_address) as llm:
+        assert llm.ranks[0].pid != os.getpid()
+    with pytest.raises(ManyLoraError, match=r"address is 127\.0\.0\.1:1, but this process is connected to"):
+        zoo.engine(launcher="auto", address="127.0.0.1:1")
+
+
+@pytest.mark.parametrize("address", ["", "head", "head:99999", "ray://head:10001", "http://head:8265", 6379])
+def test_other_kinds_of_address_are_refused(zoo, address):
+    with pytest.raises(ManyLoraError, match="the HOST:PORT that"):
+        zoo.engine(launcher="auto", address=address)
+    with pytest.raises(ManyLoraError, match='but launcher is "threads"'):
+        zoo.engine(address="auto")
+
+
+CONNECT = """
+import os, sys, ray
+from manylora import ManyLoraError
+from manylora.cluster.ray_session import ray_session
+
+try:
+    with ray_session(sys.argv[1]):
+        pass
+except ManyLoraError as error:
+    print(error)
+with ray_session("local"):
+    folder = ray.nodes()[0]["RayletSocketName"]
+    print(os.path.exists(folder))
+print(os.path.exists(os.path.dirname(folder)))
+"""
+
+
+def test_a_dead_address_fails_at_once_and_a_long_tmpdir_does_no_harm(tmp_path):
+    (folder := tmp_path / ("t" * 80)).mkdir()
+    environment = os.environ | {"TMPDIR": str(folder), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        command = [sys.executable, "-c", CONNECT, f"127.0.0.1:{deaf.getsockname()[1]}"]
+        printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "cannot reach the Ray cluster at 127.0.0.1" in printed
+    assert printed.endswith("Connection refused\nTrue\nFalse\n")
 
 
 def test_the_launcher_of_the_multi_gpu_tests(zoo, monkeypatch):

@@ -1,0 +1,122 @@
+#!/usr/bin/env bash
+# Runs a manylora command on a Ray cluster that spans the allocation. docs/slurm.md explains it.
+#   sbatch -N2 launch/manylora.sbatch batch MODEL --pp 2 -i in.jsonl -o out.jsonl
+# Options given to sbatch win over these:
+#SBATCH --job-name=manylora
+#SBATCH --ntasks-per-node=1
+#SBATCH --signal=B:USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# shellcheck disable=SC2317 # it takes the functions that traps and srun call for dead code
+set -euo pipefail
+
+readonly RUN_AGAIN=75 # the status of a batch that was stopped part of the way through
+
+say() { echo "manylora.sbatch: $*" >&2; }
+fail() {
+    say "$@"
+    exit 1
+}
+
+# Slurm's address for this node. Fails if that is a loopback one, as a host's own name often is.
+node_address() {
+    local name
+    name=$(scontrol --oneliner show node "$SLURMD_NODENAME" | sed -n 's/.* NodeAddr=\([^ ]*\).*/\1/p')
+    getent ahostsv4 "$name" | awk '$1 !~ /^127\./ { print $1; found = 1; exit } END { exit !found }'
+}
+
+# Below the range from which the kernel gives out ports.
+free_port() {
+    local port
+    while port=$((20000 + RANDOM % 12000)) && grep -qs "$(printf ':%04X ' "$port")" /proc/net/tcp{,6}; do :; done
+    echo "$port"
+}
+
+# Runs on every node. The head prints its address; the others read that, join, and print it too.
+# Each stops its own Ray when its input closes. `ray stop` would end this user's other jobs as well.
+run_node() {
+    local ray=$1 head=$2 address role
+    if [[ $SLURMD_NODENAME == "$head" ]]; then
+        role=(--head --port=0 --include-dashboard=false --no-monitor --disable-usage-stats)
+        role+=("--ray-client-server-port=$(free_port)") # we have no use for it, but it cannot be turned off or be 0
+        if address=$(node_address); then role+=("--node-ip-address=$address"); fi
+    else
+        read -r address || return
+        role=("--address=$address")
+    fi
+    folder=$(mktemp -d /tmp/manylora.XXXXXX) || return # not in TMPDIR, which may be too long for a socket's path
+    RAY_TMPDIR=$folder "$ray" start --block "${role[@]}" --temp-dir="$folder" \
+        --num-cpus="$SLURM_CPUS_ON_NODE" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" --object-store-memory=$((256 << 20)) \
+        --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 --include-log-monitor=false \
+        </dev/null >"$folder/start.log" 2>&1 &
+    started=$!
+    trap 'trap "" TERM; kill "$started" 2>/dev/null; wait; rm -rf "$folder"' EXIT
+    trap exit TERM
+    until [[ -s $folder/ray_current_cluster ]]; do
+        if ! kill -0 "$started" 2>/dev/null; then
+            cat "$folder/start.log" >&2
+            return 1
+        fi
+        sleep 0.2
+    done
+    printf '%s\n' "$(<"$folder/ray_current_cluster")"
+    cat >/dev/null
+}
+
+start_ray() {
+    # The token reaches the nodes in the environment, which other users cannot read.
+    RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+    export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
+    # Ranks need no ready-made workers, and memory is Slurm's to police: Ray would count other jobs' against us.
+    export RAY_enable_worker_prestart=0 RAY_prestart_worker_first_driver=0 RAY_memory_monitor_refresh_ms=0
+    coproc nodes {
+        exec srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --overlap \
+            --cpu-bind=none --mpi=none --export=ALL --kill-on-bad-exit \
+            bash -c "$(declare -f free_port node_address run_node)"'; run_node "$@"' bash "$ray" "$SLURMD_NODENAME"
+    }
+    srun=$! from_nodes=${nodes[0]} to_nodes=${nodes[1]}
+    trap 'exec {to_nodes}>&-; wait "$srun" || true' EXIT
+    read -r -u "$from_nodes" RAY_ADDRESS || fail "Ray did not start on $SLURMD_NODENAME"
+    echo "$RAY_ADDRESS" >&"$to_nodes"
+    for ((joined = 1; joined < SLURM_JOB_NUM_NODES; joined++)); do
+        read -r -u "$from_nodes" || fail "only $joined of $SLURM_JOB_NUM_NODES nodes joined Ray at $RAY_ADDRESS"
+    done
+    export RAY_ADDRESS
+    say "Ray runs on $SLURM_JOB_NODELIST, at $RAY_ADDRESS"
+}
+
+# Sets `status`. A signal that arrived before the command began is passed on too.
+run_command() {
+    "$manylora" "$@" &
+    command=$!
+    if [[ $signal ]]; then kill "$command"; fi
+    while kill -0 "$command" 2>/dev/null; do wait "$command" || true; done # a signal ends a wait early
+    wait "$command" || status=$?
+}
+
+on_signal() {
+    signal=$1
+    if [[ $command ]]; then kill "$command" 2>/dev/null || true; fi
+}
+
+(($#)) || fail "expected a command, as in: sbatch -N2 manylora.sbatch batch MODEL --pp 2 -i in.jsonl -o out.jsonl"
+[[ ${SLURMD_NODENAME:-} ]] || fail "this is not a Slurm job; submit it with sbatch"
+manylora=$(command -v manylora) || fail "manylora is not on the PATH; activate its environment before sbatch"
+ray=$(dirname "$(realpath "$manylora")")/ray # from the same environment, whichever other Ray is on the PATH
+[[ -x $ray ]] || ray=$(command -v ray) || fail "ray is neither beside $manylora nor on the PATH"
+
+command='' signal='' status=0
+trap 'on_signal warning' USR1
+trap 'on_signal end' TERM
+start_ray
+
+if [[ $1 == serve ]]; then # ahead of the user's own flags, so that those win
+    set -- serve --port 0 --url-file "manylora-$SLURM_JOB_ID.url" "${@:2}"
+fi
+run_command "$@"
+
+if [[ $signal == warning ]] && ((status == RUN_AGAIN)); then
+    say "requeueing, to go on from there"
+    scontrol requeue "$SLURM_JOB_ID" || say "submit the same command again to go on"
+fi
+exit "$status"

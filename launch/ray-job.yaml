@@ -1,0 +1,6 @@
+# For nodes that have manylora's dependencies. manylora itself travels with the job. docs/ray.md explains it.
+#   ray job submit --runtime-env launch/ray-job.yaml -- python -m manylora ...
+working_dir: .
+excludes: [/benchmarks, /docs, /tests]
+env_vars:
+  PYTHONUNBUFFERED: "1" # so that `ray job logs` keeps up

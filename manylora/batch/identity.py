@@ -1,0 +1,38 @@
+"""Tells models and adapters apart by their contents, so that they may move between runs, but not be retrained.
+
+Job files store these values. To compute them in another way takes a new JOB_FORMAT.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+
+from manylora.formats.files import reading
+
+_WEIGHTS = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".npy", ".gguf", ".nemo")
+_SETTINGS = ("config.json", "config.yaml", "params.json", "tokenizer.json", "tokenizer.model", ".jinja")
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+def fingerprint(source: str) -> str:
+    """Of a file or a folder. Anything else, such as a hub id, stands for itself."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if not os.path.exists(path):  # noqa: PTH110 (never raises)
+        return source
+    digest = hashlib.sha256()
+    with reading(path):
+        inside = path.iterdir() if path.is_dir() else ()
+        files = sorted(file for file in inside if file.name.endswith(_WEIGHTS + _SETTINGS) and file.name[0] != ".")
+        for file in filter(Path.is_file, files or [path]):
+            digest.update(_sample(file))
+    return digest.hexdigest()[:16]
+
+
+def _sample(path: Path) -> bytes:
+    """Training moves nearly every weight, so a few pages will do for a file of gigabytes."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size <= _SAMPLES * _SAMPLE_BYTES:
+            return file.read()
+        offsets = ((size - _SAMPLE_BYTES) * index // (_SAMPLES - 1) for index in range(_SAMPLES))
+        return size.to_bytes(8) + b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets)

@@ -1,0 +1,182 @@
+"""A batch job: what makes it the same job, where it left off, and keeping the engine fed with the rest."""
+
+import itertools
+import os
+import queue
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from manylora.batch.dialects import Record, dialect_of
+from manylora.batch.identity import fingerprint
+from manylora.batch.inputs import Entry, Input
+from manylora.batch.outputs import Output
+from manylora.cluster.jobs import Event, Generation, Job
+from manylora.engine import Engine
+from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError, show, some
+
+# In units of max_batch_size. The first leaves the scheduler requests whose adapters it can load ahead. The second
+# bounds memory while finished results wait behind a long answer.
+_SUBMITTED, _UNWRITTEN = 2, 32
+_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """All that decides the results, beside the input. How the engine is split and sized may change between runs."""
+
+    model: str
+    served_model_name: str | None
+    folder: str | None
+    sources: Mapping[str, str | None]
+    dtype: str
+    revision: str | None
+    tokenizer: str | None
+    chat_template: str | None
+    sampling: Mapping[str, Any]
+    default_adapter: str | None
+    language_task_uids: list[int]
+    pad_id: int | None
+
+
+@dataclass
+class Tally:
+    total: int = 0
+    kept: int = 0  # from earlier runs
+    written: int = 0  # with those
+    failed: int = 0
+    tokens: int = 0  # generated in this run
+    first_error: str | None = None
+
+    def count(self, result: Mapping[str, Any]) -> None:
+        self.written += 1
+        if error := result.get("error"):
+            self.failed += 1
+            self.first_error = self.first_error or str(error.get("message") if isinstance(error, dict) else error)
+
+
+@dataclass
+class _Request:
+    entry: Entry
+    jobs: Sequence[Job] = ()
+    result: Callable[[], Record] = dict
+    error: ManyLoraError | None = None
+
+
+class Batch:
+    def __init__(self, source: Input, output: Output, settings: Settings, *, overwrite: bool) -> None:
+        """Needs no engine, so that a mistake shows before the model has been loaded."""
+        self._source, self._output, self._settings = source, output, settings
+        dialect = dialect_of(next((entry for entry in source if entry.values), None))
+        self._dialect = dialect(settings.sampling, settings.served_model_name or settings.model)
+        self.tally, self._deadline = Tally(), float("inf")
+        self._identity = self._survey()
+        if (count := len(settings.language_task_uids)) not in (0, 1, self.tally.total):
+            raise ManyLoraError(
+                f"there are {count} language task uids, and {self.tally.total} requests in {source.path}; "
+                "give one, or one for each"
+            )
+        if not overwrite:
+            self._take_earlier_results()
+
+    def _survey(self) -> dict[str, Any]:
+        """Counts the requests. Of a folder's adapters, only those that they use are part of the job."""
+        settings, in_folder = self._settings, {}
+        with suppress(OSError):  # the engine says what is wrong with the folder
+            folder = settings.folder and Path(os.path.expanduser(settings.folder))  # noqa: PTH111
+            in_folder = {entry.name: str(entry) for entry in sorted(folder.iterdir())} if folder else {}
+        sources = in_folder | {name: source for name, source in settings.sources.items() if source}
+        used = set(sources) if settings.language_task_uids else sources.keys() & {settings.default_adapter}
+        for entry in self._source:
+            self.tally.total += 1
+            given = self._dialect.adapter(entry)
+            used |= sources.keys() & (given if isinstance(given, dict) else [given] if isinstance(given, str) else [])
+        identity = {
+            "the input": self._source.digest(),
+            "the model": fingerprint(settings.model),
+            "--served-model-name": settings.served_model_name,
+            "--dtype": settings.dtype,
+            "--revision": settings.revision,
+            "--tokenizer": settings.tokenizer and fingerprint(settings.tokenizer),
+            "--chat-template": settings.chat_template and fingerprint(settings.chat_template),
+            "--default-adapter": settings.default_adapter,
+            "--language-task-uids": settings.language_task_uids or None,
+            "the adapters' order": list(settings.sources) if settings.language_task_uids else None,
+            "--pad-id": settings.pad_id,
+            **{f"--{name.replace('_', '-')}": value for name, value in settings.sampling.items()},
+            **{f"adapter {name}": fingerprint(source) for name, source in sources.items() if name in used},
+        }
+        return {name: value for name, value in identity.items() if value is not None}
+
+    def _take_earlier_results(self) -> None:
+        entries = iter(self._source)
+        for result in self._output.earlier_results(self._identity):
+            entry = next(entries, None)
+            if entry is None or result.get(self._dialect.id_field, ...) != self._dialect.id(entry):
+                raise self._output.out_of_step(self.tally.written + 1)
+            self.tally.count(result)
+        self.tally.kept = self.tally.written
+
+    def drain(self, seconds: float) -> None:
+        """Starts no more requests, and gives those under way that long. Safe in a signal handler."""
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+    def finish_without_engine(self) -> None:
+        self._output.begin(self._identity)
+
+    def run(self, engine: Engine) -> Iterator[None]:
+        """Yields after each result. However it ends, the output holds the results of the first requests."""
+        adapters = self._default_adapters(engine)
+        self._output.begin(self._identity)
+        entries, width = itertools.islice(self._source, self.tally.kept, None), engine.options.max_batch_size
+        events, unwritten, running = queue.SimpleQueue[Event](), deque[_Request](), set[Event]()
+        while True:
+            has_room = len(running) < _SUBMITTED * width and len(unwritten) < _UNWRITTEN * width
+            if unwritten and running.isdisjoint(unwritten[0].jobs):
+                self._write(unwritten.popleft())
+                yield
+            elif has_room and self._deadline == float("inf") and (entry := next(entries, None)):
+                unwritten.append(self._submit(entry, adapters[entry.position % len(adapters)], engine, events))
+                running.update(unwritten[-1].jobs)
+            elif running and time.monotonic() < self._deadline:
+                with suppress(queue.Empty):
+                    running.remove(events.get(timeout=_POLL_SECONDS))
+            else:
+                return
+
+    def _default_adapters(self, engine: Engine) -> list[str | None]:
+        """One for all requests, or one for each."""
+        if uids := self._settings.language_task_uids:
+            names = {uid: engine.jobs.language(uid) for uid in set(uids)}
+            return [names[uid] for uid in uids]
+        name, known = self._settings.default_adapter, engine.registry.names()
+        if name is not None and name not in known:
+            raise UnknownAdapterError(
+                f"--default-adapter is {show(name)}, but the adapters are {some(known) or 'none'}"
+            )
+        return [name]
+
+    def _submit(self, entry: Entry, adapter: str | None, engine: Engine, events: queue.SimpleQueue[Event]) -> _Request:
+        try:
+            if self._settings.language_task_uids and self._dialect.adapter(entry) is not None:
+                raise ManyLoraError("it names an adapter, and so does --language_task_uids; leave one of them out")
+            jobs, result = self._dialect.work(entry, adapter, engine, events)
+            engine.controller.submit(list(jobs))
+        except ManyLoraError as error:
+            return _Request(entry, error=error.with_traceback(None))
+        return _Request(entry, jobs, result)
+
+    def _write(self, request: _Request) -> None:
+        errors = [error for error in (request.error, *(job.error for job in request.jobs)) if error]
+        if failure := next((error for error in errors if isinstance(error, EngineError)), None):
+            raise EngineError(f"{failure}\nRun the same command again to go on from {request.entry.place}")
+        result = self._dialect.failure(request.entry, errors[0]) if errors else request.result()
+        for job in request.jobs:
+            if isinstance(job, Generation) and not errors:
+                self.tally.tokens += sum(len(output.token_ids) for output in job.result().outputs)
+        self._output.append(result)
+        self.tally.count(result)

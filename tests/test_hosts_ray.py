@@ -1,0 +1,72 @@
+"""A running Ray cluster of two hosts, of which only the first can see the model and the adapters."""
+
+import json
+import secrets
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from hosts import ROOT, two_hosts
+from test_batch import REQUESTS, expected_results, read, write
+from tiny import prompts, sampled
+
+PROGRAM = """
+import json, sys
+from manylora import LLM, SamplingParams
+
+with LLM(sys.argv[1], sys.argv[2], pp=2, address=sys.argv[3], start_timeout=240) as llm:
+    print(json.dumps(sorted(rank.host for rank in llm.ranks)), flush=True)
+    for line in sys.stdin:
+        prompts, params, adapters = json.loads(line)
+        results = llm.generate(prompts, SamplingParams(**params), adapters)
+        print(json.dumps([result.outputs[0].logprobs for result in results]), flush=True)
+"""
+FIND_PACKAGE = "import importlib.util as u; print(*getattr(u.find_spec('manylora'), 'submodule_search_locations', ()))"
+
+
+def test_a_program_and_a_submitted_job_share_the_cluster(zoo, llm, tmp_path):
+    def assert_program_answers(*adapters):
+        inputs, params = prompts(*[20] * len(adapters)), sampled()
+        print(json.dumps([inputs, vars(params), adapters]), file=program.stdin, flush=True)
+        expected = [result.outputs[0].logprobs for result in llm.generate(inputs, params, adapters)]
+        assert json.loads(program.stdout.readline()) == expected
+
+    with ExitStack() as stack:
+        short = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_TMPDIR": str(short)}
+        variables |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0", "PYTHONPATH": ""}
+        head, other = stack.enter_context(two_hosts(tmp_path, **variables))
+        stack.enter_context(other.hiding(zoo.model, zoo.folder))
+        assert other.run("ls", zoo.model).stdout == ""
+        address = f"{head.address}:6379"
+        node = ("--num-cpus=1", "--object-store-memory=100000000", "--include-log-monitor=false")
+        head.run("ray", "start", "--head", "--disable-usage-stats", "--no-monitor", *node)
+        other.run("ray", "start", f"--address={address}", f"--temp-dir={short / 'other'}", *node)
+
+        program = head.talk_to(sys.executable, "-c", PROGRAM, zoo.model, zoo.folder, address, cwd=ROOT)
+        with program:
+            assert json.loads(program.stdout.readline()) == ["n1", "n2"]
+            assert_program_answers("wide", None, "late")
+
+            installed = head.run(sys.executable, "-c", FIND_PACKAGE).stdout.splitlines()[0]
+            with ExitStack() as uninstalled:
+                for host in (head, other):
+                    uninstalled.enter_context(host.hiding(*{installed or ROOT / "manylora", ROOT / "manylora"}))
+                    assert "No module named" in host.run(sys.executable, "-m", "manylora", check=False).stderr
+                submit = (
+                    "ray",
+                    "job",
+                    "submit",
+                    "--address=http://127.0.0.1:8265",
+                    "--runtime-env=launch/ray-job.yaml",
+                )
+                files = ("-i", write(tmp_path / "in.jsonl", REQUESTS), "-o", tmp_path / "out.jsonl")
+                command = ("batch", zoo.model, "--adapters", zoo.folder, "--pp=2", "--start-timeout=240", *files)
+                log = head.run(*submit, "--", "python", "-m", "manylora", *command, cwd=ROOT, network_only=True).stdout
+            assert "on n1)" in log
+            assert "on n2)" in log
+            assert read(tmp_path / "out.jsonl") == expected_results(llm)
+
+            assert_program_answers("patterns", "early")  # first read after the other engine has gone
+        assert program.returncode == 0
