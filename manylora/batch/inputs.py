@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Entry:
 
 
 class Input:
-    def __init__(self, path: Path, file: BinaryIO, pad_id: int | None) -> None:
+    def __init__(self, path: Path, file: io.FileIO, pad_id: int | None) -> None:
         self.path, self._file, self._pad_id = path, file, pad_id
         self._version = self._current_version()
         start = file.read(len(np.lib.format.MAGIC_PREFIX))
@@ -45,7 +45,7 @@ class Input:
     def digest(self) -> str:
         with reading(self.path):
             self._file.seek(0)
-            return hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(self._file, "sha256").hexdigest()
 
     def __iter__(self) -> Iterator[Entry]:
         with reading(self.path):
