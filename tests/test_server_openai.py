@@ -12,6 +12,7 @@ from tiny import EOS, TOLERANCE, expected_distributions, expected_scores, prompt
 from manylora import SamplingParams
 from manylora.openai_format.request import SAMPLING_FIELDS
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # the client says so of /v1/completions
 QUESTION = [{"role": "user", "content": "灯台 🌊?"}]
 IDS = {"return_token_ids": True, "ignore_eos": True}
 
@@ -187,7 +188,7 @@ def test_a_body_of_unannounced_length_is_bounded_too(url):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_body_from_a_file_as_windows_saves_it(llm, url, encoding):
-    body = json.dumps({"model": "tiny", "prompt": "灯", "seed": 1, "suffix": None}, ensure_ascii=False, indent=1)
+    body = json.dumps({"model": "tiny", "prompt": "灯", "seed": 1.0, "suffix": None}, ensure_ascii=False, indent=1)
     response = http.post(f"{url}/v1/completions", content=body.replace("\n", "\r\n").encode(encoding))
     expected = llm.generate("灯", SamplingParams(max_tokens=16, seed=1))[0].outputs[0].text
     assert response.json()["choices"][0]["text"] == expected

@@ -85,10 +85,10 @@ def parse_request(body: object, *, chat: bool, base_names: Collection[str]) -> R
 
 
 def given_fields(what: str, value: object, known: Collection[str]) -> dict[str, Any]:
-    """An object's fields. A null counts as absent."""
+    """An object's fields. A null counts as absent, and 12.0 as 12, since JSON has one kind of number."""
     if not isinstance(value, Mapping):
         raise ManyLoraError(f"{what} is {show(value)}; expected a JSON object")
-    given = {name: each for name, each in value.items() if each is not None}
+    given = {name: int(each) if _is_whole(each) else each for name, each in value.items() if each is not None}
     for name in given:
         if name not in known:
             near = difflib.get_close_matches(str(name)[:100], known, 1, 0.8)
@@ -118,6 +118,10 @@ def sampling_params(fields: object) -> SamplingParams:
 def check_answers(count: int) -> None:
     if count > MAX_ANSWERS:
         raise ManyLoraError(f"the request asks for {count} answers; expected at most {MAX_ANSWERS}, so split it")
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
 
 
 def _token_key(key: object) -> object:

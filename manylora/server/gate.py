@@ -24,6 +24,7 @@ from manylora.server.settings import Settings
 CLIENT_LEFT = 499  # as nginx logs it
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ENCODER = json.JSONEncoder(separators=(",", ":"))  # in ASCII, which half a surrogate pair cannot break
 _POLLED = ("/health", "/metrics")
 
 
@@ -49,7 +50,7 @@ class Visit:
 
 
 def as_json(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()  # in ASCII, which half a surrogate pair cannot break
+    return _ENCODER.encode(value).encode()
 
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
