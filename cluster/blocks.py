@@ -4,6 +4,12 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
+from manylora.plan import BLOCK_TOKENS
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
 
 def chain_hash(previous: bytes, tokens: list[int]) -> bytes:
     return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()

@@ -3,9 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from manylora.cluster.blocks import blocks_for
 from manylora.errors import ManyLoraError, warn
 from manylora.options import Options
 from manylora.plan import BLOCK_TOKENS, Loaded
+from manylora.spec import ModelSpec
 
 # Shares of a rank's free memory. A CPU rank shares its machine, and takes memory only as it is used.
 _CPU_KV_SHARE = 0.4  # on a GPU, KV gets all that adapters leave
@@ -21,7 +23,7 @@ class Budgets:
     adapter_bytes: int
 
 
-def plan_budgets(options: Options, max_positions: int, device: str, ranks: list[Loaded], places: list[str]) -> Budgets:
+def plan_budgets(options: Options, spec: ModelSpec, device: str, ranks: list[Loaded], places: list[str]) -> Budgets:
     sharers = Counter(places)
     free = [rank.free_bytes // sharers[place] for rank, place in zip(ranks, places, strict=True)]
     limits = [options.adapter_cache_bytes, options.host_cache_bytes if device == "cpu" else None]  # one tier on a CPU
@@ -38,16 +40,17 @@ def plan_budgets(options: Options, max_positions: int, device: str, ranks: list[
         (options.kv_cache_bytes or share) // rank.block_bytes for share, rank in zip(shares, ranks, strict=True)
     )
 
-    length, block_bytes = options.max_model_len or max_positions, max(rank.block_bytes for rank in ranks)
-    blocks_per_request = -(-length // BLOCK_TOKENS)
+    length, block_bytes = options.max_model_len or spec.max_positions, max(rank.block_bytes for rank in ranks)
+    sides = 2 if spec.encoder_layers else 1  # the source and the answer may each be that long
+    blocks_per_request = sides * blocks_for(length)
     if blocks < blocks_per_request:
         problem = (
             f"the KV cache holds {max(blocks, 0) * BLOCK_TOKENS} tokens, and a request of {length} needs "
             f"{blocks_per_request * block_bytes} bytes on a rank"
         )
-        if options.max_model_len or blocks < 1:
+        if options.max_model_len or blocks < sides:
             raise ManyLoraError(f"{problem}; lower max_model_len, or raise kv_cache_bytes")
-        length = blocks * BLOCK_TOKENS
+        length = blocks // sides * BLOCK_TOKENS
         warn(f"{problem}, so max_model_len is lowered to {length}")
 
     if options.kv_cache_bytes or device == "cuda":

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable
 
 from manylora.cluster.blocks import BlockPool
-from manylora.cluster.jobs import Job, Preload
+from manylora.cluster.jobs import Job, Preload, Sample
 from manylora.cluster.ranks import Reply
 from manylora.cluster.registry import Registration
 from manylora.cluster.residency import Residency
@@ -160,7 +160,11 @@ class Controller:
                 return
 
     def _start(self, job: Job) -> None:
-        job.start(self.scheduler)
+        try:
+            job.start(self.scheduler)
+        except ManyLoraError as error:
+            self._end(job, error)
+            return
         self._owners |= dict.fromkeys(job.groups, job)
         if isinstance(job, Preload):
             self._preloads.add(job)
@@ -175,7 +179,8 @@ class Controller:
                 continue
             job = self._owners[sequence.group]
             try:
-                job.take(self.scheduler, sequence, token, logprob, outputs.top_logprobs.get(index, {}))
+                sample = Sample(token, logprob, outputs.top_logprobs.get(index, {}), outputs.candidates.get(index))
+                job.take(self.scheduler, sequence, sample)
             except ManyLoraError as error:
                 self._end(job, error)
                 continue

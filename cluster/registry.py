@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +12,13 @@ import torch
 
 from manylora.errors import ManyLoraError, UnknownAdapterError, show, some, warn
 from manylora.fields import number
-from manylora.formats.canonical import Adapter, Checkpoint
+from manylora.formats.adapterhub import stack
+from manylora.formats.canonical import Adapter, Changes, Checkpoint
 from manylora.formats.derived import mix
 from manylora.formats.detect import open_adapter
 from manylora.formats.files import Source, reading
 from manylora.layout import Layout
+from manylora.spec import STACK_DEPTH, ModelSpec
 from manylora.worker.slices import SlicePlan
 
 MAX_NAME_LENGTH, MAX_MIXED = 255, 64
@@ -37,6 +39,9 @@ class Registration:
         return str(self.id)
 
 
+_Parts = tuple[tuple[Registration, float | None], ...]  # with their weights in a mix
+
+
 def _short_name(model: str) -> str:
     """The last part of a hub id or a path, which may lie in the hub's cache."""
     cached = re.search(r"models--(?:[^/]+--)?([^/]+)/snapshots/", model)
@@ -47,6 +52,15 @@ def _check_name(name: object) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
         raise ManyLoraError(f"an adapter's name is {show(name)}; expected 1 to {MAX_NAME_LENGTH} characters")
     return name
+
+
+def _changed_table(changes: Changes, spec: ModelSpec) -> str | None:
+    """The head apart."""
+    names = [lora.module[1] for lora in changes.loras if lora.module[0] is None] + [
+        rows.module for rows in changes.rows
+    ]
+    found = [f"the {name.replace('_', ' ')}" for name in names if name != "head"]
+    return next(iter(found), None if changes.vocab_size == spec.vocab_size else "the vocabulary")
 
 
 class Registry:
@@ -65,7 +79,7 @@ class Registry:
                     )
         self._named: dict[str, Registration] = {}
         self._from_folder: dict[str, Registration] = {}
-        self._mixes: dict[tuple[tuple[Registration, float], ...], Registration] = {}  # least recently used first
+        self._mixes: dict[_Parts, Registration] = {}  # and stacks; least recently used first
         self._removed: set[str] = set()
         self._known_bases = {_short_name(name) for name in model.names}
         self._ids = itertools.count(1)
@@ -87,6 +101,10 @@ class Registry:
         return self._register(name, contents)
 
     def _register(self, name: str, contents: Adapter, weights: dict[str, float] | None = None) -> Registration:
+        if self._model.spec.encoder_layers and (table := _changed_table(contents.changes, self._model.spec)):
+            raise ManyLoraError(
+                f"adapter {show(name)} changes {table}, which an encoder-decoder model's adapter cannot"
+            )
         if not all(layout.vocab_share(contents.changes.vocab_size) for layout in self._layouts):
             raise ManyLoraError(
                 f"adapter {show(name)} has {contents.changes.vocab_size} tokens, and the model "
@@ -123,10 +141,27 @@ class Registry:
             _check_name(name): number(f"the weight of {show(name)}", w, -1e6, 1e6) for name, w in weights.items()
         }
         parts = tuple((self.find(name), checked[name]) for name in sorted(checked))
+        label = " + ".join(f"{w:g} {part.name}" for part, w in parts)
+        vocab_size = self._model.spec.vocab_size
+        return self._derived(
+            parts, label, lambda: mix([(p.name, p.contents, w) for p, w in parts], vocab_size), checked
+        )
+
+    def _find_stack(self, name: str) -> Registration:
+        """LANGUAGE+TASK, where no adapter has that name itself."""
+        names = name.split("+")
+        if len(names) != STACK_DEPTH or not all(self._current(each) or self._entry(each) for each in names):
+            raise self._unknown(name)
+        found = [self.find(each) for each in names]
+        parts = tuple((part, None) for part in found)
+        return self._derived(parts, name, lambda: stack([(part.name, part.contents) for part in found]), None)
+
+    def _derived(
+        self, parts: _Parts, name: str, make: Callable[[], Adapter], weights: dict[str, float] | None
+    ) -> Registration:
         with self._lock:
             if not (found := self._mixes.pop(parts, None)) or found.is_retired:
-                contents = mix([(part.name, part.contents, w) for part, w in parts], self._model.spec.vocab_size)
-                found = self._register(" + ".join(f"{w:g} {part.name}" for part, w in parts), contents, checked)
+                found = self._register(name, make(), weights)
             self._mixes[parts] = found
             if len(self._mixes) > _MIXES_REMEMBERED:
                 del self._mixes[next(iter(self._mixes))]
@@ -136,7 +171,7 @@ class Registry:
         if found := self._current(_check_name(name)):
             return found
         if (entry := self._entry(name)) is None:
-            raise self._unknown(name)
+            return self._find_stack(name)
         opened = self.open(name, entry)  # which may be slow, so other names do not wait for it
         with self._lock:
             if not (found := self._current(name)) and name not in self._removed:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from manylora.cluster.blocks import BlockPool
+from manylora.cluster.blocks import BlockPool, blocks_for
 from manylora.cluster.residency import Residency
 from manylora.cluster.sequence import Group, Sequence
 from manylora.plan import BLOCK_TOKENS, LAST_SAMPLE, SAMPLE, OpenRow, Sampling, Step
@@ -27,6 +27,9 @@ class Plan:
     segments: list[tuple[int, int, int, int]] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     targets: list[int] = field(default_factory=list)
+    masks: dict[int, bytes] = field(default_factory=dict)
+    sources: list[tuple[int, int, int, int]] = field(default_factory=list)
+    source_tokens: list[int] = field(default_factory=list)
     outputs: list[Sequence] = field(default_factory=list)
     prefill_tokens: int = 0
 
@@ -38,6 +41,9 @@ class Plan:
             segments=np.array(self.segments, np.int32),
             tokens=np.array(self.tokens, np.int32),
             targets=np.array(self.targets, np.int32),
+            masks=self.masks,
+            sources=np.array(self.sources, np.int32).reshape(-1, 4),
+            source_tokens=np.array(self.source_tokens, np.int32),
         )
 
 
@@ -59,6 +65,7 @@ class Scheduler:
         self._waiting: deque[Group] = deque()
         self._running: dict[Group, None] = {}
         self._free_rows = list(range(max_rows))[::-1]
+        self._free_source_rows = list(range(max_rows, 2 * max_rows))[::-1]
         self._rows_kept = 0
         self._next = Plan()
         self.in_flight: deque[Plan] = deque()
@@ -72,9 +79,10 @@ class Scheduler:
     def num_running(self) -> int:
         return len(self._running)
 
-    def widest_group(self, length: int) -> int:
+    def widest_group(self, length: int, source_length: int = 0) -> int:
         """How many sequences of this length a group may have. Alone, any such group can run to its end."""
-        return min(self._max_rows, self._max_tokens, self._pool.size // -(-length // BLOCK_TOKENS))
+        room = self._pool.size - blocks_for(source_length)
+        return min(self._max_rows, self._max_tokens, room // blocks_for(length - 1))  # the last token has no KV
 
     def add(self, group: Group, *, first: bool = False) -> None:
         self._adapters.use(group.adapter)
@@ -99,6 +107,7 @@ class Scheduler:
         full, tail = divmod(min(length - 1, parent.computed), BLOCK_TOKENS)
         child = Sequence(parent.group, parent.tokens[:length], sampling, length - 1, parent.max_length)
         child.blocks, child.hashes, child.computed = parent.blocks[:full], parent.hashes[:full], full * BLOCK_TOKENS
+        child.blocks_published = min(full, parent.blocks_published)
         for block in child.blocks:
             self._pool.hold(block)
         if tail and self._pool.free:
@@ -112,9 +121,9 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         """The next step, unless the pipeline is full or there is nothing to do. Also starts loading adapters."""
         admissible = self._pin_adapters()
-        # Penalties need every token on the host. Left behind, their rows would only run in every other step.
+        # Left behind, the rows that await their results would only run in every other step.
         sequences = (sequence for group in self._running for sequence in group.sequences)
-        is_ahead = self._runs_ahead and not any(sequence.sampling.is_penalised for sequence in sequences)
+        is_ahead = self._runs_ahead and not any(sequence.awaits_results for sequence in sequences)
         if len(self.in_flight) >= self._stages + is_ahead:
             return None
         # Each plan takes its share of the work. Filling one greedily would leave the other stages idle.
@@ -144,12 +153,16 @@ class Scheduler:
         return plan
 
     def accept(self, sequence: Sequence, token: int) -> bool:
-        """Takes the sequence's next output, unless it has finished since that was planned."""
+        """Takes the sequence's next output, unless it has finished since that was planned.
+
+        A beam gets no token here: it rests until its search has heard from all beams, and gives it one.
+        """
         sequence.outputs_due -= 1
         if sequence.is_finished:
             return False
         sequence.wanted += 1
-        sequence.tokens[sequence.wanted : sequence.wanted + 1] = [token]
+        if not sequence.sampling.candidates:
+            sequence.tokens[sequence.wanted : sequence.wanted + 1] = [token]
         return True
 
     def _pin_adapters(self) -> list[Group]:
@@ -183,9 +196,12 @@ class Scheduler:
         # Outputs from before a preemption come first: a GPU could sample another token if it computed one again.
         if self._rows_kept + group.width > self._max_rows or any(each.outputs_due for each in group.sequences):
             return False
+        if self._next.sources and len(self._next.source_tokens) + len(group.source) > self._max_tokens:
+            return False  # the encoder takes a source whole, so a long one has a step to itself
         hits = [self._cached_blocks(sequence) for sequence in group.sequences]
         needed = sum(sequence.blocks_missing for sequence in group.sequences) - sum(map(len, hits))
         needed += len({block for blocks in hits for block in blocks if not self._pool.is_held(block)})
+        needed += blocks_for(len(group.source))
         if needed + self._rows_kept > self._pool.free:  # a spare block per running row avoids thrashing
             return False
         for sequence, blocks in zip(group.sequences, hits, strict=True):
@@ -201,7 +217,19 @@ class Scheduler:
         self._waiting.remove(group)
         self._running[group] = None
         self._rows_kept += group.width
+        if group.source:
+            self._encode(group)
         return self._grow(group)
+
+    def _encode(self, group: Group) -> None:
+        plan, length = self._next, len(group.source)
+        group.source_row = row = self._free_source_rows.pop()
+        group.source_blocks = [self._pool.allocate() for _ in range(blocks_for(length))]
+        slot = self._adapters.slot(group.adapter)
+        plan.opened.append(OpenRow(row, slot, Sampling(prompt_length=length), np.zeros(0, np.int32)))
+        plan.new_blocks += [(row, index, block) for index, block in enumerate(group.source_blocks)]
+        plan.sources.append((row, 0, length, 0))
+        plan.source_tokens += group.source
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         blocks: list[int] = []
@@ -242,7 +270,12 @@ class Scheduler:
             plan.segments.append((row, start, end - start, len(outputs)))
             plan.tokens += sequence.tokens[start:end]
             for position in outputs:
-                plan.targets.append(sequence.tokens[position + 1] if position + 1 < len(sequence.tokens) else SAMPLE)
+                is_known = position + 1 < len(sequence.tokens)
+                plan.targets.append(
+                    sequence.tokens[position + 1] if is_known else group.forced.get(position + 1, SAMPLE)
+                )
+            if outputs and sequence.mask is not None:
+                plan.masks[len(plan.targets) - 1] = sequence.mask
             plan.outputs += [sequence] * len(outputs)
             sequence.outputs_due += len(outputs)
             # A layer stores the whole step's KV before it attends, so even this step's other rows may read these.
@@ -250,19 +283,15 @@ class Scheduler:
             for index in range(sequence.blocks_published, full):
                 self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
             sequence.blocks_published = full
-            if (
-                self._runs_ahead
-                and not sequence.gap
-                and end + 1 < sequence.max_length
-                and not sequence.sampling.is_penalised
-            ):
+            if self._runs_ahead and not sequence.gap and end + 1 < sequence.max_length and not sequence.awaits_results:
                 sequence.tokens.append(LAST_SAMPLE)
 
     def _open_row(self, sequence: Sequence) -> int:
         sequence.row = self._free_rows.pop()
-        history = np.array(sequence.tokens if sequence.sampling.is_penalised else [], np.int32)
-        slot = self._adapters.slot(sequence.group.adapter)
-        self._next.opened.append(OpenRow(sequence.row, slot, sequence.sampling, history))
+        history = np.array(sequence.tokens if sequence.sampling.needs_history else [], np.int32)
+        group = sequence.group
+        slot, source = self._adapters.slot(group.adapter), (group.source_row or 0, len(group.source))
+        self._next.opened.append(OpenRow(sequence.row, slot, sequence.sampling, history, source))
         return sequence.row
 
     def _evict(self, sequence: Sequence) -> None:
@@ -275,3 +304,7 @@ class Scheduler:
     def _stop_running(self, group: Group) -> None:
         del self._running[group]
         self._rows_kept -= group.width
+        if group.source_row is not None:
+            self._pool.release(group.source_blocks)
+            self._free_source_rows.append(group.source_row)
+            group.source_blocks, group.source_row = [], None

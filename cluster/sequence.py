@@ -1,8 +1,9 @@
 """What the scheduler schedules."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from manylora.cluster.blocks import chain_hash
+from manylora.cluster.blocks import blocks_for, chain_hash
 from manylora.cluster.registry import Registration
 from manylora.plan import BLOCK_TOKENS, LAST_SAMPLE, Sampling
 
@@ -14,8 +15,17 @@ class Group:
     adapter: Registration | None
     width: int  # the most sequences that it will ever have at once; so many rows are kept for it
     sequences: list["Sequence"] = field(default_factory=list)
+    source: list[int] = field(default_factory=list)  # for the encoder; its KV is computed anew at each admission
+    forced: dict[int, int] = field(default_factory=dict)  # tokens by position
+    source_blocks: list[int] = field(default_factory=list)
+    source_row: int | None = None
     is_pinned: bool = False  # has room for its adapter, which may still be loading
     times_overtaken: int = 0
+
+    @cached_property
+    def first_hash(self) -> bytes:
+        """From the adapter's id, which is never reused: a replaced adapter cannot meet its old KV."""
+        return chain_hash((self.adapter.id if self.adapter else 0).to_bytes(16), self.source)
 
 
 @dataclass(eq=False)
@@ -27,6 +37,7 @@ class Sequence:
     sampling: Sampling
     wanted: int  # the first position whose output has not arrived
     max_length: int  # it ends there at the latest
+    mask: bytes | None = None  # of the tokens that may come next
     computed: int = 0  # counts steps that are still in flight: every later step runs after them
     cached: int | None = None  # tokens found in the prefix cache when it was first admitted
     blocks: list[int] = field(default_factory=list)
@@ -46,12 +57,16 @@ class Sequence:
         return self.wanted + 1 if self.tokens[-1] == LAST_SAMPLE else len(self.tokens)
 
     @property
+    def awaits_results(self) -> bool:
+        """Its next step cannot be planned before the host has seen the last."""
+        return self.sampling.needs_history or self.sampling.candidates > 0 or self.mask is not None
+
+    @property
     def blocks_missing(self) -> int:
-        return -(-len(self.tokens) // BLOCK_TOKENS) - len(self.blocks)
+        return blocks_for(len(self.tokens)) - len(self.blocks)
 
     def block_hash(self, index: int) -> bytes:
-        """Chained from the adapter's id, which is never reused: a replaced adapter cannot meet its old KV."""
         while (known := len(self.hashes)) <= index:
-            previous = self.hashes[-1] if known else (self.group.adapter.id if self.group.adapter else 0).to_bytes(16)
+            previous = self.hashes[-1] if known else self.group.first_hash
             self.hashes.append(chain_hash(previous, self.tokens[known * BLOCK_TOKENS : (known + 1) * BLOCK_TOKENS]))
         return self.hashes[index]

@@ -72,7 +72,7 @@ def deploy(model: Checkpoint, options: Options, layouts: list[Layout], on_progre
         loaded = ranks.ask(load, Loaded, patience, report)
         for warning in dict.fromkeys(warning for rank in loaded for warning in rank.warnings):
             warn(warning)
-        budgets = plan_budgets(options, model.spec.max_positions, device, loaded, launcher.places)
+        budgets = plan_budgets(options, model.spec, device, loaded, launcher.places)
         ranks.ask(Allocate(budgets.num_blocks, budgets.max_model_len), Ready, patience)
     except BaseException:
         ranks.close()

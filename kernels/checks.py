@@ -97,6 +97,26 @@ def _head(bench: Bench) -> list[Tensor]:
     return [out]
 
 
+def _bottleneck(bench: Bench, width: int, slots: list[int]) -> list[Tensor]:
+    routing = bench.routing(slots, width, [width])
+    tables = routing.tables
+    for slot, rank in enumerate(_RANKS):  # each has an offset and an inner bias, and the activations take turns
+        vectors = bench.random(2, 144)
+        vectors[1, rank] = slot % len(ACTIVATIONS)
+        old, tables.memory[slot] = (
+            tables.memory[slot],
+            torch.cat([tables.memory[slot], vectors.view(torch.uint8).ravel()]),
+        )
+        tables.pointers[1, 1, slot, :2] += tables.memory[slot].data_ptr() - old.data_ptr()
+        tables.pointers[1, 1, slot, 2] = 0
+        tables.extras[1, 1, slot] = tables.memory[slot].data_ptr() + len(old) + bench.ints([0, 144 * 4]).long()
+    tables.extras[1, 1, 2] = 0  # which has no factors either
+    x, residual = bench.activations(len(slots), width), bench.random(len(slots), width)
+    bench.kernels.bottleneck(residual, x, _CELL, routing)
+    bench.kernels.bottleneck(x, x, _CELL, routing)
+    return [residual, x]
+
+
 def _experts(bench: Bench, count: int, choices: int, slots: list[int]) -> list[Tensor]:
     kernels, tokens, results = bench.kernels, len(slots), []
     weights, x, scores = bench.weights(count, 42, 37), bench.activations(tokens, 37), bench.random(tokens, count)
@@ -142,7 +162,7 @@ def _attention(
         )
         qkv[-1] = torch.nan
         kernels.store_kv(qkv, cache, batch, attention)
-        kernels.attend(out, qkv, cache, batch, attention)
+        kernels.attend(out, qkv if attention.causal else qkv[:, : heads * size].contiguous(), cache, batch, attention)
         outs.append(out[:-1])
     return outs
 
@@ -157,8 +177,10 @@ def _norms(bench: Bench, width: int, centred: bool) -> list[Tensor]:
     kernels.norm(first, residual, None, norm, None)
     kernels.norm(second, residual, update, norm, routing)
     kernels.norm_in_place(heads, width, 2, norm, routing)
-    kernels.add(residual, update)
-    return [first, second, heads, residual]
+    kernels.add(residual, residual, update)
+    kernels.add(third := bench.unset(5, width), residual, None, 0.5)
+    kernels.norm(normed := residual.clone(), normed, update, norm, routing)
+    return [first, second, third, heads, residual, normed]
 
 
 def _activation(bench: Bench, kind: str) -> list[Tensor]:
@@ -206,6 +228,7 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
     },
     "linear, many tokens": partial(_linear, depth=300, widths=[130, 70], slots=[4] * 200 + [5, 2, -1] * 33),
     "head": _head,
+    "bottleneck": partial(_bottleneck, width=54, slots=[4, 2, -1, 0, 5, 1, 3, *[5] * 9]),
     "experts, few tokens": partial(_experts, count=5, choices=2, slots=[4, 2, -1, 1]),
     "experts, many tokens": partial(_experts, count=3, choices=2, slots=[1, 1, 1, -1, 5] * 52),
     "attention, grouped": partial(_attention, heads=9, kv_heads=3, size=64, pairs=32),

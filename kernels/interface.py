@@ -80,7 +80,8 @@ class Tables:
     ranks: Tensor  # int32 [module, layer, slot]; 0 where the adapter leaves the module alone
     scales: Tensor  # float32 [module, layer, slot]
     # int64 [module, layer, slot, 2]: float32 vectors or 0. For a linear, an offset [out] and a weight per row of A;
-    # for a norm, the bias and the gain that replace its own.
+    # for a norm, the bias and the gain that replace its own; for a bottleneck, an offset, and a bias per row of A
+    # followed by its activation's place in ACTIVATIONS.
     extras: Tensor
     memory: dict[int, Tensor]  # by slot: the bytes that the column points into
     rank_bound: int  # a multiple of 16 that no rank exceeds
@@ -94,6 +95,7 @@ class Routing:
     order: Tensor  # int32 [T]: tokens, grouped by adapter
     chunks: Tensor  # int32 [n, 4]: start in order, length (0 for padding, at most Kernels.chunk_tokens), slot, expert
     slots: Tensor  # int32 [T]: each token's, or -1
+    bottlenecks: frozenset[str] = frozenset()  # the modules where any of these adapters has one
 
 
 @dataclass(frozen=True)
@@ -183,12 +185,16 @@ class Kernels(ABC):
         This module's A is stored transposed and unpadded, as [token - owned.start, rank].
         """
 
-    def add(self, residual: Tensor, update: Tensor) -> None:
-        residual += update
+    def add(self, out: Tensor, x: Tensor, y: Tensor | None = None, scale: float = 1) -> None:
+        """out = scale * x + y. `out` may be x, and each of them may be float32 or in the activation type."""
+        if y is not None:
+            torch.add(y, x, alpha=scale, out=out)
+        else:
+            torch.mul(x, scale, out=out)
 
     @abstractmethod
     def norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, routing: Routing | None) -> None:
-        """residual += update; out = norm(residual). All are [T, hidden]."""
+        """residual += update; out = norm(residual). All are [T, hidden], and `out` may be the residual."""
 
     @abstractmethod
     def norm_in_place(self, x: Tensor, column: int, count: int, norm: Norm, routing: Routing | None) -> None:
@@ -200,6 +206,10 @@ class Kernels(ABC):
 
         out is in the activation type, or float32.
         """
+
+    @abstractmethod
+    def bottleneck(self, out: Tensor, x: Tensor, cell: Cell, routing: Routing) -> None:
+        """out += scale * B f(A x + bias) + offset, each token by its own adapter. `out` may be x, or float32."""
 
     @abstractmethod
     def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:
@@ -222,7 +232,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
-        """out [T, heads * head_size] = softmax(scale * q K + bias) V, with K and V from the cache alone."""
+        """out [T, heads * head_size] = softmax(scale * q K + bias) V, with K and V from the cache alone.
+
+        A row of qkv needs to hold only the queries.
+        """
 
     @abstractmethod
     def activate(self, out: Tensor, x: Tensor, kind: str) -> None:

@@ -11,6 +11,7 @@ from manylora.kernels.dense import DenseKernels, dense
 from manylora.kernels.interface import ROW_ALIGNMENT, Attention, Batch, Cell, Dispatch, Linear, Norm, Routing, Weight
 from manylora.kernels.stream import Stream
 from manylora.plan import BLOCK_TOKENS
+from manylora.spec import ACTIVATIONS
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -107,6 +108,18 @@ class ReferenceKernels(DenseKernels):
             out[tokens, first:end] = y * _vector_at(memory, gain, end - first, 1) + _vector_at(
                 memory, offset, end - first, 0
             )
+
+    def bottleneck(self, out: Tensor, x: Tensor, cell: Cell, routing: Routing) -> None:
+        tables, width = routing.tables, x.shape[1]
+        for start, length, slot, _ in routing.chunks.tolist():
+            if not length or not (rank := int(tables.ranks[cell][slot])):
+                continue
+            tokens, memory = routing.order[start : start + length].long(), tables.memory[slot]
+            (a, b, _), (offset, inner) = tables.pointers[cell][slot].tolist(), tables.extras[cell][slot].tolist()
+            bias, kind = _at(memory, inner, torch.float32, 1, rank + 1)[0].split([rank, 1])
+            shrunk = _ACTIVATIONS[ACTIVATIONS[int(kind)]](x[tokens] @ _at(memory, a, self.dtype, rank, width).T + bias)
+            delta = tables.scales[cell][slot] * (shrunk @ _at(memory, b, self.dtype, rank, width))
+            out[tokens] += delta + _vector_at(memory, offset, width, 0)
 
     def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:
         dispatch = self.new_dispatch(len(x), len(out) // len(x), scores.shape[1], routing)

@@ -1,11 +1,15 @@
 """Which layers and which index ranges a rank owns. Weights, biases and adapters are all cut by these."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 from manylora.errors import ManyLoraError
-from manylora.spec import ModelSpec, Module
+from manylora.spec import ENCODER, ModelSpec, Module
+
+_DECODES_PER_ENCODE = 2  # a guess at a layer's time: a source is one pass, and an answer one per token and beam
 
 
 def deal(total: int, hands: int, hand: int) -> range:
@@ -22,13 +26,26 @@ def balanced_split(spec: ModelSpec, pp: int) -> tuple[int, ...]:
     """Layers per stage, such that the slowest stage is as fast as can be. The last stage also pays for the head."""
     if pp == 1:
         return (spec.num_layers,)
-    mlps = max(spec.experts_per_token, 1) * (2 + spec.gated)
-    head = spec.vocab_size / (2 * spec.axis_size("q") + 2 * spec.axis_size("kv") + mlps * spec.ffn_size)  # in layers
-    last = min(
-        range(1, spec.num_layers - pp + 2),
-        key=lambda count: max(count + head, math.ceil((spec.num_layers - count) / (pp - 1))),
-    )
-    return (*(len(deal(spec.num_layers - last, pp - 1, stage)) for stage in range(pp - 1)), last)
+    q, kv = spec.axis_size("q"), spec.axis_size("kv")
+    plain = 2 * q + 2 * kv + max(spec.experts_per_token, 1) * (2 + spec.gated) * spec.ffn_size
+    costs = [plain // _DECODES_PER_ENCODE] * spec.encoder_layers
+    costs += [plain + 2 * q * bool(spec.encoder_layers)] * (spec.num_layers - spec.encoder_layers)
+    before = list(accumulate(costs, initial=0))
+
+    def evenly(layers: int, stages: int) -> list[int]:
+        """Where each stage ends."""
+        ends = [0]
+        for left in range(stages, 0, -1):
+            share = before[ends[-1]] + (before[layers] - before[ends[-1]]) / left
+            ends.append(min(bisect_left(before, share), layers - left + 1))
+        return ends
+
+    def slowest(ends: list[int]) -> int:
+        head_and_last = spec.vocab_size + before[-1] - before[ends[-1]]
+        return max(head_and_last, *(before[end] - before[first] for first, end in pairwise(ends)))
+
+    best = min((evenly(layers, pp - 1) for layers in range(spec.num_layers - 1, pp - 2, -1)), key=slowest)
+    return tuple(end - first for first, end in pairwise([*best, spec.num_layers]))
 
 
 @dataclass(frozen=True)
@@ -74,6 +91,14 @@ class Layout:
         first_layer = sum(split[: self.stage])
         return range(first_layer, first_layer + split[self.stage])
 
+    @property
+    def encoder_layers(self) -> range:
+        return range(self.layers.start, min(self.layers.stop, self.spec.encoder_layers))
+
+    @property
+    def decoder_layers(self) -> range:
+        return range(max(self.layers.start, self.spec.encoder_layers), self.layers.stop)
+
     @cached_property
     def kv_heads(self) -> range:
         count = self.spec.num_kv_heads
@@ -95,7 +120,10 @@ class Layout:
     @cached_property
     def axes(self) -> dict[str, range]:
         return {
-            **{axis: range(self.spec.axis_size(axis)) for axis in ("hidden", "head", "experts", "positions")},
+            **{
+                axis: range(self.spec.axis_size(axis)) for axis in ("hidden", "head", "experts", "positions", "buckets")
+            },
+            "heads": self.heads,
             "q": _times(self.heads, self.spec.head_size),
             "kv": _times(self.kv_heads, self.spec.head_size),
             "ffn": self._aligned_share(self.spec.ffn_size),
@@ -114,14 +142,19 @@ class Layout:
 
     @cached_property
     def table_rows(self) -> dict[str, int]:
-        return {name: row for row, name in enumerate([*self.spec.layer_modules(), *self.spec.end_modules()])}
+        names = [*self.spec.layer_modules(), *self.spec.end_modules(), *self.spec.bottleneck_modules()]
+        return {name: row for row, name in enumerate(names)}
 
     def cell(self, module: Module) -> tuple[int, int] | None:
         """A module's row and local layer in this rank's tables, in which the model's ends count as layer 0."""
         layer, name = module
         if layer is not None:
             return (self.table_rows[name], layer - self.layers.start) if layer in self.layers else None
-        is_here = self.is_first_stage if name in ("embedding", "positions") else self.is_last_stage
+        spec, kind = self.spec, name.removeprefix(ENCODER).partition(".")[0]
+        side = range(spec.encoder_layers) if name.startswith(ENCODER) else range(spec.encoder_layers, spec.num_layers)
+        if kind != "position_bias":  # which all layers of its side read
+            side = side[-1:] if kind in ("final_norm", "uncoupling", "head") else side[:1]
+        is_here = max(side.start, self.layers.start) < min(side.stop, self.layers.stop)
         return (self.table_rows[name], 0) if is_here else None
 
     def _aligned_share(self, size: int) -> range:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from manylora.cluster.jobs import Event
 from manylora.engine import Engine
+from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.detect import open_model
 from manylora.formats.files import Source
@@ -64,8 +65,19 @@ class LLM:
         self.ranks: list[RankInfo] = self._engine.ranks
         self.max_model_len, self.kv_cache_tokens = self._engine.max_model_len, self._engine.kv_cache_tokens
 
-    def generate(self, prompts: Prompts, sampling_params: Params = None, adapter: Adapters = None) -> list[Result]:
-        """One result per prompt. `sampling_params` and `adapter` are one for all, or one per prompt."""
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        adapter: Adapters = None,
+        *,
+        language_task_uids: int | Sequence[int] | None = None,
+    ) -> list[Result]:
+        """One result per prompt. The other arguments are one for all, or one per prompt."""
+        if language_task_uids is not None:
+            if adapter is not None:
+                raise ManyLoraError("adapter and language_task_uids both choose the adapter; give one of them")
+            adapter = self._engine.jobs.languages(language_task_uids)
         return self._generate(as_prompts(prompts), sampling_params, adapter)
 
     def chat(
@@ -82,10 +94,10 @@ class LLM:
         jobs = self._engine.jobs.generations(as_prompts(prompts), sampling_params, adapter, events, streamed=True)
         return self._engine.run(jobs, events)
 
-    def score(self, prompts: Prompts, adapter: Adapters = None) -> list[list[float]]:
-        """Per prompt, the log-probability of each token after the first."""
+    def score(self, prompts: Prompts, adapter: Adapters = None, *, targets: Prompts | None = None) -> list[list[float]]:
+        """Per prompt, the log-probability of each token after the first; with an encoder, of each of its target's."""
         events = queue.SimpleQueue[Event]()
-        jobs = self._engine.jobs.scorings(as_prompts(prompts), adapter, events)
+        jobs = self._engine.jobs.scorings(as_prompts(prompts), adapter, events, targets)
         list(self._engine.run(jobs, events))
         return [job.logprobs for job in jobs]
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from manylora.errors import ManyLoraError, show
+from manylora.errors import ManyLoraError, show, some
 from manylora.fields import choice, flag, integer, number
 
 
@@ -31,6 +31,10 @@ class SamplingParams:
     frequency_penalty: float | None = None
     num_beams: int | None = None
     length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    no_repeat_ngram_size: int | None = None
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: int | None = None
     response_format: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -93,16 +97,53 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "frequency_penalty": partial(number, low=-1e6, high=1e6),
     "num_beams": integer,
     "length_penalty": number,
+    "early_stopping": lambda name, value: (
+        choice(name, value, ["never"]) if isinstance(value, str) else flag(name, value)
+    ),
+    "no_repeat_ngram_size": partial(integer, low=0),
+    "forced_bos_token_id": partial(integer, low=0),
+    "forced_eos_token_id": partial(integer, low=0),
     "response_format": _response_format,
 }
 
 DEFAULT_MAX_TOKENS = 256
 
 
-def with_defaults(params: SamplingParams, model_defaults: SamplingParams) -> SamplingParams:
-    """Fills unset fields from the model's. A length that the user set wins over a clashing one of the model's."""
+@dataclass(frozen=True, kw_only=True)
+class ModelDefaults(SamplingParams):
+    """With what only a generation config can say. Its lengths count the decoder's prompt too."""
+
+    min_length: int = 0
+    max_length: int | None = None
+    decoder_start_token_id: int | None = None
+
+
+def with_defaults(
+    params: SamplingParams, defaults: SamplingParams, prompt_length: int, *, has_encoder: bool
+) -> SamplingParams:
+    """Fills unset fields from the model's. What the user set wins over a clashing default of the model's."""
     chosen = {name: value for name in _CHECKS if (value := getattr(params, name)) is not None}
-    longest = params.max_tokens or max(model_defaults.max_tokens or DEFAULT_MAX_TOKENS, params.min_tokens or 0)
-    chosen["max_tokens"] = longest
-    chosen.setdefault("min_tokens", min(model_defaults.min_tokens or 0, longest))
-    return replace(model_defaults, **chosen)
+    shortest, longest = defaults.min_tokens, defaults.max_tokens
+    if isinstance(defaults, ModelDefaults):
+        shortest = max(defaults.min_length - prompt_length, 0) if shortest is None else shortest
+        if has_encoder and defaults.max_length:  # elsewhere it is mostly the size of the context
+            longest = longest or max(defaults.max_length - prompt_length, 1)
+    chosen["max_tokens"] = params.max_tokens or max(longest or DEFAULT_MAX_TOKENS, params.min_tokens or 0)
+    chosen.setdefault("min_tokens", min(shortest or 0, chosen["max_tokens"]))
+    if prompt_length > 1:  # as in transformers, the model's own follows only a lone start token
+        chosen.setdefault("forced_bos_token_id", None)
+
+    filters = {"top_p": (params.top_p or 1) < 1, "top_k": (params.top_k or 0) > 0, "min_p": bool(params.min_p)}
+    if params.temperature or any(filters.values()):
+        chosen.setdefault("num_beams", 1)
+    elif has_encoder and params.seed is None and (params.n or 1) == 1 and defaults.temperature is None:
+        chosen["temperature"] = 0
+    merged = replace(defaults, **chosen)
+    if (beams := merged.num_beams or 1) > 1:
+        clashes = {"temperature": params.temperature not in (None, 0, 1), **filters}
+        if names := [name for name, is_set in clashes.items() if is_set]:
+            raise ManyLoraError(f"num_beams is {beams}, and beam search does not sample; leave out {some(names)}")
+        if (merged.n or 1) > beams:
+            raise ManyLoraError(f"n is {merged.n}; expected at most num_beams, {beams}")
+        number("length_penalty", merged.length_penalty or 0, -30, 30)
+    return merged

@@ -4,7 +4,7 @@ Every change of a rank's state is a command in one ordered stream that all ranks
 that one command frees is free for the next, however many plans are still in the pipeline.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -130,10 +130,16 @@ class Sampling:
     frequency_penalty: float = 0
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()  # banned until there are min_tokens
+    no_repeat_ngram_size: int = 0
+    candidates: int = 0  # a beam's output also lists so many of its best continuations
 
     @property
     def is_penalised(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @property
+    def needs_history(self) -> bool:
+        return self.is_penalised or self.no_repeat_ngram_size > 0
 
     @property
     def is_filtered(self) -> bool:
@@ -146,7 +152,8 @@ class OpenRow:
     row: int
     slot: int
     sampling: Sampling
-    history: Ints  # the tokens so far, where penalties need them
+    history: Ints  # the tokens so far, where penalties and n-gram bans need them
+    source: tuple[int, int] = (0, 0)  # with an encoder: the row whose blocks hold the source's KV, and its length
 
 
 @record
@@ -158,6 +165,10 @@ class Step:
     segments: Ints  # [n, 4]: row, first position, tokens, how many of the last of them give an output
     tokens: Ints
     targets: Ints  # per output: the token whose log-probability is wanted, or SAMPLE
+    masks: dict[int, bytes] = field(default_factory=dict)  # by output: a bit per token, set where it is allowed
+    # Whole sources for the encoder, as segments from position 0 with no outputs. Their rows follow the decoder's.
+    sources: Ints = field(default_factory=lambda: np.zeros((0, 4), np.int32))
+    source_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
 
 
 @record
@@ -177,3 +188,5 @@ class Outputs:
     tokens: Ints
     logprobs: NDArray[np.float32]
     top_logprobs: dict[int, dict[int, float]]  # for the outputs that asked
+    # For beams, [n, 3]: the log-probability after penalties and bans, the model's own, and the token. Best first.
+    candidates: dict[int, NDArray[np.float32]] = field(default_factory=dict)

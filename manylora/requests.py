@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from manylora.cluster.beams import BeamSearch
 from manylora.cluster.jobs import Events, Generation, Scoring
 from manylora.cluster.registry import Registration, Registry
 from manylora.errors import ManyLoraError, show
 from manylora.fields import integer
 from manylora.formats.canonical import Checkpoint
-from manylora.params import SamplingParams, with_defaults
+from manylora.formats.fairseq import languages_of
+from manylora.grammar import compile_format
+from manylora.params import ModelDefaults, SamplingParams, with_defaults
 from manylora.text import TextStream, Tokenizer, Tokenizers
 
 MAX_CHARACTERS_PER_TOKEN = 256  # a longer text cannot fit, and is refused without being tokenised
@@ -59,9 +62,31 @@ def _about_prompt(index: int, count: int) -> Iterator[None]:
         raise type(error)(f"prompt {index}: {error}" if count > 1 else str(error)) from None
 
 
+def _start_token(model: Checkpoint) -> int | None:
+    if not model.spec.encoder_layers:
+        return None
+    own = model.defaults.decoder_start_token_id if isinstance(model.defaults, ModelDefaults) else None
+    token = model.spec.start_token if own is None else own
+    return integer("the model's decoder_start_token_id", token, 0, model.spec.vocab_size - 1)
+
+
 class JobMaker:
     def __init__(self, model: Checkpoint, registry: Registry, tokenizers: Tokenizers, max_model_len: int) -> None:
         self._model, self._registry, self._tokenizers, self._max_length = model, registry, tokenizers, max_model_len
+        self._start_token = _start_token(model)
+
+    def language(self, uid: object) -> str:
+        """The name of the adapter at this position among the model's own."""
+        if not (names := list(languages_of(self._model))):
+            raise ManyLoraError("language_task_uids is for models that hold their own languages; name an adapter")
+        if isinstance(uid, bool) or not isinstance(uid, Integral) or not 0 <= int(uid) < len(names):
+            known = ", ".join(f"{index} ({name})" for index, name in enumerate(names))
+            raise ManyLoraError(f"there is no language with the id {show(uid)}; the model has {known}")
+        return names[int(uid)]
+
+    def languages(self, uids: Any) -> str | list[str]:
+        uids = _plain(uids)
+        return [self.language(uid) for uid in uids] if _is_list(uids) else self.language(uids)
 
     def generations(
         self, prompts: list[Any], params: Any, adapters: Any, events: Events, *, streamed: bool
@@ -75,11 +100,22 @@ class JobMaker:
                 jobs.append(self._generation(prompt, own_params, adapter, events, index if streamed else None))
         return jobs
 
-    def scorings(self, prompts: list[Any], adapters: Any, events: Events) -> list[Scoring]:
+    def scorings(self, prompts: list[Any], adapters: Any, events: Events, targets: Any = None) -> list[Scoring]:
+        if (targets is None) != (self._start_token is None):
+            raise ManyLoraError("an encoder-decoder model scores `targets`, one per prompt; other models take none")
+        targets = (
+            [None] * len(prompts) if targets is None else _per_prompt("targets", as_prompts(targets), len(prompts))
+        )
         jobs = []
-        for index, (prompt, adapter) in enumerate(zip(prompts, self._adapters(adapters, prompts), strict=True)):
+        for index, (prompt, target, adapter) in enumerate(
+            zip(prompts, targets, self._adapters(adapters, prompts), strict=True)
+        ):
             with _about_prompt(index, len(prompts)):
-                jobs.append(Scoring(self._tokens(prompt, adapter, self._max_length), adapter, events))
+                tokens, source = self._tokens(prompt, adapter, self._max_length), []
+                if self._start_token is not None:
+                    target = self._tokens(target, adapter, self._max_length - 1, "target")
+                    tokens, source = [self._start_token, *target], tokens
+                jobs.append(Scoring(tokens, adapter, events, source))
         return jobs
 
     def _adapters(self, names: Any, prompts: list[Any]) -> list[Registration | None]:
@@ -105,33 +141,39 @@ class JobMaker:
     ) -> Generation:
         if params is not None and not isinstance(params, SamplingParams):
             raise ManyLoraError(f"the sampling parameters are {show(params)}; expected a SamplingParams")
-        params = with_defaults(params or SamplingParams(), self._model.defaults)
-        vocab_size = self._vocab_size(adapter)
-        if (params.num_beams or 1) > 1:
-            raise ManyLoraError(f"num_beams is {params.num_beams}, but beam search is not supported; set it to 1")
-        if params.response_format and params.response_format["type"] != "text":
-            raise ManyLoraError("response_format is not supported")
+        vocab_size, has_encoder = self._vocab_size(adapter), self._start_token is not None
+        tokens = self._tokens(prompt, adapter, self._max_length - (not has_encoder))
+        params = with_defaults(
+            params or SamplingParams(), self._model.defaults, 1 if has_encoder else len(tokens), has_encoder=has_encoder
+        )
         for name in ("stop_token_ids", "logit_bias"):
             for token in getattr(params, name) or ():
                 integer(f"a token id in {name}", token, 0, vocab_size - 1)
+        for name in ("forced_bos_token_id", "forced_eos_token_id"):
+            integer(name, getattr(params, name) or 0, 0, vocab_size - 1)
         integer("logprobs", params.logprobs or 0, 0, vocab_size)
-        tokens = self._tokens(prompt, adapter, self._max_length - 1)
         tokenizer = self._require_tokenizer(adapter) if params.stop else self._tokenizer(adapter)
         decode = tokenizer.decode if isinstance(tokenizer, Tokenizer) else None
-        return Generation(
+        ends, constraint = self._eos_token_ids(tokenizer), None
+        if params.response_format and params.response_format["type"] != "text":
+            if params.ignore_eos:
+                raise ManyLoraError("response_format ends an answer with the end-of-text token; leave out ignore_eos")
+            constraint = compile_format(params.response_format, self._require_tokenizer(adapter), vocab_size, ends)
+        assert params.max_tokens is not None
+        return (BeamSearch if (params.num_beams or 1) > 1 else Generation)(
             tokens,
             params,
             adapter,
             events,
-            stop_token_ids=frozenset(
-                (*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos_token_ids(tokenizer)))
-            ),
-            max_tokens=min(params.max_tokens, self._max_length - len(tokens)),
-            new_stream=lambda: TextStream(decode, tokens, params.stop or ()) if decode else None,
+            start_token=self._start_token,
+            stop_token_ids=frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else ends))),
+            max_tokens=min(params.max_tokens, self._max_length - (0 if has_encoder else len(tokens))),
+            new_stream=lambda before: TextStream(decode, before, params.stop or ()) if decode else None,
+            constraint=constraint,
             stream_as=stream_as,
         )
 
-    def _tokens(self, prompt: Any, adapter: Registration | None, longest: int) -> list[int]:
+    def _tokens(self, prompt: Any, adapter: Registration | None, longest: int, what: str = "prompt") -> list[int]:
         prompt = _plain(prompt)
         if isinstance(prompt, Conversation):
             prompt = self._encode_chat(prompt.messages, adapter)
@@ -139,16 +181,16 @@ class JobMaker:
             self._check_characters(len(prompt))
             prompt = self._require_tokenizer(adapter).encode(prompt) if prompt else []
         elif not _is_list(prompt):
-            raise ManyLoraError(f"the prompt is {show(prompt)}; expected a string or a list of token ids")
+            raise ManyLoraError(f"the {what} is {show(prompt)}; expected a string or a list of token ids")
         if not prompt:
-            raise ManyLoraError("the prompt is empty; it needs at least one token")
+            raise ManyLoraError(f"the {what} is empty; it needs at least one token")
         if len(prompt) > longest:
             raise ManyLoraError(
-                f"the prompt has {len(prompt)} tokens, but max_model_len is {self._max_length}, which leaves room for "
+                f"the {what} has {len(prompt)} tokens, but max_model_len is {self._max_length}, which leaves room for "
                 f"{longest}; shorten it"
             )
         highest = self._vocab_size(adapter) - 1
-        if all(type(token) is int and 0 <= token <= highest for token in prompt):
+        if all(type(token) is int and 0 <= token <= highest for token in prompt):  # far quicker than `integer`
             return list(prompt)
         return [integer(f"the token id at position {at}", token, 0, highest) for at, token in enumerate(prompt)]
 

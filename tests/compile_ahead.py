@@ -39,6 +39,7 @@ OTHER_CASES = [
     "attention, wide heads",
     "attention, soft cap",
     "norms of 54",
+    "bottleneck",
 ]
 
 
@@ -53,7 +54,7 @@ class Compiling(TritonKernels):
         for argument in arguments[:1]:  # the output, which Python may go on to use as indices
             argument.view(-1)[:4096].zero_()
 
-    def add(self, residual, update):
+    def add(self, *arguments):
         pass
 
     def record(self, step):

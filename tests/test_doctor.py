@@ -17,7 +17,7 @@ def test_a_healthy_cluster():
     report = "\n".join(finding.detail for finding in findings)
     for expected in (
         "torch 2.",
-        "cpu: 34 of 34",
+        "cpu: 35 of 35",
         "all-reduce (shared memory)",
         "from the stage before",
         "lo is 127.0.0.1",

@@ -110,8 +110,8 @@ def test_unset_fields_take_the_generation_config(zoo, llm, tmp_path):
     with LLM(model) as configured:
         assert answer(configured, sampled(None)) == answer(llm, sampled(7, temperature=0.6, top_k=3))
         assert answer(configured, sampled(9, top_k=0, temperature=1)) == answer(llm, sampled(9))
-    edit_json(model / "generation_config.json", do_sample=False, no_repeat_ngram_size=3)
-    with pytest.warns(ManyLoraWarning, match="no_repeat_ngram_size"), LLM(model) as configured:
+    edit_json(model / "generation_config.json", do_sample=False, typical_p=0.5)
+    with pytest.warns(ManyLoraWarning, match="typical_p"), LLM(model) as configured:
         assert answer(configured, sampled(9)) == answer(llm, sampled(9, temperature=0))
 
 
@@ -141,7 +141,9 @@ def test_unset_fields_take_the_generation_config(zoo, llm, tmp_path):
         ("logit_bias", dict.fromkeys(range(VOCAB), float("-inf"))),
         ("repetition_penalty", 0),
         ("ignore_eos", "no"),
-        ("num_beams", 4),
+        ("num_beams", 9999),
+        ("early_stopping", "soon"),
+        ("forced_bos_token_id", VOCAB),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -12,7 +12,7 @@ import triton
 from manylora.kernels.triton import attention, experts, lora, rowwise, sampling
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # per block; sm_86 and sm_89 have less than sm_80 itself
-HELPERS = {"pointer_to", "vector_or"}
+HELPERS = {"activation_of", "pointer_to", "vector_or"}
 
 
 @pytest.mark.timeout(900)

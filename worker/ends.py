@@ -31,11 +31,11 @@ class Ends:
         special = self._tables.at_the_ends
         return {slot: special[slot] for slot in np.unique(slots).tolist() if slot in special} if special else {}
 
-    def embed(self, out: Tensor, inputs: Inputs) -> None:
-        kernels, tokens, cell = self._kernels, inputs.tokens, self._layout.cell((None, "embedding"))
-        assert self._weights.embedding is not None
+    def embed(self, out: Tensor, inputs: Inputs, side: str = "") -> None:
+        """`side` is ENCODER for a source."""
+        kernels, tokens, cell = self._kernels, inputs.tokens, self._layout.cell((None, f"{side}embedding"))
         assert cell is not None
-        kernels.embed(out, self._weights.embedding, tokens, self._layout.axes["vocab"].start)
+        kernels.embed(out, self._weights.tables[f"{side}embedding"], tokens, self._layout.axes["vocab"].start)
         if inputs.routing and (adapters := self._adapters(inputs.slots)):
             for slot, adapter in adapters.items():
                 for patch in adapter.patches.get("embedding", ()):
@@ -48,17 +48,32 @@ class Ends:
         self._group.all_reduce(out)
         if self._scale != 1:
             out *= self._scale
-        if self._weights.positions is not None:
-            kernels.embed(learned := torch.empty_like(out), self._weights.positions, inputs.batch.positions, 0)
+        if positions := self._weights.tables.get(f"{side}positions"):
+            learned = torch.empty_like(out)
+            kernels.embed(learned, positions, inputs.batch.positions, -self._layout.spec.position_offset)
             out += learned
+        if norm := self._weights.norms.get(f"{side}embedding_norm"):
+            kernels.norm(out, out, None, norm, inputs.routing)
+        self._couple(out, f"{side}coupling", inputs.routing)
+
+    def _couple(self, x: Tensor, kind: str, routing: Routing | None) -> None:
+        """An invertible adapter, or its inverse."""
+        for name in (f"{kind}.0", f"{kind}.1"):
+            if routing and name in routing.bottlenecks:
+                cell = (self._layout.table_rows[name], 0)
+                self._kernels.bottleneck(x, x.to(self._kernels.activation_dtype), cell, routing)
 
     def logits(self, hidden: Tensor, slots: Ints) -> tuple[Tensor, int]:
         """This rank's share of the largest vocabulary among the rows, and that size. A row is -inf past its own."""
         kernels, spec, head, adapters = self._kernels, self._layout.spec, self._weights.head, self._adapters(slots)
-        assert self._weights.final_norm is not None
         assert head is not None
         normed, logits = self._normed[: len(hidden)], self._logits[: len(hidden)]
-        kernels.norm(normed, hidden, None, self._weights.final_norm, self._route(slots, list(adapters)))
+        routing = self._route(slots, list(adapters))
+        if norm := self._weights.norms.get("final_norm"):
+            kernels.norm(normed, hidden, None, norm, routing)
+        if spec.head_scale != 1 or not norm:
+            kernels.add(normed, normed if norm else hidden, None, spec.head_scale)
+        self._couple(normed, "uncoupling", routing)
         patches = {slot: adapter.patches["head"] for slot, adapter in adapters.items() if "head" in adapter.patches}
         own_heads = [slot for slot in patches if patches[slot][0].is_whole]
         with_lora = [slot for slot, adapter in adapters.items() if head.cell in adapter.entries]
@@ -76,9 +91,9 @@ class Ends:
             routing, where = self._route(slots[rows], with_lora), kernels.stream.upload(rows)
             for patch in own:
                 out = logits.new_empty(len(rows), len(patch.tokens))
-                kernels.linear(
-                    out, normed[where], replace(head, weight=patch.weight, bounds=(0, out.shape[1])), routing
-                )
+                bias = None if head.bias is None else kernels.new_bias(head.bias[patch.tokens - share.start])
+                own_head = replace(head, weight=patch.weight, bias=bias, bounds=(0, out.shape[1]))
+                kernels.linear(out, normed[where], own_head, routing)
                 logits[where[:, None], patch.tokens - share.start] = out
         if spec.logit_soft_cap:
             kernels.soft_cap(logits, spec.logit_soft_cap)
@@ -95,4 +110,5 @@ class Ends:
             return None
         slots = np.where(is_wanted, slots, NO_ADAPTER).astype(np.int32)
         order, chunks = group_by_adapter(slots, self._kernels.chunk_tokens(len(slots)))
-        return Routing(self._tables.current, *map(self._kernels.stream.upload, (order, chunks, slots)))
+        upload = self._kernels.stream.upload
+        return Routing(self._tables.current, upload(order), upload(chunks), upload(slots), self._tables.used_by(slots))

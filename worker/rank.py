@@ -100,7 +100,7 @@ class Rank:
             Loaded(
                 backend=kernels.name,
                 is_asynchronous=self._stream.is_asynchronous,
-                block_bytes=self._runner.layers.block_bytes,
+                block_bytes=self._runner.block_bytes,
                 free_bytes=free_bytes(device, options.gpu_memory_utilization),
                 warnings=tuple(warnings),
             )

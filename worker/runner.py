@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from manylora.kernels.batching import spread
 from manylora.kernels.interface import Kernels
@@ -10,6 +11,7 @@ from manylora.layout import Layout
 from manylora.options import Options
 from manylora.plan import Allocate, Outputs, Step
 from manylora.worker import warmup
+from manylora.worker.encoder import Encoder
 from manylora.worker.ends import Ends
 from manylora.worker.groups import Communicator, Link
 from manylora.worker.inputs import InputBuilder, Inputs
@@ -28,18 +30,28 @@ class Runner:
         self._max_rows, self._max_tokens = options.max_batch_size, options.max_num_batched_tokens
         self._max_outputs = max(self._max_rows, 64)  # at once: scoring a long prompt must not fill the memory
         self._can_replay = peers.group.can_be_recorded and not options.enforce_eager
-        self._recordings: dict[tuple[int, bool], Callable[[], None]] = {}
+        self._recordings: dict[tuple[int, frozenset[str] | None], Callable[[], None]] = {}
         self.tables = PointerTables(layout, kernels.stream)
         self._recorded_tables = self.tables.current
-        self.layers = Layers(weights.blocks, layout, kernels, peers.group, self._max_tokens)
+        self._layers = Layers(weights, layout.decoder_layers, layout, kernels, peers.group, self._max_tokens)
         self._ends = Ends(weights, layout, kernels, peers.group, self.tables, self._max_outputs)
         self._sampler = Sampler(layout, kernels, peers.group, self._max_rows)
+        self._encoder, self._max_source_tokens = None, 0
+        if layout.spec.encoder_layers:
+            self._max_source_tokens = max(self._max_tokens, options.max_model_len or layout.spec.max_positions)
+            self._encoder = Encoder(weights, layout, kernels, peers.group, self._ends, self._max_source_tokens)
+        block = kernels.block_shape(len(layout.kv_heads), layout.spec.head_size)
+        self._cache_shape = (max(1, len(layout.decoder_layers)), -1, *block)
+        self.block_bytes = self._cache_shape[0] * torch.Size(block).numel() * kernels.dtype.itemsize
 
     def allocate(self, sizes: Allocate) -> None:
-        self.layers.allocate(sizes.num_blocks, sizes.max_model_len)
-        self._max_length, self._recordings = sizes.max_model_len, {}
-        group_size = len(self._layout.heads) // len(self._layout.kv_heads)
-        self._inputs = InputBuilder(self._kernels, group_size, self._max_rows, self._max_tokens, sizes.max_model_len)
+        kernels, self._max_length, self._recordings = self._kernels, sizes.max_model_len, {}
+        self._caches = kernels.allocate(sizes.num_blocks * self.block_bytes).view(kernels.dtype).view(self._cache_shape)
+        self._layers.attach(self._caches.unbind()[: len(self._layout.decoder_layers)], self._max_length)
+        if self._encoder:
+            self._encoder.attach(self._caches[0], self._max_length)
+        most_tokens = max(self._max_tokens, self._max_source_tokens)
+        self._inputs = InputBuilder(kernels, self._layout, self.tables, self._max_rows, most_tokens, self._max_length)
 
     def warm_up(self, report: Callable[[], None], *, record: bool) -> None:
         """Compiles every kernel, and with `record` captures every bucket. Stages do this apart, TP ranks together."""
@@ -49,7 +61,8 @@ class Runner:
         for step in warmup.made_up_steps(
             decodes, self._max_tokens, self._max_rows, self._max_length, self._max_outputs
         ):
-            self._compute(step, None, replay=record and self._can_replay)
+            step = warmup.with_source(step, self._max_rows, self._max_length) if self._encoder else step
+            self._compute(step, None, None, replay=record and self._can_replay)
             if self._layout.is_last_stage:
                 self._sample(step)()
             self._kernels.stream.mark()()
@@ -58,53 +71,61 @@ class Runner:
 
     def step(self, step: Step) -> Callable[[], Outputs] | None:
         """On the last stage, the result waits for the step's outputs."""
-        for source, target in step.copies.tolist():
-            self.layers.caches[:, target] = self.layers.caches[:, source]
-        self._compute(step, self._peers.previous, replay=self._can_replay)
-        if self._peers.following:
-            self._peers.following.send(self.layers.residual[: len(step.tokens)])
-            return None
-        return self._sample(step)
+        for source, target in step.copies.tolist() if self._layout.decoder_layers else ():
+            self._caches[:, target] = self._caches[:, source]
+        self._compute(step, self._peers.previous, self._peers.following, replay=self._can_replay)
+        return self._sample(step) if self._layout.is_last_stage else None
 
     def _bucket(self, tokens: int) -> int | None:
         bucket = self._kernels.bucket(tokens)
         return bucket and min(bucket, self._max_tokens)
 
-    def _compute(self, step: Step, previous: Link | None, *, replay: bool) -> None:
-        count = len(step.tokens)
+    def _compute(self, step: Step, previous: Link | None, following: Link | None, *, replay: bool) -> None:
+        self._inputs.follow(step)
+        if self._encoder and len(step.sources):
+            sources = self._inputs.build(step.sources, step.source_tokens, None, None)
+            self._encoder.run(sources, self._layers, previous, following)
+        if not self._layout.decoder_layers:
+            return
+        count, residual = len(step.tokens), self._layers.residual
         bucket = self._bucket(count) if replay and count == len(step.segments) else None
-        inputs = self._inputs.build(step, self.tables.current, bucket, self._sampler.last_samples)
-        if self._layout.is_first_stage:
-            self._ends.embed(self.layers.residual[: len(inputs.tokens)], inputs)
+        inputs = self._inputs.build(step.segments, step.tokens, bucket, self._sampler.last_samples)
+        if self._layout.cell((None, "embedding")):
+            self._ends.embed(residual[: len(inputs.tokens)], inputs)
         elif previous:
-            previous.receive(self.layers.residual[:count])
+            previous.receive(residual[:count])
         if bucket:
             self._recording(inputs)()
         else:
-            self.layers.forward(inputs.batch, inputs.routing)
+            self._layers.forward(inputs.batch, inputs.routing, inputs.to_source)
+        if following:
+            following.send(residual[:count])
 
     def _recording(self, inputs: Inputs) -> Callable[[], None]:
         if self._recorded_tables is not self.tables.current:  # which steps without adapters never read
             self._kernels.stream.mark()()  # the old ones may still be queued
             self._recorded_tables = self.tables.current
-            self._recordings = {key: replay for key, replay in self._recordings.items() if not key[1]}
-        key = (len(inputs.tokens), inputs.routing is not None)
+            self._recordings = {key: replay for key, replay in self._recordings.items() if key[1] is None}
+        key = (len(inputs.tokens), inputs.routing.bottlenecks if inputs.routing else None)
         if key not in self._recordings:
-            self._recordings[key] = self._kernels.record(lambda: self.layers.forward(inputs.batch, inputs.routing))
+            self._recordings[key] = self._kernels.record(
+                lambda: self._layers.forward(inputs.batch, inputs.routing, inputs.to_source)
+            )
         return self._recordings[key]
 
     def _sample(self, step: Step) -> Callable[[], Outputs]:
         self._sampler.follow(step)
         rows, starts, lengths, counts = step.segments.T
-        tokens = self._kernels.stream.upload(spread(lengths.cumsum() - counts, counts))
+        tokens = spread(lengths.cumsum() - counts, counts)
         rows, positions = np.repeat(rows, counts), spread(starts + lengths - counts, counts)
         waits = {}
         for first in range(0, len(rows), self._max_outputs):
             span = slice(first, first + self._max_outputs)
-            hidden = self.layers.residual.index_select(0, tokens[span])
+            hidden = self._layers.residual.index_select(0, self._kernels.stream.upload(tokens[span]))
             logits, vocab_size = self._ends.logits(hidden, self._inputs.slots[rows[span]])
+            masks = {index - first: mask for index, mask in step.masks.items()}
             waits[span.start, span.stop] = self._sampler.sample(
-                logits, vocab_size, rows[span], positions[span], step.targets[span]
+                logits, vocab_size, rows[span], positions[span], step.targets[span], masks
             )
 
         def outputs() -> Outputs:
@@ -115,6 +136,7 @@ class Runner:
                 some = wait()
                 joined.tokens[first:end], joined.logprobs[first:end] = some.tokens, some.logprobs
                 joined.top_logprobs.update({first + index: top for index, top in some.top_logprobs.items()})
+                joined.candidates.update({first + index: best for index, best in some.candidates.items()})
             return joined
 
         return outputs

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ManyLoraError
-from manylora.formats.canonical import Changes, Lora, Offset, Replacement, Rows
+from manylora.formats.canonical import Bottleneck, Changes, Lora, Offset, Replacement, Rows
 from manylora.formats.tensors import LazyTensor
 from manylora.kernels.interface import ROW_ALIGNMENT, Cell
 from manylora.layout import Layout
-from manylora.spec import Module, modules_of
+from manylora.spec import ACTIVATIONS, Module, modules_of
 
 
 class Field(IntEnum):
@@ -72,6 +72,8 @@ class SlicePlan:
             self._add_offset(offset)
         for replacement in changes.replacements:
             self._add_replacement(replacement)
+        for bottleneck in changes.bottlenecks:
+            self._add_bottleneck(bottleneck)
         self.rows = [
             (rows, span) for rows in changes.rows if layout.cell((None, rows.module)) and (span := self._span(rows))
         ]
@@ -131,6 +133,19 @@ class SlicePlan:
             entry.pieces[Field.GAIN] = self._vector(
                 len(outputs), partial(checked, lora.magnitude, torch.float32, outputs)
             )
+
+    def _add_bottleneck(self, own: Bottleneck) -> None:
+        if (entry := self._entry(own.module)) is None:
+            return
+        (rank, width), dtype = own.down.shape, self._dtype
+        kind = torch.tensor([ACTIVATIONS.index(own.activation)])
+        entry.rank, entry.scale = rank, own.scale
+        entry.pieces = {
+            Field.A: self._piece((rank, width), dtype, lambda: checked(own.down, dtype)),
+            Field.B: self._piece((rank, width), dtype, lambda: checked(own.up, dtype).T),
+            Field.OFFSET: self._vector(width, lambda: checked(own.up_bias, torch.float32).float() * own.scale),
+            Field.WEIGHTS: self._vector(rank + 1, lambda: torch.cat([checked(own.down_bias, torch.float32), kind])),
+        }
 
     def _add_offset(self, offset: Offset) -> None:
         axis = self._modules[offset.module][0]

@@ -8,6 +8,7 @@ import torch
 from manylora.kernels.interface import Tables
 from manylora.kernels.stream import Stream
 from manylora.layout import Layout
+from manylora.plan import Ints
 from manylora.worker.adapters import AdapterSlice
 from manylora.worker.slices import Field
 
@@ -27,6 +28,8 @@ class PointerTables:
             rank_bound=FIRST_RANK_BOUND,
         )
         self._adapters: dict[int, AdapterSlice] = {}
+        self._bottlenecks: dict[int, frozenset[str]] = {}  # by slot, where it has any
+        self._places_for_them = frozenset(layout.spec.bottleneck_modules())
         self.at_the_ends: dict[int, AdapterSlice] = {}  # by slot: those that change more than the layers
 
     def install(self, slot: int, adapter: AdapterSlice) -> None:
@@ -49,9 +52,16 @@ class PointerTables:
         tables.pointers[:, :, slot], tables.extras[:, :, slot] = self._stream.upload(addresses).split([3, 2], 2)
         tables.ranks[:, :, slot], tables.scales[:, :, slot] = self._stream.upload(ranks), self._stream.upload(scales)
         tables.memory[slot], self._adapters[slot] = adapter.memory, adapter
+        if own := self._places_for_them.intersection(entry.module[1] for entry in adapter.entries.values()):
+            self._bottlenecks[slot] = own
         has_own_tokens = adapter.patches or adapter.vocab_size != self._base_vocab_size
         if has_own_tokens or any(entry.module[0] is None for entry in adapter.entries.values()):
             self.at_the_ends[slot] = adapter
+
+    def used_by(self, slots: Ints) -> frozenset[str]:
+        """The modules where any of these adapters has a bottleneck."""
+        among = set(slots.tolist()) & self._bottlenecks.keys() if self._bottlenecks else ()
+        return frozenset().union(*(self._bottlenecks[slot] for slot in among))
 
     def clear(self, slot: int) -> AdapterSlice:
         """The caller keeps the result until the steps that are queued have run."""
@@ -59,6 +69,7 @@ class PointerTables:
             table[:, :, slot] = 0
         del self.current.memory[slot]
         self.at_the_ends.pop(slot, None)
+        self._bottlenecks.pop(slot, None)
         return self._adapters.pop(slot)
 
     def _make_room(self, slot: int, rank: int) -> None:

@@ -4,12 +4,14 @@ Their rows have no blocks of their own, so all of them write to block 0, which h
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from manylora.layout import Layout
 from manylora.plan import NO_ADAPTER, SAMPLE, OpenRow, Sampling, Step
+from manylora.spec import Module
 from manylora.worker.adapters import AdapterSlice
 from manylora.worker.slices import Entry
 
@@ -19,9 +21,13 @@ _MIDDLING_PREFILLS = (2, 200)  # back ends have variants for few, some and many 
 
 
 def empty_adapter(layout: Layout) -> AdapterSlice:
-    """It changes nothing, but claims the model's ends, so that their kernels run too."""
-    ends = {cell: Entry((None, name)) for name in ("embedding", "head") if (cell := layout.cell((None, name)))}
-    return AdapterSlice(torch.empty(0, dtype=torch.uint8), ends, layout.spec.vocab_size)
+    """It changes nothing, but claims the model's ends and the bottlenecks, so that their kernels run too."""
+    modules: list[Module] = [(None, "embedding"), (None, "head")]
+    for name in layout.spec.bottleneck_modules():
+        if name != "language" or layout.spec.language_norm:
+            modules.append((None if "coupling" in name else layout.layers.start, name))
+    entries = {cell: Entry(module) for module in modules if (cell := layout.cell(module))}
+    return AdapterSlice(torch.empty(0, dtype=torch.uint8), entries, layout.spec.vocab_size)
 
 
 def made_up_steps(
@@ -45,4 +51,15 @@ def made_up_step(slot: int, lengths: list[int], max_outputs: int) -> Step:
         segments=np.array([range(len(lengths)), [0] * len(lengths), lengths, outputs], np.int32).T,
         tokens=np.zeros(sum(lengths), np.int32),
         targets=np.full(sum(outputs), SAMPLE, np.int32),
+    )
+
+
+def with_source(step: Step, row: int, max_length: int) -> Step:
+    """One source for all its rows: the longest beside a prefill, and a short one beside decodes."""
+    length = max_length if len(step.tokens) > len(step.segments) else min(2, max_length)
+    return replace(
+        step,
+        opened=(*(replace(each, source=(row, length)) for each in step.opened), replace(step.opened[0], row=row)),
+        sources=np.array([[row, 0, length, 0]], np.int32),
+        source_tokens=np.zeros(length, np.int32),
     )

@@ -22,10 +22,21 @@ def bands(weight: Weight, rows: int | None = None) -> list[range]:
 
 
 @dataclass(frozen=True)
+class Cross:
+    """A decoder layer's attention to the source."""
+
+    q: Linear
+    kv: Linear
+    o: Linear
+
+
+@dataclass(frozen=True)
 class Block:
+    layer: int  # global
     norms: dict[str, Norm]
     qkv: Linear
     o: Linear
+    cross: Cross | None
     router: Linear | None
     gate_up: Linear
     down: Linear
@@ -33,10 +44,12 @@ class Block:
 
 @dataclass(frozen=True)
 class Weights:
-    embedding: Weight | None
-    positions: Weight | None
+    """Of the model's ends, the dicts hold by name those that this rank has."""
+
+    tables: dict[str, Weight]
+    norms: dict[str, Norm]
+    position_biases: dict[str, Tensor]  # [bucket, head]
     blocks: list[Block]
-    final_norm: Norm | None
     head: Linear | None
     places: dict[Module, tuple[Weight, int]]  # each matrix's storage, and its first row there
 
@@ -48,28 +61,41 @@ class WeightReader:
         self._places: dict[Module, tuple[Weight, int]] = {}
 
     def read(self, report: Callable[[int], None]) -> Weights:
-        layout = self._layout
-        embedding = positions = final_norm = head = None
-        if layout.is_first_stage:
-            (embedding,) = self._weights(None, ["embedding"])
-            positions = self._weights(None, ["positions"])[0] if layout.spec.learned_positions else None
-        blocks: list[Block] = []
+        layout, blocks = self._layout, list[Block]()
         for layer in layout.layers:
             report(len(blocks))
             blocks.append(self._block(layer))
-        if layout.is_last_stage:
-            is_tied = self._tensors[None, "head", "weight"] == self._tensors[None, "embedding", "weight"]
-            weight = embedding if is_tied and embedding else self._weights(None, ["head"])[0]
-            self._places[None, "head"] = (weight, 0)
-            final_norm = self._norm(None, "final_norm")
-            head = Linear(weight, None, (0, weight.shape[0]), self._cell(None, "head"))
+        tables, norms, biases, head = dict[str, Weight](), {}, {}, None
+        for name, axes in layout.spec.end_modules().items():
+            if not layout.cell((None, name)):
+                continue
+            if len(axes) == 1:
+                norms[name] = self._norm(None, name)
+            elif axes[0] == "buckets":
+                biases[name] = self._vector(None, [name], "weight")
+            else:
+                tables[name] = self._table(name, tables)
+        if weight := tables.pop("head", None):
+            has_bias = (None, "head", "bias") in self._axes
+            bias = self._kernels.new_bias(self._vector(None, ["head"], "bias")) if has_bias else None
+            head = Linear(weight, bias, (0, weight.shape[0]), self._cell(None, "head"))
         report(len(blocks))
-        return Weights(embedding, positions, blocks, final_norm, head, self._places)
+        return Weights(tables, norms, biases, blocks, head, self._places)
+
+    def _table(self, name: str, others: dict[str, Weight]) -> Weight:
+        """Tied tables share their storage."""
+        own = self._tensors[None, name, "weight"]
+        tied = next((weight for other, weight in others.items() if self._tensors[None, other, "weight"] == own), None)
+        self._places[None, name] = (tied or self._weights(None, [name])[0], 0)
+        return self._places[None, name][0]
 
     def _block(self, layer: int) -> Block:
         spec = self._layout.spec
+        modules, cross = spec.layer_modules(layer), (["cross_q"], ["cross_k", "cross_v"], ["cross_o"])
         return Block(
-            norms={name: self._norm(layer, name) for name, axes in spec.layer_modules().items() if len(axes) == 1},
+            layer=layer,
+            cross=Cross(*(self._linear(layer, names) for names in cross)) if "cross_q" in modules else None,
+            norms={name: self._norm(layer, name) for name, axes in modules.items() if len(axes) == 1},
             qkv=self._linear(layer, ["q", "k", "v"]),
             o=self._linear(layer, ["o"]),
             router=self._linear(layer, ["router"]) if spec.num_experts else None,

@@ -11,13 +11,13 @@ typedef struct {
     float *qkv;
     char *cache;
     const int32_t *positions, *block_tables;
-    long type, table_stride, heads, kv_heads, head_size;
+    long type, qkv_stride, table_stride, heads, kv_heads, head_size;
 } paged;
 
 INLINE long padded_size(const paged *p) { return round_up(p->head_size, 16); }
 INLINE long keys_bytes(const paged *p) { return BLOCK * padded_size(p) * size_of(p->type); }
 INLINE float *head_of(const paged *p, long token, long head) {
-    return p->qkv + (token * (p->heads + 2 * p->kv_heads) + head) * p->head_size;
+    return p->qkv + token * p->qkv_stride + head * p->head_size;
 }
 INLINE char *keys_of(const paged *p, long row, long position, long kv_head) {
     long block = p->block_tables[row * p->table_stride + position / BLOCK];

@@ -133,8 +133,8 @@ class CpuKernels(Kernels):
     def embed(self, out: Tensor, weight: Weight, tokens: Tensor, first_token: int) -> None:
         self.call("embed", *_fields(weight), out, tokens, len(tokens), first_token)
 
-    def add(self, residual: Tensor, update: Tensor) -> None:
-        self.call("add", residual, update, *residual.shape)
+    def add(self, out: Tensor, x: Tensor, y: Tensor | None = None, scale: float = 1) -> None:
+        self.call("add", out, x, y, *out.shape, float(scale))
 
     def adapt_embedding(self, out: Tensor, tokens: Tensor, owned: range, cell: Cell, routing: Routing) -> None:
         sizes = (*out.shape, _TYPES[self.dtype], owned.start, owned.stop)
@@ -151,14 +151,18 @@ class CpuKernels(Kernels):
 
     def _linear_fields(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> tuple[Argument, ...]:
         base = (*_fields(linear.weight), out, x, linear.bias, x.shape[0])
-        if routing is None:
-            return base
-        parts = len(linear.bounds) - 1
-        stride = linear.bounds[-1] + parts * ROW_ALIGNMENT
+        return (*base, *self._routing_fields(x, linear.cell, linear.bounds, routing)) if routing else base
+
+    def _routing_fields(self, x: Tensor, cell: Cell, bounds: tuple[int, ...], routing: Routing) -> tuple[Argument, ...]:
+        parts = len(bounds) - 1
+        stride = bounds[-1] + parts * ROW_ALIGNMENT
         if self._deltas.shape[0] < x.shape[0] * stride:
             self._deltas = torch.empty(2 * x.shape[0] * stride, dtype=torch.float32)
         chunks = (routing.order, routing.chunks, routing.chunks.shape[0])
-        return (*base, *_cells(routing.tables, linear.cell), *chunks, self._deltas, stride, parts, *linear.bounds)
+        return (*_cells(routing.tables, cell), *chunks, self._deltas, stride, parts, *bounds)
+
+    def bottleneck(self, out: Tensor, x: Tensor, cell: Cell, routing: Routing) -> None:
+        self.call("bottleneck", out, x, _TYPES[self.dtype], *self._routing_fields(x, cell, (0, x.shape[1]), routing))
 
     def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:
         result = self.new_dispatch(len(x), len(out) // len(x), scores.shape[1], routing)
@@ -182,7 +186,7 @@ class CpuKernels(Kernels):
 
     def _paged_fields(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> tuple[Argument, ...]:
         sizes = (batch.block_tables.shape[1], attention.heads, attention.kv_heads, attention.head_size)
-        return (qkv, cache, batch.positions, batch.block_tables, _TYPES[self.dtype], *sizes)
+        return (qkv, cache, batch.positions, batch.block_tables, _TYPES[self.dtype], qkv.shape[1], *sizes)
 
     def store_kv(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
         pairs = 0 if attention.rotary is None else attention.rotary.shape[1] // 2

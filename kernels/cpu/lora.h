@@ -1,7 +1,7 @@
 // LoRA through the pointer tables. A job is one chunk of rows on one part (q, k or v, say) of a fused linear.
 #pragma once
 #include "product.h"
-#include "team.h"
+#include "rowwise.h"
 
 enum { ROW_ALIGNMENT = 16, MAX_PARTS = 3, RANKS_AT_ONCE = 64 };
 
@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
     const char *a, *b;
-    const float *gain, *offset, *weights;
+    const float *gain, *offset, *weights, *inner_bias; // only a bottleneck has the last
     const int32_t *rows;
     float *deltas, scale;
     long rank, row_count, column, width;
@@ -90,6 +90,12 @@ static void run_job(const lora_job *job, const float *x, long depth, long type, 
             if (job->weights)
                 for (long row = 0; row < rows; row++)
                     for (long i = 0; i < ranks; i++) shrunk[row][i] *= job->weights[j + i];
+            if (job->inner_bias)
+                for (long row = 0; row < rows; row++)
+                    for (long i = 0; i < ranks; i += LANES) {
+                        vec sum = load_some(shrunk[row] + i, ranks - i, 0) + load(job->inner_bias + j + i);
+                        store(shrunk[row] + i, activation_of(job->inner_bias[job->rank], sum));
+                    }
             product expand = {
                 .x = shrunk[0], .x_stride = RANKS_AT_ONCE, .w = job->b + j * b_stride, .w_stride = b_stride,
                 .start = j ? out : 0, .start_stride = delta_stride, .out = out, .out_stride = delta_stride,
@@ -114,6 +120,24 @@ static void add_deltas(const lora_job *job, float *out, long out_stride, const f
             if (job->offset) sum += load(job->offset + i);
             store_some(y + i, left, sum);
         }
+    }
+}
+
+typedef struct {
+    float *out;
+    const float *x;
+    long type;
+    routing lora; // with one part, as wide as x
+} bottleneck_arguments;
+
+// A job reads all its rows before it writes any, and no other job has them, so `out` may be x.
+void bottleneck(const bottleneck_arguments *a, member *me) {
+    lora_job job;
+    EACH_TASK(index, me, a->lora.chunk_count) {
+        if (!find_job(&a->lora, index, &job)) continue;
+        job.inner_bias = job.weights, job.weights = 0;
+        run_job(&job, a->x, job.width, a->type, a->lora.delta_stride);
+        add_deltas(&job, a->out, job.width, 0, a->lora.delta_stride);
     }
 }
 

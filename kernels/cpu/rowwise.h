@@ -3,14 +3,19 @@
 #include "team.h"
 
 typedef struct {
-    float *residual;
-    const float *update;
+    float *out;
+    const float *x, *y; // y may be null
     long count, width;
+    double scale;
 } add_arguments;
 
 void add(const add_arguments *a, member *me) {
+    const float scale = a->scale;
     EACH_TASK(row, me, a->count)
-        for (long i = row * a->width, end = i + a->width; i < end; i++) a->residual[i] += a->update[i];
+        for (long i = row * a->width, left = a->width; left > 0; i += LANES, left -= LANES) {
+            vec x = load_some(a->x + i, left, 0) * scale;
+            store_some(a->out + i, left, a->y ? x + load_some(a->y + i, left, 0) : x);
+        }
 }
 
 typedef struct {

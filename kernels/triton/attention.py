@@ -70,6 +70,7 @@ def attend(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    QKV_STRIDE: tl.constexpr,
     CAUSAL: tl.constexpr,
     BIAS_BY_KEY: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -87,7 +88,7 @@ def attend(
     tokens = first_token + queries // (HEADS // KV_HEADS)
     heads = kv_head * (HEADS // KV_HEADS) + queries % (HEADS // KV_HEADS)
     position = tl.load(positions + tokens, mask=is_query, other=0)[:, None]
-    sources = qkv + (tokens * (HEADS + 2 * KV_HEADS) + heads)[:, None] * SIZE + features[None, :]
+    sources = qkv + (tokens * QKV_STRIDE + heads * SIZE)[:, None] + features[None, :]
     q = tl.load(sources, mask=is_query[:, None] & is_feature[None, :], other=0.0)
 
     first_key, end_key = tl.maximum(tl.load(positions + first_token) + 1 - window, 0), tl.load(tile + 2)

@@ -18,6 +18,7 @@ from manylora.kernels.stream import Stream
 from manylora.kernels.triton import attention as attention_kernels
 from manylora.kernels.triton import experts, lora, rowwise, sampling
 from manylora.plan import BLOCK_TOKENS
+from manylora.spec import ACTIVATIONS
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 _INTERPRETER = threading.Lock()  # it keeps the running program's id in a global
@@ -154,10 +155,14 @@ class TritonKernels(DenseKernels):
             if linear.bias is not None:
                 out += linear.bias
         if routing is not None:
-            self._adapt(out, x, linear, routing, len(x))
+            self._adapt(out, x, linear.cell, linear, routing, len(x))
 
-    def _adapt(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing, tokens: int) -> None:
-        tables, cell, parts, chunks = routing.tables, linear.cell, len(linear.bounds) - 1, len(routing.chunks)
+    def bottleneck(self, out: Tensor, x: Tensor, cell: Cell, routing: Routing) -> None:
+        self._adapt(out, x, cell, None, routing, len(x))
+
+    def _adapt(self, out: Tensor, x: Tensor, cell: Cell, linear: Linear | None, routing: Routing, tokens: int) -> None:
+        edges, bias = (linear.bounds, linear.bias) if linear else ((0, x.shape[1]), None)
+        tables, parts, chunks = routing.tables, len(edges) - 1, len(routing.chunks)
         shape = _THIN if tokens <= _FEW_TOKENS else _WIDE
         depth = shape.depth * 2 // self.dtype.itemsize
         splits = min(shape.splits, _blocks(x.shape[1], depth))
@@ -174,12 +179,13 @@ class TritonKernels(DenseKernels):
             BLOCK_K=depth,
             **common,
         )
-        bounds = (*linear.bounds, linear.bounds[-1], linear.bounds[-1])[1:4]
+        bounds = (*edges, edges[-1], edges[-1])[1:4]
         self.launch(
             lora.expand,
-            (_blocks(int(np.diff(linear.bounds).max()), shape.columns), chunks, parts),
-            *(out, partials, linear.bias, *lookup, tables.scales[cell], tables.extras[cell], *strides, *bounds),
+            (_blocks(int(np.diff(edges).max()), shape.columns), chunks, parts),
+            *(out, partials, bias, *lookup, tables.scales[cell], tables.extras[cell], *strides, *bounds),
             DTYPE=_TYPES[self.dtype],
+            IS_BOTTLENECK=linear is None,
             BLOCK_N=shape.columns,
             **common,
         )
@@ -218,7 +224,7 @@ class TritonKernels(DenseKernels):
             num_stages=2 if rows == 16 else 3,
         )
         if dispatch.routing is not None:
-            self._adapt(out, x, linear, dispatch.routing, tokens)
+            self._adapt(out, x, linear.cell, linear, dispatch.routing, tokens)
 
     def combine(self, out: Tensor, x: Tensor, dispatch: Dispatch) -> None:
         choices = dispatch.places.shape[1]
@@ -262,6 +268,7 @@ class TritonKernels(DenseKernels):
             HEADS=attention.heads,
             KV_HEADS=attention.kv_heads,
             SIZE=size,
+            QKV_STRIDE=qkv.shape[1],
             CAUSAL=attention.causal,
             BIAS_BY_KEY=attention.bias_by_key,
             BLOCK_M=_power_of_2(attention.heads // attention.kv_heads, 16 if is_decode else _TILE_ROWS),
@@ -285,7 +292,8 @@ class TritonKernels(DenseKernels):
             )
 
     def activate(self, out: Tensor, x: Tensor, kind: str) -> None:
-        self._by_row(rowwise.activate, len(out), out.shape[1], out, x, GATED=x.shape[1] > out.shape[1], KIND=kind)
+        is_gated = x.shape[1] > out.shape[1]
+        self._by_row(rowwise.activate, len(out), out.shape[1], out, x, GATED=is_gated, KIND=ACTIVATIONS.index(kind))
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         out = self._scratch(len(logits))

@@ -23,6 +23,22 @@ def vector_or(address, index, mask, default):
 
 
 @triton.jit
+def activation_of(x, kind):
+    """`kind` is a place in spec.ACTIVATIONS, known when compiling or not."""
+    if kind == 0:
+        x *= tl.sigmoid(x)
+    elif kind == 1:
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif kind == 2:
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif kind == 3:
+        x = tl.where(x < 0, 0.0, x)
+    else:
+        x = tl.where(x < 0, 0.0, x * x)
+    return x
+
+
+@triton.jit
 def _find_job(chunks, part, module_stride, PARTS: tl.constexpr):
     chunk = chunks + tl.program_id(1) * 4
     cell = (tl.load(chunk + 3) * PARTS + part).to(tl.int64) * module_stride + tl.load(chunk + 2)
@@ -86,6 +102,7 @@ def expand(
     third,
     width,
     DTYPE: tl.constexpr,
+    IS_BOTTLENECK: tl.constexpr,
     PARTS: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -116,7 +133,11 @@ def expand(
         for split in tl.static_range(SPLITS):
             is_sum = is_row[:, None] & (js[None, :] < rank)
             shrunk += tl.load(inputs + split * rank_bound + js[None, :], mask=is_sum, other=0.0)
-        shrunk *= vector_or(weights, js, js < rank, 1.0)[None, :]
+        if IS_BOTTLENECK:
+            kind = tl.load(weights.to(tl.pointer_type(tl.float32)) + rank)
+            shrunk = activation_of(shrunk + vector_or(weights, js, js < rank, 0.0)[None, :], kind)
+        else:
+            shrunk *= vector_or(weights, js, js < rank, 1.0)[None, :]
         is_factor = (js[:, None] < rank) & (columns[None, :] < stride)
         factors = tl.load(b + js[:, None].to(tl.int64) * stride + columns[None, :], mask=is_factor, other=0.0)
         delta = tl.dot(shrunk.to(DTYPE), factors, delta, input_precision="ieee")

@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from manylora.kernels.triton.lora import vector_or
+from manylora.kernels.triton.lora import activation_of, vector_or
 
 
 @triton.jit(do_not_specialize=["first_token", "rows"])
@@ -59,18 +59,7 @@ def activate(out, x, WIDTH: tl.constexpr, GATED: tl.constexpr, KIND: tl.constexp
     """Grid: (token, columns)."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sources = x + row * (2 * WIDTH if GATED else WIDTH) + columns
-    y = tl.load(sources, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    if KIND == "silu":
-        y *= tl.sigmoid(y)
-    elif KIND == "gelu":
-        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
-    elif KIND == "gelu_tanh":
-        y *= tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
-    elif KIND == "relu":
-        y = tl.where(y < 0, 0.0, y)
-    else:
-        tl.static_assert(KIND == "relu_squared")
-        y = tl.where(y < 0, 0.0, y * y)
+    y = activation_of(tl.load(sources, mask=columns < WIDTH, other=0.0).to(tl.float32), KIND)
     if GATED:
         y *= tl.load(sources + WIDTH, mask=columns < WIDTH, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, y, mask=columns < WIDTH)

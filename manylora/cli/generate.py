@@ -33,11 +33,18 @@ def generate(
     top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End an answer at this text. Repeatable.")] = None,
+    num_beams: Annotated[int | None, typer.Option(help="Search with this many beams.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON per answer, not a table.")] = False,
 ) -> None:
     """Try prompts on the base model and its adapters, side by side, in one batch."""
     params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed, stop=stop
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        stop=stop,
+        num_beams=num_beams,
     )
     adapters, sources = engine.adapters, engine.sources
     if not all(prompts):

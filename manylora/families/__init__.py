@@ -1,25 +1,29 @@
 """The model families, by the `model_type` of their config."""
 
 from manylora.errors import ManyLoraError
-from manylora.families import falcon, gemma, gpt, llama, qwen
+from manylora.families import bart, falcon, gemma, gpt, llama, qwen, t5
 from manylora.families.family import Family
 from manylora.fields import Fields
 from manylora.spec import ModelSpec
 
 FAMILIES: dict[str, Family] = {
+    "bart": bart.BART,
     "falcon": falcon.FALCON,
     "gemma": gemma.GEMMA,
     "gemma2": gemma.GEMMA2,
     "gpt2": gpt.GPT2,
     "gpt_bigcode": gpt.GPT_BIGCODE,
     "llama": llama.LLAMA,
+    "mbart": bart.BART,
     "mistral": llama.MISTRAL,
     "mixtral": llama.MIXTRAL,
+    "mt5": t5.T5,
     "nemotron": llama.NEMOTRON,
     "phi3": llama.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "starcoder2": llama.STARCODER2,
+    "t5": t5.T5,
 }
 
 # Options that change the arithmetic. A family that does not read one of them must not find it set.

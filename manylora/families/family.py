@@ -29,13 +29,18 @@ _ACTIVATIONS = {
 class Family:
     parse: Callable[[Fields], ModelSpec]
     # Our module names -> their paths in transformers' model, with {layer} and {expert}. Modules that have the same path
-    # are fused there, in our order.
+    # are fused there, in our order. With an encoder, {side} is "encoder" or "decoder", each counts its own layers, and
+    # "encoder_" before a name gives a path that differs there.
     paths: Callable[[ModelSpec], Mapping[str, str]]
     transposed: bool = False  # the layers' weights are stored as [in, out]
 
 
 def activation(config: Fields, key: str, default: str) -> str:
-    return _ACTIVATIONS[config.choice(key, default, _ACTIVATIONS)]
+    return activation_named(config.label(key), config.get(key, default))
+
+
+def activation_named(label: str, name: object) -> str:
+    return _ACTIVATIONS[choice(label, name, _ACTIVATIONS)]
 
 
 def optional(config: Fields, key: str, default: float) -> Any:

@@ -4,18 +4,22 @@ from typing import Any
 
 from manylora.errors import ManyLoraError, some, warn
 from manylora.fields import Fields
-from manylora.params import SamplingParams
+from manylora.params import ModelDefaults
 
 _OURS = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "num_beams")},
+    **{name: name for name in ("length_penalty", "early_stopping", "no_repeat_ngram_size", "forced_bos_token_id")},
 }
 # Options that would change transformers' output, with the value at which each does nothing.
-_NOT_APPLIED = {
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
+_NOT_APPLIED: dict[str, object] = {
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "num_beam_groups": 1,
+    "renormalize_logits": False,
+    "exponential_decay_length_penalty": None,
     "typical_p": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
@@ -23,18 +27,22 @@ _NOT_APPLIED = {
     "suppress_tokens": [],
     "begin_suppress_tokens": [],
     "sequence_bias": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
 }
 
 
-def parse_generation_config(config: Fields) -> SamplingParams:
+def parse_generation_config(config: Fields) -> ModelDefaults:
     if ignored := [key for key, neutral in _NOT_APPLIED.items() if config.get(key, neutral) != neutral]:
         warn(f"{config.origin} sets {some(ignored)}, which manylora does not apply")
     values: dict[str, Any] = {ours: config.get(theirs) for theirs, ours in _OURS.items()}
-    if not config.flag("do_sample", True):
-        values["temperature"] = 0
+    if config.get("do_sample") is not None:
+        values["temperature"] = config.get("temperature", 1) if config.flag("do_sample", True) else 0
+    if len(last := config.listed("forced_eos_token_id")) > 1:
+        warn(f"{config.label('forced_eos_token_id')} has several tokens; manylora forces the first")
+    values["forced_eos_token_id"] = next(iter(last), None)
+    for key in ("min_length", "max_length", "decoder_start_token_id"):
+        if config.get(key) is not None:
+            values[key] = config.integer(key, low=0)
     try:
-        return SamplingParams(**values)
+        return ModelDefaults(**values)
     except ManyLoraError as error:
         raise ManyLoraError(f"{config.origin}: {error}") from None

@@ -3,13 +3,17 @@
 import re
 from pathlib import Path
 
+import torch
+
 from manylora.errors import ManyLoraError, some
 from manylora.families import FAMILIES
 from manylora.formats.names import sites_of, unwrapped
 from manylora.formats.tensors import LazyTensor
 from manylora.spec import ModelSpec, TensorKey
 
-_BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)|bias")  # old files hold what the config implies
+_BUFFER = re.compile(
+    r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)|bias|.*EncDecAttention\.relative_attention_bias\.weight"
+)  # old files hold what the config implies
 _STACKED = re.compile(r"(.*)\.mlp\.experts\.(gate_up|down)_proj")
 _BY_CONFIG = "config.json calls for {}"
 
@@ -29,12 +33,26 @@ def _unstacked(tensor: LazyTensor, spec: ModelSpec) -> dict[str, LazyTensor]:
     }
 
 
+def _name_shared(found: dict[str, LazyTensor], spec: ModelSpec) -> None:
+    """A file may hold the one table of both sides under any of its names. BART's head has a bias under its own."""
+    sides = ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
+    names = ["shared.weight", *sides, *["lm_head.weight"] * spec.tied_head]
+    if table := next((found[name] for name in names if name in found), None):
+        found |= {name: found.get(name, table) for name in sides}
+        found.pop("shared.weight", None)
+    if "head" in spec.biased:
+        bias = found.pop("final_logits_bias", None) or LazyTensor.holding("", "", torch.zeros(1, spec.vocab_size))
+        found["lm_head.bias"] = bias.require((1, spec.vocab_size), _BY_CONFIG).item(0)
+
+
 def name_tensors(folder: Path, spec: ModelSpec, in_files: list[LazyTensor]) -> dict[TensorKey, LazyTensor]:
     found: dict[str, LazyTensor] = {}
     for name, tensor in (item for stored in in_files for item in _unstacked(stored, spec).items()):
         if found.setdefault(name, tensor) is not tensor:
             raise ManyLoraError(f"{tensor.label} repeats {found[name].label}")
     expected, sites = spec.tensors(), sites_of(spec)
+    if spec.encoder_layers:
+        _name_shared(found, spec)
     if spec.tied_head:  # either name may be the one that was saved; a head that was saved as well is used as it is
         ends = [f"{path}.weight" for path, site in sites.items() if site.name in ("embedding", "head")]
         saved = [found[name] for name in ends if name in found]

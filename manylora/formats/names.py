@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from manylora.families import FAMILIES
 from manylora.formats.tensors import LazyTensor
-from manylora.spec import Axes, ModelSpec, Module, modules_of
+from manylora.spec import ENCODER, Axes, ModelSpec, Module, modules_of
 
 # Trainers wrap models to different depths, and some checkpoints leave out the top, so any run of these means the same.
 _WRAPPERS = re.compile(r"((base_model|model|transformer|module|_orig_mod)\.)*")
@@ -26,6 +26,7 @@ class Site:
     sizes: list[int]  # of each one's first axis
     columns: tuple[int, ...]  # a linear's inputs; nothing for a norm
     groups: int
+    number: int | None  # of its layer, as in the path
 
     @property
     def layer(self) -> int | None:
@@ -45,6 +46,10 @@ class Site:
         return list(zip(self.modules, parts, strict=True))
 
 
+def _number(spec: ModelSpec, layer: int | None) -> int | None:
+    return layer if layer is None or layer < spec.encoder_layers else layer - spec.encoder_layers
+
+
 @functools.lru_cache(8)
 def sites_of(spec: ModelSpec) -> dict[str, Site]:
     """By unwrapped path."""
@@ -52,7 +57,11 @@ def sites_of(spec: ModelSpec) -> dict[str, Site]:
     by_path: dict[str, list[Module]] = {}
     for layer, name in modules:
         kind, _, expert = name.partition(".")
-        by_path.setdefault(templates[kind].format(layer=layer, expert=expert), []).append((layer, name))
+        in_encoder = name.startswith(ENCODER) if layer is None else layer < spec.encoder_layers
+        kind, side = kind.removeprefix(ENCODER), "encoder" if in_encoder else "decoder"
+        template = templates.get(f"{side}_{kind}") or templates[kind]
+        path = template.format(side=side, layer=_number(spec, layer), expert=expert)
+        by_path.setdefault(path, []).append((layer, name))
     return {
         unwrapped(path): Site(
             path=path,
@@ -61,6 +70,7 @@ def sites_of(spec: ModelSpec) -> dict[str, Site]:
             sizes=[spec.axis_size(modules[module][0]) for module in held],
             columns=spec.shape(modules[held[0]][1:]),
             groups=spec.qkv_groups if held[0][1] == "q" else 1,
+            number=_number(spec, held[0][0]),
         )
         for path, held in by_path.items()
     }

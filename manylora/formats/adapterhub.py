@@ -1,0 +1,180 @@
+"""Bottleneck (language) adapters as the `adapters` library saves them. Other options are refused by name."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from manylora.errors import ManyLoraError, show, some
+from manylora.families.family import activation_named
+from manylora.fields import Fields, integer, number
+from manylora.formats.canonical import Adapter, Bottleneck, Changes, Checkpoint, Offset
+from manylora.formats.containers import open_tensors
+from manylora.formats.derived import changed_rows
+from manylora.formats.files import read_json
+from manylora.formats.names import unwrapped
+from manylora.formats.tensors import LazyTensor
+from manylora.spec import ENCODER, ModelSpec, Module
+
+_FITS = "this model needs {}. Was the adapter trained for another model?"
+_SITES = {"attention": "mh_adapter", "cross": "cross_adapter", "mlp": "output_adapter"}
+_APPLIED = {*_SITES.values(), "original_ln_before", "non_linearity", "scaling", "leave_out", "inv_adapter"}
+_REQUIRED = {"original_ln_after": True, "residual_before_ln": True}
+# Sizes, which the tensors show, and what matters only in training or beside an option that is refused.
+_WITHOUT_EFFECT = re.compile(
+    r"(inv_adapter_)?reduction_factor|init_weights(_seed)?|dropout|stochastic_depth|adapter_residual_before_ln"
+    r"|(?!phm_layer).*phm.*|hypercomplex_nonlinearity"
+)
+_OLD_NAMES = re.compile(r"(layer|attention)_text_(lang|task)_adapters")
+
+
+def recognises(folder: Path) -> bool:
+    """Its config has the same file name as PEFT's."""
+    if not (file := folder / "adapter_config.json").is_file():
+        return False
+    values = read_json(file).values
+    return isinstance(values.get("config"), dict) and "peft_type" not in values
+
+
+def open_adapter(folder: Path, model: Checkpoint) -> Adapter:
+    about, spec = read_json(folder / "adapter_config.json"), model.spec
+    config, name = about.section("config"), str(about.get("name"))
+    _check_options(about, config, spec)
+    file = _first_of(folder, "adapter.safetensors", "pytorch_adapter.bin")
+    left = {
+        _OLD_NAMES.sub("adapters", unwrapped(key)).replace("invertible_lang_", "invertible_"): tensor
+        for key, tensor in open_tensors(file).items()
+    }
+    function = str(config.get("non_linearity")).lower()
+    if about.get("version") is None:
+        function = {"gelu": "gelu_new", "gelu_orig": "gelu"}.get(function, function)
+    activation = activation_named(config.label("non_linearity"), function)
+
+    def take(module: Module, down: str, up: str, width: int, scale: float = 1) -> Bottleneck:
+        keys = [f"{path}.{kind}" for path in (down, up) for kind in ("weight", "bias")]
+        if missing := [key for key in keys if key not in left]:
+            raise ManyLoraError(f"{file} lacks {some(missing)}, which its config calls for on this model")
+        return bottleneck_of(module, [left.pop(key) for key in keys], width, activation, scale)
+
+    skipped = [integer(config.label("leave_out"), layer, 0) for layer in config.listed("leave_out")]
+    reads = "sum" if config.flag("original_ln_before", False) else "output"
+    scale, bottlenecks = number(config.label("scaling"), config.get("scaling", 1)), []
+    for layer in range(spec.num_layers):
+        for site, option in _SITES.items():
+            if config.flag(option, False) and layer not in skipped and (path := _path(spec, layer, site)):
+                down, up = (f"{path}.adapters.{name}.adapter_{part}" for part in ("down.0", "up"))
+                bottlenecks.append(take((layer, f"{site}_{reads}.0"), down, up, spec.hidden_size, scale))
+    # Only the library's own model classes undo an invertible adapter, and their heads lack BART's bias.
+    is_own_class = str(about.get("model_class")).endswith(("AdapterModel", "ModelWithHeads"))
+    if config.get("inv_adapter") is not None:
+        config.choice("inv_adapter", None, ["nice"])
+        paths = [f"encoder.invertible_adapters.{name}.{part}" for part in "FG"]
+        halves = [take((None, ""), f"{path}.0", f"{path}.2", spec.hidden_size // 2) for path in paths]
+        bottlenecks += _couplings(halves, with_inverse=is_own_class)
+    if left:
+        raise ManyLoraError(f"{next(iter(left.values())).label} has no place in this model under the adapter's config")
+    if not bottlenecks:
+        raise ManyLoraError(f"{file} holds no tensors, so the adapter would do nothing; save it again")
+    changes = Changes(vocab_size=spec.vocab_size, bottlenecks=tuple(bottlenecks))
+    if (folder / "head_config.json").exists():
+        changes = _with_head(changes, folder, model)
+    return Adapter(changes=changes, base_name=str(about.get("model_name", "")) or None)
+
+
+def bottleneck_of(module: Module, tensors: list[LazyTensor], width: int, activation: str, scale: float) -> Bottleneck:
+    """From the weight and the bias of the way down, and those of the way up."""
+    size = max(tensors[0].shape[0], 1) if tensors[0].shape else 1
+    shapes = (size, width), (size,), (width, size), (width,)
+    down, down_bias, up, up_bias = (tensor.require(shape, _FITS) for tensor, shape in zip(tensors, shapes, strict=True))
+    return Bottleneck(
+        module=module, down=down, down_bias=down_bias, activation=activation, up=up, up_bias=up_bias, scale=scale
+    )
+
+
+def _check_options(about: Fields, config: Fields, spec: ModelSpec) -> None:
+    if not spec.encoder_layers:
+        raise ManyLoraError(f"{about.origin} is of an AdapterHub adapter; those are served on T5, BART and mBART only")
+    kin = ("t5", "mt5") if spec.position_buckets else (spec.family,)
+    if about.get("model_type", spec.family) not in kin:
+        raise about.refuse("model_type", f"the model is {spec.family}")
+    for key, value in config.values.items():
+        is_default = value == _REQUIRED[key] if key in _REQUIRED else not value
+        if not (is_default or key in _APPLIED or _WITHOUT_EFFECT.fullmatch(key)):
+            raise config.refuse(key, "manylora does not apply this option, so it cannot serve the adapter exactly")
+
+
+def _first_of(folder: Path, *names: str) -> Path:
+    return next((folder / name for name in names if (folder / name).exists()), folder / names[0])
+
+
+def _path(spec: ModelSpec, layer: int, site: str) -> str | None:
+    in_encoder = layer < spec.encoder_layers
+    side, number = ("encoder", layer) if in_encoder else ("decoder", layer - spec.encoder_layers)
+    sites = [each for each in _SITES if each != "cross" or not in_encoder]
+    if site not in sites:
+        return None
+    if spec.position_buckets:
+        return f"{side}.block.{number}.layer.{sites.index(site)}"
+    holder = {"attention": "attention", "cross": "cross_attention", "mlp": "output"}[site]
+    return f"{side}.layers.{number}.{holder}_adapters"
+
+
+def _couplings(halves: list[Bottleneck], *, with_inverse: bool) -> list[Bottleneck]:
+    """F adds to the first half what it makes of the second, and G the reverse. Zeros widen each to the whole."""
+
+    def widened(tensor: LazyTensor, axis: int, *, is_first: bool) -> LazyTensor:
+        parts = [values := tensor.read(), torch.zeros_like(values)]
+        return LazyTensor.holding(tensor.name, tensor.source.path, torch.cat(parts if is_first else parts[::-1], axis))
+
+    forward = [
+        replace(
+            half,
+            module=(None, f"{ENCODER}coupling.{index}"),
+            down=widened(half.down, 1, is_first=index == 1),
+            up=widened(half.up, 0, is_first=index == 0),
+            up_bias=widened(half.up_bias, 0, is_first=index == 0),
+        )
+        for index, half in enumerate(halves)
+    ]
+    inverse = [replace(each, module=(None, f"uncoupling.{i}"), scale=-1) for i, each in enumerate(forward[::-1])]
+    return forward + inverse * with_inverse
+
+
+def _with_head(changes: Changes, folder: Path, model: Checkpoint) -> Changes:
+    """The library saves the model's head beside an adapter, whether it was trained or not."""
+    spec, config = model.spec, read_json(folder / "head_config.json").section("config")
+    if config.values:
+        config.choice("head_type", None, ["seq2seq_lm"])
+    file = _first_of(folder, "model_head.safetensors", "pytorch_model_head.bin")
+    left = {re.sub(r"^heads\..+\.0\.", "lm_head.", key): tensor for key, tensor in open_tensors(file).items()}
+    weight, bias, logits_bias = (left.pop(key, None) for key in ("lm_head.weight", "lm_head.bias", "final_logits_bias"))
+    if left or not weight:
+        found = f"holds {show(next(iter(left.values())).name)}" if left else "lacks the head's weight"
+        raise ManyLoraError(f"{file} {found}; expected one linear layer to the vocabulary")
+    weight.require((spec.vocab_size, spec.hidden_size), _FITS)
+    rows = changed_rows("head", weight, model.tensors[None, "head", "weight"], has_lora=False)
+    if rows and spec.tied_head:
+        raise ManyLoraError(f"{weight.label} differs from the model's, and would replace its tied embedding too")
+    own = logits_bias.require((1, spec.vocab_size), _FITS).item(0) if logits_bias else bias
+    terms = [(own.require((spec.vocab_size,), _FITS), 1.0)] if own else []
+    if base := model.tensors.get((None, "head", "bias")):
+        terms.append((base, -1.0))
+    is_changed = terms and torch.stack([tensor.read().float() * sign for tensor, sign in terms]).sum(0).any()
+    if rows and is_changed:  # an offset goes by whole tables
+        rows = changed_rows("head", weight, model.tensors[None, "head", "weight"], has_lora=True)
+    return replace(changes, rows=tuple(rows), offsets=(Offset((None, "head"), tuple(terms)),) if is_changed else ())
+
+
+def stack(parts: list[tuple[str, Adapter]]) -> Adapter:
+    """A language adapter, and a task adapter that takes its result. The task's head wins."""
+    for depth, (name, adapter) in enumerate(parts):
+        modules = [each.module for each in adapter.changes.bottlenecks]
+        if not modules or any(kind == "language" for _, kind in modules):
+            raise ManyLoraError(f"{show(name)} is not an AdapterHub adapter, and only those can be stacked")
+        if depth and any(layer is None for layer, _ in modules):
+            raise ManyLoraError(f"{show(name)} has an invertible adapter, which only the first of a stack may have")
+    (_, first), (_, second) = parts
+    above = [replace(each, module=(each.module[0], each.module[1][:-1] + "1")) for each in second.changes.bottlenecks]
+    headed = second.changes if second.changes.rows or second.changes.offsets else first.changes
+    return Adapter(changes=replace(headed, bottlenecks=(*first.changes.bottlenecks, *above)))

@@ -1,0 +1,232 @@
+"""The translation model of TensorRT-LLM's language adapter example, which holds an adapter for every language.
+
+It is read as fairseq left it (config.ini and model.pt), or as TensorRT-LLM's converter did (encoder/ and decoder/).
+"""
+
+import configparser
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from manylora.errors import ManyLoraError, show, some
+from manylora.families import parse_config
+from manylora.fields import Fields
+from manylora.formats.adapterhub import bottleneck_of
+from manylora.formats.canonical import Adapter, Changes, Checkpoint
+from manylora.formats.containers import open_tensors
+from manylora.formats.files import MAX_JSON_BYTES, read_json, reading
+from manylora.formats.hf_names import name_tensors
+from manylora.formats.names import unwrapped
+from manylora.formats.tensors import LazyTensor
+from manylora.spec import ModelSpec
+
+_SIDES = ("encoder", "decoder")
+_START_AND_END = 2
+_FIRST_POSITION = 2  # fairseq counts on from its padding token
+_LANGUAGE = re.compile(r"(?:en|de)coder\.layers\.\d+\.adapter\.(.+)\.fc[12]\.(?:weight|bias)")
+_CONVERTED_NAMES = {
+    r"^transformer\.vocab_embedding": "embed_tokens",
+    r"^transformer\.position_embedding": "embed_positions",
+    r"^transformer\.ln_f": "layer_norm",
+    r"^transformer\.": "",
+    r"^lm_head": "output_projection",
+    r"\.(self_)?attention_layernorm": ".self_attn_layer_norm",
+    r"\.cross_attention_layernorm": ".encoder_attn_layer_norm",
+    r"\.mlp_layernorm": ".final_layer_norm",
+    r"\.(self_)?attention\.": ".self_attn.",
+    r"\.cross_attention\.": ".encoder_attn.",
+    r"\.dense\.": ".out_proj.",
+    r"\.fc\.": ".fc1.",
+    r"\.proj\.": ".fc2.",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multilingual(Checkpoint):
+    languages: dict[str, Adapter]
+
+
+def languages_of(model: Checkpoint) -> dict[str, Adapter]:
+    return model.languages if isinstance(model, Multilingual) else {}
+
+
+def recognises(folder: Path) -> bool:
+    return (folder / "config.ini").is_file() or all((folder / side / "config.json").is_file() for side in _SIDES)
+
+
+def open_model(folder: Path) -> Checkpoint:
+    sides, found, languages = (_read_source if (folder / "config.ini").exists() else _read_converted)(folder)
+    spec = _spec(sides, found)
+    for side in _SIDES:
+        found.setdefault(f"{side}.embed_positions.weight", _sinusoids(spec))
+    if head := found.pop("decoder.output_projection.weight", None):
+        found["lm_head.weight"] = head
+    adapters = {language: _take_language(folder, found, spec, language) for language in languages}
+    tensors = name_tensors(folder, spec, [replace(tensor, name=name) for name, tensor in found.items()])
+    ((dtype, _),) = Counter(tensor.dtype for tensor in tensors.values() if len(tensor.shape) == 2).most_common(1)
+    return Multilingual(
+        folder=folder,
+        names=(str(folder),),
+        spec=spec,
+        tensors=tensors,
+        dtype="float32" if dtype == "float64" else dtype,
+        eos_token_ids=(_START_AND_END,),
+        languages=adapters,
+    )
+
+
+def _spec(sides: list[Fields], found: dict[str, LazyTensor]) -> ModelSpec:
+    """`sides` have the converter's names for their fields."""
+    encoder, decoder = sides
+    for key in encoder.values.keys() & decoder.values.keys() - {"num_hidden_layers", "residual_scaling"}:
+        if encoder.get(key) != decoder.get(key):
+            raise decoder.refuse(key, f"the encoder's is {show(encoder.get(key))}, and the two must be equal")
+    for key, needed in (
+        ("layernorm_type", 0),
+        ("gated_act", False),
+        ("has_position_embedding", True),
+        ("q_scaling", 1),
+    ):
+        if decoder.get(key, needed) != needed:
+            raise decoder.refuse(key, f"manylora serves this model only with {needed}")
+    if decoder.get("relative_attention") or decoder.get("rescale_before_lm_head"):
+        raise ManyLoraError(f"{decoder.origin} is of a T5 model; give manylora the files that it was converted from")
+    as_bart: dict[str, Any] = {
+        "model_type": "bart",
+        "d_model": decoder.integer("hidden_size"),
+        "vocab_size": decoder.integer("vocab_size"),
+        "max_position_embeddings": decoder.integer("max_position_embeddings"),
+        "activation_function": decoder.get("hidden_act"),
+        "scale_embedding": decoder.flag("has_embedding_scale", True),
+        "head_dim": decoder.get("head_size"),
+    }
+    for name, side in zip(_SIDES, sides, strict=True):
+        as_bart[f"{name}_layers"] = side.integer("num_hidden_layers")
+        as_bart[f"{name}_ffn_dim"] = side.integer("intermediate_size")
+        as_bart[f"{name}_attention_heads"] = side.integer("num_attention_heads")
+    spec = parse_config(Fields(as_bart, decoder.origin))
+    scales = [side.positive("residual_scaling", 1) for side in sides for _ in range(side.integer("num_hidden_layers"))]
+    return replace(
+        spec,
+        start_token=_START_AND_END,
+        biased=tuple(name for name in spec.biased if name != "head"),
+        position_offset=0,
+        norm_epsilon=decoder.positive("norm_epsilon", 1e-5),
+        post_norms=decoder.integer("layernorm_position", low=0, high=1) == 1,
+        embedding_norm=decoder.flag("has_embedding_layernorm", "decoder.layernorm_embedding.weight" in found),
+        final_norm=decoder.flag("has_model_final_layernorm", "decoder.layer_norm.weight" in found),
+        residual_scales=tuple(scales) if set(scales) != {1} else (),
+        language_norm="decoder.layers.0.adapter_layer_norm.weight" in found,
+    )
+
+
+def _sinusoids(spec: ModelSpec) -> LazyTensor:
+    half = spec.hidden_size // 2
+    frequencies = torch.exp(torch.arange(half) * -(math.log(10000) / max(half - 1, 1)))
+    angles = (torch.arange(spec.max_positions) + _FIRST_POSITION)[:, None] * frequencies
+    table = torch.nn.functional.pad(torch.cat([angles.sin(), angles.cos()], 1), (0, spec.hidden_size % 2))
+    return LazyTensor.holding("positions", "fairseq's sinusoids", table)
+
+
+def _take_language(folder: Path, found: dict[str, LazyTensor], spec: ModelSpec, language: str) -> Adapter:
+    bottlenecks = []
+    for layer in range(spec.num_layers):
+        side, number = ("encoder", layer) if layer < spec.encoder_layers else ("decoder", layer - spec.encoder_layers)
+        stem = f"{side}.layers.{number}.adapter.{language}"
+        keys = [f"{stem}.{part}.{kind}" for part in ("fc1", "fc2") for kind in ("weight", "bias")]
+        needed = [*keys, f"{side}.layers.{number}.adapter_layer_norm.weight"]
+        if missing := [key for key in needed if key not in found]:
+            raise ManyLoraError(f"{folder}: the language {show(language)} lacks {some(missing)}")
+        tensors = [found.pop(key) for key in keys]
+        bottlenecks.append(bottleneck_of((layer, "language"), tensors, spec.hidden_size, spec.activation, 1))
+    return Adapter(changes=Changes(vocab_size=spec.vocab_size, bottlenecks=tuple(bottlenecks)))
+
+
+def _read_source(folder: Path) -> tuple[list[Fields], dict[str, LazyTensor], list[str]]:
+    """The file does not order its languages. The converter's own list is in alphabetical order."""
+    sections = _read_ini(folder / "config.ini")
+    file = folder / ("model.safetensors" if (folder / "model.safetensors").exists() else "model.pt")
+    found = {}
+    for key, tensor in open_tensors(file).items():
+        name = unwrapped(key).replace(".mlp.fc", ".fc").replace("embed_tokens.weight_", "embed_tokens.weight")
+        if not name.endswith((".version", "._float_tensor")):
+            found[name] = tensor
+    languages = sorted({match[1] for name in found if (match := _LANGUAGE.fullmatch(name))})
+    sides = []
+    for side in _SIDES:
+        own = sections.section(side)
+        if own.integer("adapter_langs", len(languages), low=0) != len(languages):
+            raise own.refuse("adapter_langs", f"{file.name} holds {len(languages)} languages: {some(languages)}")
+        own.choice("layernorm_type", "LayerNorm", ["LayerNorm"])
+        values = {
+            "num_hidden_layers": own.integer(f"{side}_layers"),
+            "num_attention_heads": own.integer(f"{side}_attention_heads"),
+            "hidden_size": own.integer(f"{side}_embed_dim"),
+            "intermediate_size": own.integer(f"{side}_ffn_embed_dim"),
+            "max_position_embeddings": own.integer("max_source_positions", 1024, high=2**16),
+            "has_position_embedding": not own.flag("no_token_positional_embeddings", False),
+            "has_embedding_scale": not own.flag("no_scale_embedding", False),
+            "layernorm_position": int(not own.flag(f"{side}_normalize_before", False)),
+            "hidden_act": own.get("activation_fn", "relu"),
+            "head_size": own.get("d_kv"),
+            "norm_epsilon": own.get("layer_norm_epsilon"),
+            "gated_act": own.get("is_gated_act"),
+            "has_embedding_layernorm": own.get("layernorm_embedding"),
+            **{key: own.get(key) for key in ("vocab_size", "q_scaling", "residual_scaling", "rescale_before_lm_head")},
+            "has_model_final_layernorm": own.get("has_model_final_layernorm"),
+        }
+        sides.append(Fields({key: value for key, value in values.items() if value is not None}, own.origin))
+    return sides, found, languages
+
+
+def _read_ini(file: Path) -> Fields:
+    def typed(text: str) -> object:
+        for kind in (int, float):
+            try:
+                return kind(text)
+            except ValueError:
+                continue
+        return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+
+    parser = configparser.ConfigParser(interpolation=None)
+    with reading(file), file.open("rb") as handle:
+        data = handle.read(MAX_JSON_BYTES)
+    try:
+        parser.read_string(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except (configparser.Error, UnicodeError) as error:
+        raise ManyLoraError(f"{file} is not a valid INI file: {' '.join(str(error).split())[:200]}") from None
+    return Fields({name: {key: typed(text) for key, text in parser[name].items()} for name in parser}, str(file))
+
+
+def _read_converted(folder: Path) -> tuple[list[Fields], dict[str, LazyTensor], list[str]]:
+    sides, found = [], dict[str, LazyTensor]()
+    configs = [read_json(folder / side / "config.json") for side in _SIDES]
+    languages = [str(name) for name in configs[0].section("language_adapter_config").listed("language_list")]
+    for side, config in zip(_SIDES, configs, strict=True):
+        config.choice("model_type", "language_adapter", ["language_adapter", "nmt"])
+        if config.section("mapping").integer("world_size", 1) > 1:
+            raise config.refuse("mapping", "convert it for one rank, or give the source; manylora shards it by itself")
+        if config.section("language_adapter_config").listed("language_list") != languages:
+            raise config.refuse("language_adapter_config", "expected the same language_list as the encoder's")
+        own_only = ("architecture", "language_adapter_config", "logits_dtype")
+        sides.append(Fields({key: value for key, value in config.values.items() if key not in own_only}, config.origin))
+        for name, tensor in open_tensors(folder / side / "rank0.safetensors").items():
+            for pattern, replacement in _CONVERTED_NAMES.items():
+                name = re.sub(pattern, replacement, name)
+            found |= _unstacked(f"{side}.{name.replace('.mlp.fc', '.fc')}", tensor, languages)
+    return sides, found, languages
+
+
+def _unstacked(name: str, tensor: LazyTensor, languages: list[str]) -> dict[str, LazyTensor]:
+    rows = tensor.shape[0] if tensor.shape else 0
+    if ".qkv." in name and rows and not rows % 3:
+        parts = zip("qkv", tensor.unfuse([rows // 3] * 3, 1), strict=True)
+        return {name.replace(".qkv.", f".{kind}_proj."): part for kind, part in parts}
+    if ".adapter.layers." in name and rows == len(languages):
+        return {name.replace(".adapter.layers.", f".adapter.{own}."): tensor.item(i) for i, own in enumerate(languages)}
+    return {name: tensor}
