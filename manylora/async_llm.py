@@ -16,19 +16,12 @@ from manylora.llm import LLM, Adapters, Messages, Params, Prompts
 from manylora.requests import as_conversations, as_prompts
 from manylora.results import Piece, Result
 
-_REST_PER_CALL, _LONGEST_REST = 0.00025, 0.064  # seconds
-
 
 class _Courier:
-    """Carries events from the controller's thread to an event loop.
-
-    Waking a caller, and writing to its socket, costs more than making a token. So the more calls are open, the longer
-    the courier rests between rounds, and each caller gets several pieces at once.
-    """
+    """Carries events from the controller's thread to an event loop, which it wakes once for a whole burst."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self._is_called, self._next_round = loop, False, 0.0
-        self.open_calls = 0
+        self._loop, self._is_called = loop, False
         self._letters = deque[tuple[asyncio.Queue[Event], Event]]()
 
     def send(self, queue: asyncio.Queue[Event], event: Event) -> None:
@@ -36,11 +29,10 @@ class _Courier:
         if not self._is_called:
             self._is_called = True
             with contextlib.suppress(RuntimeError):  # the loop has been closed, so nobody is waiting
-                self._loop.call_soon_threadsafe(self._loop.call_at, self._next_round, self._deliver)
+                self._loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
-        self._next_round = self._loop.time() + min(self.open_calls * _REST_PER_CALL, _LONGEST_REST)
-        self._is_called = False  # now, so that a letter added from here on is either seen below or calls again
+        self._is_called = False  # first, so that a letter added from here on is either seen below or calls again
         while self._letters:
             queue, event = self._letters.popleft()
             queue.put_nowait(event)
@@ -62,7 +54,6 @@ class Call:
     async def run(self, jobs: Sequence[Job]) -> AsyncGenerator[list[Piece], None]:
         """Yields all the pieces that have come since the last time. However this ends, none of the jobs goes on."""
         left = len(jobs)
-        self._courier.open_calls += 1
         try:
             self._engine.controller.submit(list(jobs))
             while left:
@@ -74,7 +65,6 @@ class Call:
                         raise type(job.error)(*job.error.args)
                     left -= 1
         finally:
-            self._courier.open_calls -= 1
             if left:
                 self._engine.controller.cancel(list(jobs))
 

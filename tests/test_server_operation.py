@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -14,6 +15,8 @@ from tiny import TOLERANCE, expected_scores
 
 from manylora import ManyLoraError
 from manylora.cli import app
+from manylora.errors import EngineError
+from manylora.layout import Layout
 from manylora.server.running import Server, bind, url_of
 from manylora.server.settings import Settings
 
@@ -121,6 +124,22 @@ def test_metrics(zoo):
         assert 'manylora_stage_busy_seconds_total{stage="0"}' in http.get(f"{url}/metrics").text
 
 
+def test_health_and_the_log_say_what_became_of_the_ranks(llm, monkeypatch, caplog):
+    controller = llm._engine.controller
+    recovering = replace(controller.stats(), state="recovering")
+
+    def fail(_):
+        raise EngineError(f"{Layout(llm._engine.model.spec, 2, 2, 3).describe()} died")
+
+    monkeypatch.setattr(controller, "stats", lambda: recovering)
+    monkeypatch.setattr(controller, "submit", fail)
+    with serving(llm) as server:
+        health = http.get(f"{server.url}/health")
+        assert (health.status_code, health.json()) == (503, {"status": "recovering"})
+        assert complete(server.url, stream=True).status_code == 503
+    assert [record.fields["rank"] for record in caplog.records if record.levelname == "ERROR"] == [3]
+
+
 def test_sigterm_drains_and_the_log_is_json(zoo, tmp_path, monkeypatch, capsys):
     url_file = tmp_path / "url"
     url_file.write_text("of a server long gone")
@@ -202,6 +221,7 @@ def test_bad_flags_are_refused(zoo, run, tmp_path):
             (["--allow-adapters-from", tmp_path / "absent"], "not a folder"),
             (["--allow-adapters-from", ""], "is empty"),
             (["--max-pending", 0], "--max-pending is 0"),
+            (["--log-format", "json", "--tp", 99], '"level": "error"'),
             (["--adapters", zoo.folder, "--served-model-name", "one"], "both named 'one'"),
         ):
             status, _, message = run("serve", zoo.model, "--port", 0, *flags)

@@ -1,7 +1,9 @@
 """`manylora serve`"""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -51,17 +53,28 @@ def serve(
         max_body_bytes=max_body_bytes,
         drain_timeout=drain_timeout,
     )
+    if as_json:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from manylora.server.running import Server, bind, is_loopback, url_writer
 
-    with bind(host, port) as listener, url_writer(url_file) as write_url, logging_to_stderr(as_json=as_json):
+    with logging_to_stderr(as_json=as_json), contextlib.ExitStack() as stack:
+        stack.enter_context(_only_the_log() if as_json else contextlib.nullcontext())
+        listener, write_url = stack.enter_context(bind(host, port)), stack.enter_context(url_writer(url_file))
         if api_key is None and not is_loopback(listener):
             log("anyone who can reach this port may use it; set MANYLORA_API_KEY", logging.WARNING)
-        messages.quiet = as_json
-        try:
-            llm = start_engine(engine)
-        finally:
-            messages.quiet = False
-        with llm:
-            for rank in llm.ranks if as_json else ():
-                log("rank ready", **asdict(rank) | {"layers": [rank.layers[0], rank.layers[-1]]})
-            Server(llm, settings, listener, write_url).serve_until_stopped()
+        llm = stack.enter_context(start_engine(engine))
+        for rank in llm.ranks if as_json else ():
+            log("rank ready", **asdict(rank) | {"layers": [rank.layers[0], rank.layers[-1]]})
+        Server(llm, settings, listener, write_url).serve_until_stopped()
+
+
+@contextlib.contextmanager
+def _only_the_log() -> Iterator[None]:
+    messages.quiet = True
+    try:
+        yield
+    except ManyLoraError as error:
+        log(str(error), logging.ERROR)
+        raise typer.Exit(1) from None
+    finally:
+        messages.quiet = False

@@ -47,7 +47,7 @@ def _openai_routes(service: Service) -> APIRouter:
                 raise UnknownAdapterError(f"{error}; the base model is {show(base)}") from None
             except ManyLoraError:
                 if not isinstance(request.adapter, str) or request.adapter in service.llm.adapters:
-                    visit.labels = {label(request.adapter)}
+                    visit.labels, visit.fields["adapter"] = {label(request.adapter)}, label(request.adapter)
                 raise
             return Work(made.jobs, made.body, made.chunk, lambda: [made.usage_chunk()] if request.include_usage else [])
 
