@@ -6,7 +6,7 @@ import os
 import random
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import httpx
 
@@ -19,6 +19,7 @@ Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 Adapters = str | Mapping[str, float] | Sequence[str | Mapping[str, float] | None] | None
+T = TypeVar("T", bound=Output | RankInfo | Result)
 
 _CONNECT_SECONDS = 10
 _GENERATE = "manylora/v1/generate"
@@ -54,7 +55,7 @@ class Client:
         except BaseException:
             self.close()
             raise
-        self.ranks = [RankInfo(**_known(RankInfo, rank) | {"layers": range(*rank["layers"])}) for rank in info["ranks"]]
+        self.ranks = [_build(RankInfo, rank, layers=range(*rank["layers"])) for rank in info["ranks"]]
         self.max_model_len: int = info["max_model_len"]
         self.kv_cache_tokens: int = info["kv_cache_tokens"]
         self.has_chat_template: bool = info["has_chat_template"]
@@ -78,7 +79,7 @@ class Client:
                     return
                 if "error" in (values := json.loads(data)):
                     raise _error(values["error"])
-                yield Piece(**_output(Piece, values))
+                yield _output(Piece, values)
         raise EngineError(f"{self._url} ended the stream early")
 
     def score(self, prompts: Prompts, adapter: Adapters = None) -> list[list[float]]:
@@ -160,18 +161,18 @@ def _error(fields: Mapping[str, Any]) -> ManyLoraError:
     return (EngineError if fields["type"] in ("server_error", "rate_limit_error") else ManyLoraError)(fields["message"])
 
 
-def _known(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """A newer server may send more."""
-    return {name: value for name, value in values.items() if name in kind.__dataclass_fields__}
+def _build(kind: type[T], values: Mapping[str, Any], **converted: object) -> T:
+    """A newer server may send fields that this release does not know."""
+    return kind(**{name: value for name, value in {**values, **converted}.items() if name in kind.__dataclass_fields__})
 
 
-def _output(kind: type[Output], values: Mapping[str, Any]) -> dict[str, Any]:
+def _output(kind: type[T], values: Mapping[str, Any]) -> T:
     top = values["top_logprobs"]
-    return _known(kind, values) | {"top_logprobs": top and [{int(k): v for k, v in each.items()} for each in top]}
+    return _build(kind, values, top_logprobs=top and [{int(token): p for token, p in each.items()} for each in top])
 
 
 def _results(body: Mapping[str, Any]) -> list[Result]:
     return [
-        Result(**_known(Result, result) | {"outputs": [Output(**_output(Output, each)) for each in result["outputs"]]})
+        _build(Result, result, outputs=[_output(Output, each) for each in result["outputs"]])
         for result in body["results"]
     ]

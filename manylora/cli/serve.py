@@ -64,7 +64,7 @@ def serve(
             log("anyone who can reach this port may use it; set MANYLORA_API_KEY", logging.WARNING)
         llm = stack.enter_context(start_engine(engine))
         for rank in llm.ranks if as_json else ():
-            log("rank ready", **asdict(rank) | {"layers": [rank.layers[0], rank.layers[-1]]})
+            log("rank ready", logging.INFO, **asdict(rank) | {"layers": [rank.layers[0], rank.layers[-1]]})
         Server(llm, settings, listener, write_url).serve_until_stopped()
 
 
