@@ -30,6 +30,10 @@ ADAPTERS = {
 STACKS = [("seq_bn_inv", "seq_bn"), ("seq_bn", "double_seq_bn"), ("double_seq_bn_inv", "seq_bn")]
 
 
+def tiny_config(family):
+    return AutoConfig.for_model(family.replace("untied", "t5"), vocab_size=37, **MODELS[family])
+
+
 def shake(tensors):
     """Fresh adapters, gains and biases hold values that would hide their misuse."""
     with torch.no_grad():
@@ -55,8 +59,7 @@ def scores(model, setup):
 
 def record(family, folder):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family.replace("untied", "t5"), vocab_size=37, **MODELS[family])
-    model = AutoModelForSeq2SeqLM.from_config(config)
+    model = AutoModelForSeq2SeqLM.from_config(tiny_config(family))
     shake([*model.parameters(), *(buffer for name, buffer in model.named_buffers() if "logits_bias" in name)])
     model.save_pretrained(folder / "model")
     (folder / "adapters").mkdir()
@@ -70,7 +73,7 @@ def record(family, folder):
 
     # The library's own model class has a head that can be trained, and undoes an invertible adapter before it.
     weights = model.base_model.state_dict()
-    model = AutoAdapterModel.from_config(AutoConfig.for_model(**config.to_dict()))
+    model = AutoAdapterModel.from_config(tiny_config(family))
     assert not model.base_model.load_state_dict(weights, strict=False).missing_keys
     add(model, "headed", SeqBnInvConfig(reduction_factor=4))
     model.add_seq2seq_lm_head("headed")
