@@ -11,13 +11,9 @@ from typing import Any
 
 from manylora.errors import ManyLoraError, show, warn
 from manylora.formats.canonical import Adapter, Checkpoint
-from manylora.formats.files import Source, find_folder, read_json
-from manylora.formats.tokenizer_files import (
-    TOKENIZER_PATTERNS,
-    TokenizerFiles,
-    read_chat_template,
-    read_tokenizer_files,
-)
+from manylora.formats.files import Source, read_json
+from manylora.formats.tokenizer_files import TokenizerFiles, read_chat_template, read_tokenizer_files
+from manylora.formats.vocabularies import loadable, open_tokenizer
 
 _UNFINISHED = "\ufffd"  # what a decoder makes of the first bytes of a character
 _CONTEXT_TOKENS = 4  # decoders drop a text's leading space, so a token is decoded after some that came before it
@@ -30,7 +26,7 @@ class Tokenizer:
 
         try:
             with tempfile.TemporaryDirectory() as folder:
-                for name, data in (files.contents | {"config.json": model_config}).items():
+                for name, data in (loadable(files) | {"config.json": files.model_config or model_config}).items():
                     Path(folder, name).write_bytes(data.removeprefix(codecs.BOM_UTF8))
                 self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # the tokenizers library raises plain Exceptions
@@ -75,8 +71,8 @@ class Tokenizers:
 
     def __init__(self, model: Checkpoint, chosen: Source | None, chat_template: Source | None) -> None:
         """A tokenizer that the user has chosen serves all adapters too."""
-        folder = model.folder if chosen is None else find_folder(chosen, "tokenizer", None, TOKENIZER_PATTERNS)
-        self._folder, self._files = folder, read_tokenizer_files(folder)
+        folder, self._model = model.folder if chosen is None else None, model
+        self._files = model.tokenizer or read_tokenizer_files(folder) if chosen is None else open_tokenizer(chosen)
         self._chat_template = None if chat_template is None else read_chat_template(chat_template)
         has_config = folder is not None and (folder / "config.json").exists()
         self._config = json.dumps(read_json(folder / "config.json").values if folder and has_config else {}).encode()
@@ -88,7 +84,12 @@ class Tokenizers:
         """The error is for the caller to raise, and only if it needs text."""
         files = (adapter.tokenizer if adapter and self._adapters_bring_their_own else None) or self._files
         if files is None:
-            return ManyLoraError(f"{self._folder} holds no tokenizer; name one with tokenizer=..., or give token ids")
+            model = self._model
+            hint = f" (it was trained with {show(model.tokenizer_name)})" if model.tokenizer_name else ""
+            return ManyLoraError(
+                f"{model.folder or model.names[0]} holds no tokenizer{hint}; name one with --tokenizer (in Python, "
+                "tokenizer=...), or give token ids"
+            )
         if files not in self._loaded:
             with self._lock:
                 try:

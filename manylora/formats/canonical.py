@@ -1,7 +1,9 @@
 """The one form that every reader produces."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from manylora.formats.tensors import LazyTensor
 from manylora.formats.tokenizer_files import TokenizerFiles
@@ -19,6 +21,11 @@ class Checkpoint:
     dtype: str
     eos_token_ids: tuple[int, ...] = ()
     defaults: SamplingParams = field(default_factory=SamplingParams)
+    config: Mapping[str, Any] | None = None  # as transformers would describe the model, if it can
+    tokenizer: TokenizerFiles | None = None  # of a format that does not keep transformers' files in `folder`
+    tokenizer_name: str | None = None  # the hub id that the files give in place of a tokenizer
+    format: str = "hf"
+    notes: tuple[str, ...] = ()  # what was assumed where the files are silent
 
 
 @record

@@ -11,7 +11,7 @@ from manylora.formats.canonical import Adapter, Changes, Lora, Rows, Term
 from manylora.formats.tensors import LazyTensor
 from manylora.spec import Module
 
-_BAND_ROWS = 4096
+_BAND_ROWS, _BAND_ELEMENTS = 4096, 1 << 22
 _SPARSE_SHARE = 1 / 8  # up to which changed rows are served as a patch on the base's table
 
 
@@ -64,3 +64,39 @@ def mix(parts: Sequence[tuple[str, Adapter, float]], vocab_size: int) -> Adapter
             terms.setdefault(lora.module, []).extend(replace(term, scale=term.scale * weight) for term in lora.terms)
     loras = tuple(Lora(module, tuple(own)) for module, own in terms.items())
     return Adapter(changes=Changes(vocab_size=vocab_size, loras=loras))
+
+
+def shifted(gain: LazyTensor, by: float) -> LazyTensor:
+    """Between norms that store their gain and those that store it less 1. In float32, if its own type would round."""
+    if not by:
+        return gain
+    stored = gain.read()
+    values = stored.float() + by
+    return gain.with_values(values.to(stored.dtype) if torch.equal(values.to(stored.dtype).float(), values) else values)
+
+
+def bands(rows: range, width: int) -> list[range]:
+    size = max(1, _BAND_ELEMENTS // width)
+    return [rows[first : first + size] for first in range(0, len(rows), size)]
+
+
+def add_update(weight: Tensor, lora: Lora, rows: range) -> Tensor:
+    """To those rows of the module's matrix, in float32. The embedding's has a row for each input."""
+    weight = weight.float()
+    for term in lora.terms:
+        left, right = term.b, term.a
+        factors = (
+            (right.read(None, rows).T, left.read().T)
+            if lora.module[1] == "embedding"
+            else (left.read(rows), right.read())
+        )
+        weight = torch.addmm(weight, factors[0].float(), factors[1].float(), alpha=term.scale)
+    return weight
+
+
+def row_norms(lora: Lora, weight: LazyTensor) -> Tensor:
+    """DoRA's: of each output, over all inputs."""
+    parts = (add_update(weight.read(band), lora, band) for band in bands(range(weight.shape[0]), weight.shape[1]))
+    if lora.module[1] == "embedding":
+        return torch.stack([part.square().sum(0) for part in parts]).sum(0).sqrt()
+    return torch.cat([part.square().sum(1) for part in parts]).sqrt()

@@ -1,6 +1,148 @@
-"""Opens a model or an adapter, whatever its format."""
+"""Opens a model or an adapter, whatever its format. A file is known by its first bytes, a folder by its files."""
 
-from manylora.formats.hf import open_model
-from manylora.formats.peft import open_adapter
+import os
+from dataclasses import replace
+from pathlib import Path
 
-__all__ = ["open_adapter", "open_model"]
+from manylora.errors import ManyLoraError, some, warn
+from manylora.formats import gguf_lora, hf, meta, nemo, peft, raw, trtllm
+from manylora.formats.archives import GZIP_MAGIC, Member
+from manylora.formats.canonical import Adapter, Checkpoint
+from manylora.formats.containers import ZIP_MAGIC, is_safetensors, open_tensors
+from manylora.formats.described import Described, described
+from manylora.formats.files import WEIGHT_SUFFIXES, Source, find_path, reading
+from manylora.formats.stored import Stored
+from manylora.formats.vocabularies import open_tokenizer
+
+# What a folder holds is told by the first of these that it has.
+_MARKS = {
+    peft.CONFIG_FILE: "peft",
+    "config.json": "hf",
+    meta.PARAMS_FILE: "meta",
+    nemo.CONFIG_FILE: "nemo",
+    nemo.NEMO_2_FILE: "nemo",
+    trtllm.CONFIG_FILE: "trtllm",
+    trtllm.WEIGHTS_FILE: "trtllm",
+}
+_LONE_FILES = ("params.p", "params-last.p", "adapter_model.*", "*.nemo", "*.gguf")
+_ADAPTER_SUFFIXES = (".gguf", ".nemo", ".p")
+
+
+def open_model(source: Source, revision: str | None = None, tokenizer: Source | None = None) -> Checkpoint:
+    """`tokenizer` is the user's, which shows where a vocabulary's padding starts and which token ends a text."""
+    path, facts = find_source(source, "model", revision)
+    facts = replace(facts, tokenizer=tokenizer) if tokenizer else facts
+    opened = open_path(path, facts, prefers_model=True)
+    if isinstance(opened, Stored):
+        raise ManyLoraError(f"{path} holds an adapter, not a model; give its base as the model")
+    return opened
+
+
+def open_adapter(source: Source, model: Checkpoint) -> Adapter:
+    return open_stored(source).bind(model)
+
+
+def open_stored(source: Source) -> Stored:
+    path, facts = find_source(source, "adapter")
+    if isinstance(opened := open_path(path, facts), Checkpoint):
+        raise ManyLoraError(f"{path} holds a whole model, not an adapter")
+    if facts.alpha is not None and opened.records_scale:
+        warn(f"{path} records its own scale, so the alpha that was given is not used")
+    return opened
+
+
+def can_be_adapter(entry: Source) -> bool:
+    """Of an entry in a folder of adapters. It opens no file, and never raises."""
+    return os.path.isdir(entry) or (os.fspath(entry).endswith(_ADAPTER_SUFFIXES) and os.path.isfile(entry))  # noqa: PTH112, PTH113
+
+
+def is_one_adapter(folder: Source) -> bool:
+    """Rather than a folder of them."""
+    return _mark(Path(folder)) in ("peft", "nemo", "trtllm")
+
+
+def find_source(source: Source, what: str, revision: str | None = None) -> tuple[Path, Described]:
+    return find_path(source.path if isinstance(source, Described) else source, what, revision), described(source)
+
+
+def _mark(folder: Path) -> str | None:
+    return next((kind for name, kind in _MARKS.items() if os.path.exists(folder / name)), None)  # noqa: PTH110
+
+
+def open_path(path: Path, facts: Described, *, prefers_model: bool = False) -> Checkpoint | Stored:
+    """`prefers_model` settles a folder that holds both."""
+    with reading(path):
+        opened = _open_folder(path, facts, prefers_model) if path.is_dir() else _open_file(path, facts)
+    if isinstance(opened, Checkpoint) and facts.tokenizer and not opened.tokenizer:
+        return replace(opened, tokenizer=open_tokenizer(facts.tokenizer))
+    return opened
+
+
+def _open_folder(folder: Path, facts: Described, prefers_model: bool) -> Checkpoint | Stored:
+    kind, has_weights = _mark(folder), hf.has_weights(folder)
+    if prefers_model and kind == "peft" and (folder / "config.json").exists():
+        kind = "hf"
+    if has_weights and kind in (None, "hf", "peft") and not (kind == "peft" and any(folder.glob("adapter_model.*"))):
+        tensors = {tensor.name: tensor for tensor in hf.open_weights(folder)}
+        if raw.holds_lora(tensors):  # a Trainer's, whichever config was put beside it
+            return raw.open_raw(Path(next(iter(tensors.values())).source.path), tensors, facts)
+        kind = "peft" if kind == "peft" else "hf"
+    if kind == "hf" and not has_weights and (folder / meta.PARAMS_FILE).exists():
+        kind = "meta"
+    if kind is None and any(folder.glob(meta.SHARDS)):
+        kind = "meta"
+    match kind:
+        case "peft":
+            return peft.open_peft(folder)
+        case "hf":
+            return hf.open_hf(folder, facts)
+        case "meta":
+            return meta.open_meta(folder, facts)
+        case "nemo":
+            return nemo.open_nemo(folder, facts)
+        case "trtllm":
+            return trtllm.open_trtllm(folder, facts)
+    return _open_file(_lone_file(folder), facts)
+
+
+def _lone_file(folder: Path) -> Path:
+    for pattern in _LONE_FILES:
+        if len(files := [file for file in folder.glob(pattern) if file.is_file()]) == 1:
+            return files[0]
+    if not (names := sorted(entry.name for entry in folder.iterdir())):
+        raise ManyLoraError(f"{folder} is empty; expected a model or an adapter")
+    raise NothingToOpenError(
+        f"{folder} is not one model or adapter: it holds {some(names, 4)}. `manylora inspect` says what each of them is"
+    )
+
+
+class NothingToOpenError(ManyLoraError):
+    """A folder of other things, some of which may be models or adapters."""
+
+
+def _open_file(path: Path, facts: Described) -> Checkpoint | Stored:
+    head, folder = Member.whole(path).head(262), path.parent
+    if head.startswith(gguf_lora.MAGIC):
+        return gguf_lora.open_gguf(path)
+    if head.startswith(b"\x93NUMPY") and path.name in _MARKS:
+        return trtllm.open_trtllm(folder, facts)
+    if head[257:] == b"ustar" or (head.startswith(GZIP_MAGIC) and not is_safetensors(head)):
+        return nemo.open_nemo(path, facts)
+    if not head.startswith((ZIP_MAGIC, b"\x80")) and not is_safetensors(head):
+        if path.suffix in WEIGHT_SUFFIXES:
+            raise ManyLoraError(f"{path} is truncated or is in no format that manylora reads: it starts {head[:12]!r}")
+        raise ManyLoraError(f"{path} is a file, but not of weights; expected those, or the folder that holds them")
+    if path.name == "training_args.bin":
+        raise ManyLoraError(f"{path} holds a Trainer's settings, not weights")
+    if path.match(meta.SHARDS):
+        return meta.open_meta(folder, facts)
+    if path.name == "model_weights.ckpt" and _mark(folder) == "nemo":
+        return nemo.open_nemo(folder, facts)
+    tensors = open_tensors(path)
+    if (
+        not raw.holds_lora(tensors)
+        and (folder / "config.json").exists()
+        and path.name.startswith(("model", "pytorch_"))
+    ):
+        return hf.open_hf(folder, facts)
+    return raw.open_raw(path, tensors, facts)

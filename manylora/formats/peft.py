@@ -1,40 +1,66 @@
 """Adapters as PEFT saves them. Every tensor in the file ends up in a change, or in an error that names it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from manylora.errors import ManyLoraError, show, some, warn
 from manylora.families.family import MAX_VOCAB_SIZE
+from manylora.fields import Fields
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Offset, Replacement, Rows, Term
 from manylora.formats.containers import open_tensors
 from manylora.formats.derived import changed_rows, initial_factors
-from manylora.formats.files import Source, find_folder, read_json
+from manylora.formats.files import read_json
 from manylora.formats.names import Site, sites_of
 from manylora.formats.peft_config import LoraConfig
 from manylora.formats.peft_keys import FOR_THIS_MODEL, Found, require_pair, sort_tensors
-from manylora.formats.tensors import LazyTensor
+from manylora.formats.peft_survey import entries_of, survey
+from manylora.formats.stored import PeftState, Stored
+from manylora.formats.tensors import LazyTensor, commonest_type
 from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_chat_template, read_tokenizer_files
 
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _LORA_ROLES = {"A", "B", "magnitude", "lora bias"}
 _TABLES = ("embedding", "head")
 
 
-def open_adapter(source: Source, model: Checkpoint) -> Adapter:
-    folder = find_folder(source, "adapter")
-    config = LoraConfig(read_json(folder / "adapter_config.json"))
-    file = folder / "adapter_model.safetensors"
+def open_peft(folder: Path) -> Stored:
+    config = LoraConfig(read_json(folder / CONFIG_FILE))
+    file = folder / WEIGHTS_FILE
     if not file.exists() and file.with_suffix(".bin").exists():
         file = file.with_suffix(".bin")
     if not (tensors := open_tensors(file)):
         raise ManyLoraError(f"{file} holds no tensors, so the adapter would do nothing; save it again")
+    state, (pairs, others) = PeftState(tensors, config.fields), survey(tensors)
+    return Stored(
+        format="peft",
+        description=f"a {'DoRA' if config.is_dora else 'LoRA'} adapter from Hugging Face's PEFT",
+        dtype=commonest_type([pair.a for pair in pairs] or others),
+        entries=entries_of(pairs, config.scale),
+        others=tuple(tensor.name for tensor in others),
+        base_name=config.base_name,
+        bind=lambda model: bind_state(state, model, folder),
+        as_peft=lambda _: state,
+    )
+
+
+def make_adapter(tensors: dict[str, LazyTensor], fields: Fields, model: Checkpoint) -> Adapter:
+    """From tensors under PEFT's keys, and the fields of adapter_config.json."""
+    if not tensors:
+        raise ManyLoraError(f"{fields.origin} comes with no tensors, so the adapter would do nothing")
+    config = LoraConfig(fields)
     found = sort_tensors(tensors, model.spec, config)
     changes = _Reader(model, config, found).read()
-    _report_absent(str(file), model, config, found)
+    _report_absent(next(iter(tensors.values())).source.path, model, config, found)
+    return Adapter(changes=changes, base_name=config.base_name)
+
+
+def bind_state(state: PeftState, model: Checkpoint, folder: Path) -> Adapter:
+    """With the tokenizer and the chat template that lie beside it."""
+    adapter = make_adapter(state.tensors, state.config, model)
     template = read_chat_template(folder / TEMPLATE_FILE) if (folder / TEMPLATE_FILE).exists() else None
-    return Adapter(
-        changes=changes, base_name=config.base_name, tokenizer=read_tokenizer_files(folder), chat_template=template
-    )
+    return replace(adapter, tokenizer=read_tokenizer_files(folder), chat_template=template)
 
 
 def _report_absent(file: str, model: Checkpoint, config: LoraConfig, found: list[Found]) -> None:

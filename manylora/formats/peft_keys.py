@@ -19,6 +19,7 @@ _ROLES = {
     "lora_B.bias": "lora bias",
     "lora_magnitude_vector": "magnitude",
     "lora_magnitude_vector.weight": "magnitude",
+    "weight_m_wdecomp.weight": "magnitude",  # in DoRA's original code
     "token_adapter.trainable_tokens_delta": "tokens",
     **{f"{wrapper}{kind}": kind for kind in ("weight", "bias") for wrapper in ("", "base_layer.")},
     "token_adapter.base_layer.weight": "weight",
@@ -37,6 +38,12 @@ class Found:
     parameter: str | None = None  # where PEFT adapted a raw parameter: its path, by which the config knows it
 
 
+def split_key(name: str) -> tuple[str, str]:
+    """The module's path, and the tensor's role there, which is empty for a key that is not PEFT's."""
+    key = _KEY.fullmatch(name.replace(".default", "").replace("lm_head.0.", "lm_head."))
+    return (key["path"], _ROLES[key["role"]]) if key else (name, "")
+
+
 def sort_tensors(tensors: dict[str, LazyTensor], spec: ModelSpec, config: LoraConfig) -> list[Found]:
     sites, found = sites_of(spec), dict[str, Found]()
     stacks: dict[str, dict[str, LazyTensor]] = {}
@@ -52,9 +59,9 @@ def sort_tensors(tensors: dict[str, LazyTensor], spec: ModelSpec, config: LoraCo
             raise ManyLoraError(f"{tensor.label} and {show(own[role].name)} name the same tensor")
 
     for name, tensor in tensors.items():
-        if not (key := _KEY.fullmatch(unwrapped(name.replace(".default", "")))):
+        path, role = split_key(unwrapped(name))
+        if not role:
             raise ManyLoraError(f"{tensor.label} is not a tensor of LoRA or DoRA, so manylora cannot apply it")
-        path, role = key["path"], _ROLES[key["role"]]
         if spec.num_experts and _STACKED.fullmatch(path) and role in ("A", "B"):
             stacks.setdefault(path, {})[role] = tensor
         elif spec.num_experts and path.endswith(".mlp.gate"):

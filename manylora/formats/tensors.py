@@ -1,7 +1,8 @@
 """Tensors that stay where they are until a rank reads its own slice."""
 
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -55,11 +56,69 @@ class Memory:
 
 @record
 @dataclass(frozen=True)
+class Joined:
+    """The bytes of a vector or a matrix that is stored in parts, one after another along an axis."""
+
+    path: str
+    axis: int
+    parts: tuple["LazyTensor", ...]
+
+    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+        widths = [math.prod(part.shape[1:]) for part in self.parts]
+        _read_block(pieces, sum(widths) if self.axis else widths[0], self.parts[0].itemsize, self._block)
+
+    def _block(self, *spans: range) -> Tensor:
+        blocks, first, wanted = [], 0, spans[self.axis]
+        for part in self.parts:
+            if own := range(max(wanted.start - first, 0), min(wanted.stop - first, part.shape[self.axis])):
+                blocks.append(part.read(spans[0], own) if self.axis else part.read(own, spans[1]))
+            first += part.shape[self.axis]
+        return torch.cat(blocks, self.axis)
+
+
+@record
+@dataclass(frozen=True)
+class Unpaired:
+    """The bytes, in our order, of a matrix stored in Meta's: there, the rows of a head that turn together adjoin."""
+
+    path: str
+    stored: "LazyTensor"
+    head_size: int
+
+    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+        _read_block(pieces, self.stored.shape[1], self.stored.itemsize, self._block)
+
+    def _block(self, rows: range, columns: range) -> Tensor:
+        before = rows.start % self.head_size
+        heads = self.stored.read(range(rows.start - before, rows.stop + -rows.stop % self.head_size), columns)
+        return (
+            torch.unflatten(heads, 0, (-1, self.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)[before:][: len(rows)]
+        )
+
+
+def _read_block(
+    pieces: Iterable[tuple[memoryview, int]], width: int, itemsize: int, read: Callable[[range, range], Tensor]
+) -> None:
+    """Serves pieces of a row-major matrix's bytes from the one block that covers them."""
+    row_bytes = width * itemsize
+    places = [(target, *divmod(offset, row_bytes)) for target, offset in pieces]
+    top, left = min(row for _, row, _ in places), min(column for _, _, column in places)
+    bottom = max(row + math.ceil((column + len(target)) / row_bytes) for target, row, column in places)
+    if (right := max(column + len(target) for target, _, column in places)) > row_bytes:
+        left, right = 0, row_bytes
+    data = raw_bytes(read(range(top, bottom), range(left // itemsize, right // itemsize)))
+    for target, row, column in places:
+        start = (row - top) * (right - left) + column - left
+        target[:] = data[start : start + len(target)]
+
+
+@record
+@dataclass(frozen=True)
 class LazyTensor:
     """A strided view. Transposing, picking an expert and unfusing only change the view."""
 
     name: str
-    source: File | Memory
+    source: File | Memory | Joined | Unpaired
     dtype: str
     offset: int  # in bytes
     shape: tuple[int, ...]
@@ -68,16 +127,44 @@ class LazyTensor:
 
     @classmethod
     def holding(cls, name: str, origin: str, values: Tensor) -> "LazyTensor":
-        values = values.detach().clone(memory_format=torch.contiguous_format)
-        data = values.view(-1).view(torch.uint8).numpy().tobytes()
-        return cls(name, Memory(origin, data), dtype_name(values.dtype), 0, tuple(values.shape), values.stride())
+        return cls.at(name, Memory(origin, bytes(raw_bytes(values))), dtype_name(values.dtype), 0, values.shape)
+
+    @classmethod
+    def at(
+        cls, name: str, source: File | Memory | Joined | Unpaired, dtype: str, offset: int, shape: Sequence[int]
+    ) -> "LazyTensor":
+        """Row-major, with no gaps."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(name, source, dtype, offset, tuple(shape), strides)
+
+    @classmethod
+    def joining(cls, parts: Sequence["LazyTensor"], axis: int) -> "LazyTensor":
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        for part in parts:
+            across = [(each.dtype, each.shape[:axis], each.shape[axis + 1 :]) for each in (first, part)]
+            if not axis < len(part.shape) <= 2 or part.dtype not in FLOAT_TYPES or across[0] != across[1]:
+                raise ManyLoraError(
+                    f"{part.label} is {part.dtype} {list(part.shape)}, and its first shard {first.dtype} "
+                    f"{list(first.shape)}; expected floating-point shards that join along axis {axis}"
+                )
+        shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
+        return cls.at(first.name, Joined(first.source.path, axis, tuple(parts)), first.dtype, 0, shape)
+
+    def unpaired(self, head_size: int) -> "LazyTensor":
+        """Of q or k, or their LoRA's B, from Meta's rotary order to ours."""
+        return self.at(self.name, Unpaired(self.source.path, self, head_size), self.dtype, 0, self.shape)
+
+    def with_values(self, values: Tensor) -> "LazyTensor":
+        return self.holding(self.name, self.source.path, values)
 
     @property
     def label(self) -> str:
         return f"{self.source.path}: {show(self.name)}"
 
     @property
-    def _itemsize(self) -> int:
+    def itemsize(self) -> int:
         return int(getattr(torch, self.dtype).itemsize)
 
     def require(self, shape: tuple[int, ...], by: str) -> "LazyTensor":
@@ -100,7 +187,7 @@ class LazyTensor:
     def rows(self, first: int, count: int, *, step: int = 1) -> "LazyTensor":
         assert self.runs is None
         offset, strides = (
-            self.offset + first * self.strides[0] * self._itemsize,
+            self.offset + first * self.strides[0] * self.itemsize,
             (self.strides[0] * step, *self.strides[1:]),
         )
         return replace(self, offset=offset, shape=(count, *self.shape[1:]), strides=strides)
@@ -128,7 +215,7 @@ class LazyTensor:
         return self._read(*axes) if self.strides[0] >= self.strides[1] else self._read(*axes[::-1]).T
 
     def _read(self, outer_axis: tuple[range, int], inner_axis: tuple[range, int]) -> Tensor:
-        (outer, outer_stride), (inner, inner_stride), size = outer_axis, inner_axis, self._itemsize
+        (outer, outer_stride), (inner, inner_stride), size = outer_axis, inner_axis, self.itemsize
         dtype: torch.dtype = getattr(torch, self.dtype)
         if not outer or not inner:
             return torch.empty(len(outer), len(inner), dtype=dtype)
@@ -148,3 +235,15 @@ class LazyTensor:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def raw_bytes(values: Tensor) -> memoryview:
+    flat = torch.empty(values.numel(), dtype=values.dtype)
+    flat.view(values.shape).copy_(values.detach())
+    return flat.view(torch.uint8).numpy().data
+
+
+def commonest_type(tensors: Iterable[LazyTensor]) -> str:
+    """Of the matrices. Nothing is served or written in float64."""
+    types = [tensor.dtype for tensor in tensors if len(tensor.shape) > 1 and tensor.dtype in FLOAT_TYPES[1:]]
+    return max(FLOAT_TYPES[1:], key=types.count)

@@ -22,6 +22,7 @@ class TokenizerFiles:
 
     folder: Path
     contents: dict[str, bytes]
+    model_config: bytes | None = None  # of the model that it was taken from
 
 
 _known: weakref.WeakValueDictionary[bytes, TokenizerFiles] = weakref.WeakValueDictionary()

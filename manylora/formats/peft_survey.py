@@ -1,0 +1,80 @@
+"""What PEFT's keys say without a base: for describing an adapter, and for converting it when no base is at hand."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from manylora.errors import ManyLoraError
+from manylora.formats.names import unwrapped
+from manylora.formats.peft_keys import split_key
+from manylora.formats.stored import Entry
+from manylora.formats.tensors import LazyTensor
+from manylora.spec import Module
+
+_IN_LAYER = re.compile(
+    r"(layers|h)\.(?P<layer>\d{1,9})\.(?P<block>\w+)(\.experts\.(?P<expert>\d{1,9}))?\.(?P<name>\w+)"
+)
+_ATTENTION = {
+    **{f"{name}_proj": name for name in ("q", "k", "v", "o", "qkv")},
+    "query_key_value": "qkv",
+    "c_attn": "qkv",
+    "dense": "o",
+    "c_proj": "o",
+}
+_MLP = {
+    **{f"{name}_proj": name for name in ("gate", "up", "down", "gate_up")},
+    "c_fc": "up",
+    "c_proj": "down",
+    "dense_h_to_4h": "up",
+    "dense_4h_to_h": "down",
+    "w1": "gate",
+    "w3": "up",
+    "w2": "down",
+    "gate": "router",
+}
+_BLOCKS = {**dict.fromkeys(("self_attn", "attn", "self_attention"), _ATTENTION), "mlp": _MLP, "block_sparse_moe": _MLP}
+_ENDS = {"embed_tokens": "embedding", "wte": "embedding", "word_embeddings": "embedding", "lm_head": "head"}
+
+
+@dataclass(frozen=True)
+class Factors:
+    path: str  # in transformers' model
+    module: Module
+    a: LazyTensor
+    b: LazyTensor
+
+
+def model_path(path: str) -> str:
+    """Without the wrappers that training put around transformers' model."""
+    return re.sub(r"((module|_orig_mod)\.)*(base_model\.model\.)*", "", path, count=1)
+
+
+def _module(path: str) -> Module:
+    if found := _IN_LAYER.fullmatch(unwrapped(path)):
+        name = _BLOCKS.get(found["block"], {}).get(found["name"], "")
+        return int(found["layer"]), f"{name}.{int(found['expert'])}" if name and found["expert"] else name
+    layer = re.search(r"\.(\d{1,9})\.", path)
+    return int(layer[1]) if layer else None, _ENDS.get(unwrapped(path), "")
+
+
+def survey(tensors: dict[str, LazyTensor]) -> tuple[list[Factors], list[LazyTensor]]:
+    """The pairs of factors, and all other tensors."""
+    halves: dict[str, dict[str, LazyTensor]] = {}
+    for name, tensor in tensors.items():
+        path, role = split_key(name)
+        if role in ("A", "B") and len(tensor.shape) == 2:
+            halves.setdefault(model_path(path), {}).setdefault(role, tensor)
+    pairs = [Factors(path, _module(path), own["A"], own["B"]) for path, own in halves.items() if len(own) == 2]
+    paired = {tensor.name for pair in pairs for tensor in (pair.a, pair.b)}
+    return pairs, [tensor for tensor in tensors.values() if tensor.name not in paired]
+
+
+def entries_of(pairs: list[Factors], scale: Callable[[str, int], float | None]) -> list[Entry]:
+    entries = []
+    for pair in pairs:
+        name, rank, known = pair.path.removesuffix(".base_layer").rpartition(".")[2], pair.a.shape[0], None
+        with suppress(ManyLoraError, ZeroDivisionError):  # the rank of stacked experts depends on the base
+            known = scale(pair.path, rank)
+        entries.append(Entry(name, pair.module, rank, known))
+    return entries

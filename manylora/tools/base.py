@@ -1,0 +1,33 @@
+"""The base that an adapter is checked or converted against. Its config alone is enough for most."""
+
+from typing import NoReturn
+
+from manylora.errors import ManyLoraError
+from manylora.families import parse_config
+from manylora.formats import hf, meta
+from manylora.formats.canonical import Checkpoint
+from manylora.formats.detect import find_source, open_model
+from manylora.formats.files import Source, read_json
+from manylora.formats.tensors import LazyTensor
+from manylora.spec import ModelSpec, TensorKey
+
+
+class _NoWeights(dict[TensorKey, LazyTensor]):
+    def __init__(self, source: Source, spec: ModelSpec) -> None:
+        self._source, self._keys = source, spec.tensors()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __missing__(self, key: TensorKey) -> NoReturn:
+        raise ManyLoraError(f"this adapter depends on its base's {key[1]}, but {self._source} has no weights")
+
+
+def open_base(source: Source) -> Checkpoint:
+    path, _ = find_source(source, "base model")
+    file = path / "config.json" if path.is_dir() else path
+    has_weights = hf.has_weights(file.parent) or (file.parent / meta.PARAMS_FILE).exists()
+    if file.name != "config.json" or not file.exists() or (path.is_dir() and has_weights):
+        return open_model(source)
+    spec = parse_config(read_json(file))
+    return Checkpoint(names=(str(source),), spec=spec, tensors=_NoWeights(source, spec), dtype="float32")

@@ -1,0 +1,234 @@
+"""Converting an adapter or a model, and checking the result."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from manylora.errors import ManyLoraError, show, some
+from manylora.fields import choice
+from manylora.formats import peft
+from manylora.formats.canonical import Changes, Checkpoint, Lora
+from manylora.formats.containers import open_tensors
+from manylora.formats.described import Described
+from manylora.formats.detect import find_source, open_path, open_stored
+from manylora.formats.files import Source
+from manylora.formats.names import sites_of
+from manylora.formats.stored import PeftState, Stored
+from manylora.formats.tensors import LazyTensor
+from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_tokenizer_files
+from manylora.tools import to_gguf, to_peft, to_trtllm
+from manylora.tools.base import open_base
+from manylora.tools.merged import refuse_bottlenecks
+from manylora.tools.merging import MODEL_FORMATS, write_model
+from manylora.tools.output import (
+    Differences,
+    OnProgress,
+    Progress,
+    Streamed,
+    Written,
+    free_target,
+    size_of,
+    staged,
+    storage_dtype,
+)
+
+ADAPTER_FORMATS = ("peft", "trtllm", "gguf")
+_PROBES = 16
+_MOST_LOSS = 0.05  # of any one module. Rounding both factors to bfloat16 loses about 0.003
+
+
+@dataclass(frozen=True)
+class _Export:
+    write: Callable[[Path, Progress], None]
+    compare: Callable[[Path, Progress], Differences]
+    values: int
+    notes: tuple[str, ...] = ()
+
+
+def convert(
+    source: Source,
+    output: Source,
+    to: str,
+    *,
+    base: Source | None = None,
+    storage_type: str | None = None,
+    drop: str | Sequence[str] = (),
+    shards: int | None = None,
+    force: bool = False,
+    on_progress: OnProgress | None = None,
+) -> Written:
+    """Writes an adapter as peft, trtllm or gguf, or a model as hf or meta. By default it keeps the source's type."""
+    choice("the format", to, [*ADAPTER_FORMATS, *MODEL_FORMATS])
+    dtype, words = storage_dtype(storage_type), drop.split(",") if isinstance(drop, str) else drop
+    words = [str(word).strip() for word in words if str(word).strip()]
+    path, facts = find_source(source, "source")
+    target = free_target(output, [path, base], force=force, file_name="adapter.gguf" if to == "gguf" else None)
+    if to in MODEL_FORMATS:
+        if isinstance(opened := open_path(path, facts, prefers_model=True), Stored):
+            raise ManyLoraError(
+                f"{path} is an adapter, and {to} is a format for whole models. Convert it to peft, trtllm or gguf, "
+                f"or fold it into its base: manylora merge MODEL {source} -o {output} --to {to}"
+            )
+        if words or base:
+            raise ManyLoraError(f"--base and --drop are for adapters, and {path} is a whole model")
+        return write_model(opened, None, target, to, dtype, shards, force, on_progress)
+    if shards is not None:
+        raise ManyLoraError(f"--shards is for whole models, and {to} is a format for adapters")
+
+    stored, model = open_stored(replace(facts, path=path)), open_base(base) if base else None
+    is_outline = model is None and stored.outline is not None
+    model = stored.outline() if stored.outline and is_outline else model
+    if not model and (to == "gguf" or not stored.as_peft):
+        raise ManyLoraError(f"converting {stored.format} to {to} needs the base model's sizes; give --base")
+    state = stored.as_peft(model) if stored.as_peft else None
+    if model and not state:
+        refuse_bottlenecks(changes := stored.bind(model).changes)
+        state = to_peft.state_of(changes, model, str(path)) if words or to == "peft" else None
+    if state:
+        state = to_peft.without(state, words) if words else state
+        changes = peft.make_adapter(state.tensors, state.config, model).changes if model else Changes(vocab_size=0)
+    if state and to == "peft":
+        beside = (path if path.is_dir() else path.parent) if stored.as_peft and not words else None
+        export = _to_peft(state, changes, model, dtype or (None if stored.as_peft else stored.dtype), beside)
+    elif model:
+        export = _to_factors(
+            to, changes, model, dtype or stored.dtype, facts.qkv_order if stored.format != "trtllm" else None
+        )
+    else:
+        assert state is not None
+        export = _to_trtllm_without_base(state, dtype or stored.dtype)
+
+    progress = Progress(2 * export.values, on_progress)
+    with staged(target, 2 * export.values, force=force, is_file=to == "gguf") as place:
+        export.write(place, progress)
+        differences, size = export.compare(place, progress), size_of(place)
+    progress.finish()
+    unchecked = ("Only LoRA's tensors were taken. With --base, any others that were trained are found too.",)
+    return Written(
+        path=target,
+        format=to,
+        dtype=dtype or stored.dtype,
+        size=size,
+        largest_difference=differences.largest,
+        rounding_loss=differences.loss,
+        relative_to="the adapter",
+        notes=export.notes + unchecked * (stored.format == "trainer" and not (model and model.tensors)),
+    )
+
+
+def _to_peft(
+    state: PeftState, changes: Changes, model: Checkpoint | None, dtype: str | None, beside: Path | None
+) -> _Export:
+    def write(folder: Path, progress: Progress) -> None:
+        to_peft.write_peft(folder, state, dtype, progress)
+        contents = dict(files.contents) if (files := read_tokenizer_files(beside)) else {}
+        if beside and (beside / TEMPLATE_FILE).exists():
+            contents[TEMPLATE_FILE] = (beside / TEMPLATE_FILE).read_bytes()
+        for name, data in contents.items():
+            (folder / name).write_bytes(data)
+
+    def compare(folder: Path, progress: Progress) -> Differences:
+        differences, written, stored = Differences(), open_tensors(folder / peft.WEIGHTS_FILE), open_stored(folder)
+        for name, tensor in state.tensors.items():
+            both = (Streamed.copying(each, None).bands() for each in (written[to_peft.saved_key(name)], tensor))
+            for found, exact in zip(*both, strict=True):
+                _add(differences, found, exact.float(), name)
+                progress.advance(found.numel())
+        if model:  # which also checks the config
+            _compare_loras(changes.loras, stored.bind(model).changes.loras, progress)
+        return differences
+
+    return _Export(write, compare, sum(math.prod(tensor.shape) for tensor in state.tensors.values()))
+
+
+def _to_factors(to: str, changes: Changes, model: Checkpoint, dtype: str, qkv_order: str | None) -> _Export:
+    spec = model.spec
+    if to == "gguf":
+        to_gguf.require_architecture(spec)
+    elif getattr(spec, "encoder_layers", 0):
+        raise ManyLoraError("an encoder-decoder model's adapter can be written only for peft")
+    paths = {module: site.path for site in sites_of(spec).values() for module in site.modules}
+    lost = [(rows.values, paths[None, rows.module].rpartition(".")[2]) for rows in changes.rows]
+    lost += [(each.values, paths[each.key[:2]].rpartition(".")[2]) for each in changes.replacements]
+    lost += [(offset.terms[0][0], "bias") for offset in changes.offsets]
+    for lora in changes.loras:
+        if not (to_gguf.can_hold(lora.module, spec) if to == "gguf" else to_trtllm.can_hold(lora.module)):
+            lost.append((lora.terms[0].a, paths[lora.module].rpartition(".")[2]))
+        elif lora.magnitude and to == "gguf":
+            lost.append((lora.magnitude, "lora_magnitude_vector"))
+    _refuse_loss(to, lost, changes.loras)
+    if changes.vocab_size != spec.vocab_size:
+        raise ManyLoraError(f"{to} cannot hold the adapter's smaller vocabulary; give --drop embed_tokens,lm_head")
+    if to == "gguf":
+        write = lambda file, progress: to_gguf.write_gguf(file, changes.loras, spec, dtype, progress)  # noqa: E731
+    else:
+        rows = to_trtllm.rows_with_base(changes.loras, model, qkv_order)
+        write = lambda folder, progress: to_trtllm.write_trtllm(folder, rows, dtype, progress)  # noqa: E731
+
+    def compare(place: Path, progress: Progress) -> Differences:
+        stored = open_stored(Described(place, qkv_order=qkv_order, dora_values="normalized"))
+        return _compare_loras(changes.loras, stored.bind(model).changes.loras, progress)
+
+    return _Export(write, compare, sum(map(_count, changes.loras)))
+
+
+def _to_trtllm_without_base(state: PeftState, dtype: str) -> _Export:
+    loras, others = to_trtllm.loras_without_base(state)
+    _refuse_loss("trtllm", [(tensor, to_peft.drop_word(tensor.name)) for tensor in others], loras)
+    has_qkv = any(lora.module[1] == "attn_qkv" for lora in loras)
+    return _Export(
+        lambda folder, progress: to_trtllm.write_trtllm(folder, to_trtllm.rows_without_base(loras), dtype, progress),
+        lambda folder, progress: _compare_loras(loras, to_trtllm.read_without_base(folder, loras), progress),
+        sum(map(_count, loras)),
+        ("attn_qkv keeps the source's order of rows. With --base it is put in TensorRT-LLM's.",) * has_qkv,
+    )
+
+
+def _refuse_loss(to: str, lost: list[tuple[LazyTensor, str]], loras: Sequence[Lora]) -> None:
+    """Each tensor comes with what --drop calls it."""
+    if lost:
+        names, words = dict.fromkeys(tensor.name for tensor, _ in lost), sorted({word for _, word in lost})
+        raise ManyLoraError(
+            f"{to} cannot hold {some(names, 4)}. manylora can serve or merge the adapter as it is. To convert it all "
+            f"the same, give --drop {','.join(words)}, which changes its answers"
+        )
+    if not loras:
+        raise ManyLoraError(f"the adapter has no LoRA factors, which are all that {to} holds")
+
+
+def _count(lora: Lora) -> int:
+    return sum(math.prod(term.a.shape) + math.prod(term.b.shape) for term in lora.terms)
+
+
+def _add(differences: Differences, found: Tensor, exact: Tensor, name: str) -> None:
+    if not torch.dist(found.float(), exact) <= _MOST_LOSS * exact.norm():
+        raise ManyLoraError(
+            f"{show(name)} differs from its source by over {_MOST_LOSS:.0%} when read back, so nothing was kept. "
+            "If its values are too small for float16, use --storage-type bfloat16 or float32"
+        )
+    differences.add(found, exact, exact)
+
+
+def _compare_loras(source: Sequence[Lora], written: Sequence[Lora], progress: Progress) -> Differences:
+    """By what they compute, since a format may hold the same update in other factors."""
+    differences, sides = Differences(), [{lora.module: lora for lora in loras} for loras in (written, source)]
+    for module, some_lora in (sides[0] | sides[1]).items():
+        (term, *_), pair = some_lora.terms, [side.get(module) for side in sides]
+        inputs = torch.randn(term.a.shape[1], _PROBES, generator=torch.Generator().manual_seed(0))
+        inputs /= inputs.norm(dim=0)
+        found, exact = (
+            sum(
+                (t.b.read().float() @ (t.a.read().float() @ inputs) * t.scale for t in (lora.terms if lora else ())),
+                torch.zeros(term.b.shape[0], _PROBES),
+            )
+            for lora in pair
+        )
+        _add(differences, found, exact, term.a.name)
+        found, exact = (lora.magnitude.read().float() if lora and lora.magnitude else torch.zeros(1) for lora in pair)
+        _add(differences, found, exact, term.a.name)
+        progress.advance(_count(some_lora))
+    return differences

@@ -1,0 +1,272 @@
+"""Saying in plain words what a file or a folder is, and what to do with it."""
+
+import math
+import re
+import shlex
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from manylora.errors import ManyLoraError, ManyLoraWarning
+from manylora.formats import trtllm
+from manylora.formats.canonical import Checkpoint
+from manylora.formats.described import Described, UnrecordedError
+from manylora.formats.detect import NothingToOpenError, find_source, open_path
+from manylora.formats.files import WEIGHT_SUFFIXES, Source, reading
+from manylora.formats.stored import Entry, Stored
+from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS, read_tokenizer_files
+from manylora.tools.base import open_base
+from manylora.tools.output import in_units, size_of
+
+MAX_LISTED = 200
+_MODEL_FORMATS = {"hf": "Hugging Face's format", "meta": "Meta's format", "nemo": "NeMo's format"}
+_TRAINING_FILES = {
+    r"optimizer\.(pt|bin)": "the optimizer's state, needed only to resume training",
+    r"scheduler\.(pt|bin)": "the learning rate's schedule, needed only to resume training",
+    r"scaler\.pt": "the loss scaler's state, needed only to resume training",
+    r"rng_state.*\.pth": "the random generators' state, needed only to resume training",
+    r"trainer_state\.json": "the log of the training run",
+    r"training_args\.bin": "the Trainer's settings, without LoRA's. It holds code, and is never opened",
+    r"runs|events\.out\..*": "TensorBoard's logs",
+    r"adapter_config\.json": "the adapter's settings",
+    "|".join(re.escape(name) for name in TOKENIZER_PATTERNS if name != "config.json"): "part of the tokenizer",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleInfo:
+    name: str
+    trtllm_id: int | None
+    trtllm_name: str | None
+    layers: list[int]
+    ranks: list[int]
+    scales: list[float]  # empty if they are not recorded
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileInfo:
+    name: str
+    description: str
+    size: int
+    use: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    path: str
+    kind: str  # "adapter", "model" or "folder"
+    format: str | None = None
+    description: str
+    size: int  # on disk, in bytes
+    dtype: str | None = None
+    modules: tuple[ModuleInfo, ...] = ()
+    other_tensors: tuple[str, ...] = ()
+    trained_on: str | None = None
+    fits: bool | None = None  # None if there is no base, or if it cannot be told yet
+    problem: str | None = None  # why it does not fit, or what has to be stated first
+    files: tuple[FileInfo, ...] = ()
+    notes: tuple[str, ...] = ()
+    next_command: str | None = None
+
+    def __str__(self) -> str:
+        lines = [f"{self.path} is {self.description} ({', '.join(filter(None, (self.dtype, in_units(self.size))))})."]
+        if self.modules:
+            lines.append(f"\nIt adapts {len(self.modules)} module{'s' * (len(self.modules) > 1)}, or kinds of matrix:")
+            lines += _table([("module", "TensorRT-LLM id", "layers", "rank", "scale"), *map(_row, self.modules)])
+        if self.other_tensors:
+            more = f" and {len(self.other_tensors) - 4} more" * (len(self.other_tensors) > 4)
+            lines.append(f"It also holds {', '.join(self.other_tensors[:4])}{more}.")
+        if self.files:
+            lines.append("\nIts files:")
+            lines += _table([(f.name, in_units(f.size), "USE THIS: " * f.use + f.description) for f in self.files])
+        lines += ["", *[f"It was trained on {self.trained_on}."] * bool(self.trained_on), *self.notes]
+        if self.fits is not None:
+            lines.append("It fits the base." if self.fits else f"It does not fit the base: {self.problem}")
+        elif self.problem:
+            lines.append(f"{self.problem}.")
+        return "\n".join([*lines, *[f"Next: {self.next_command}"] * bool(self.next_command)]).rstrip()
+
+
+def _row(module: ModuleInfo) -> tuple[str, ...]:
+    layers, is_run = module.layers, len(module.layers) > 2 and module.layers[-1] - module.layers[0] < len(module.layers)
+    return (
+        module.name,
+        "none" if module.trtllm_id is None else f"{module.trtllm_id} ({module.trtllm_name})",
+        f"{layers[0]}-{layers[-1]}" if is_run else ", ".join(map(str, layers)) or "-",
+        ", ".join(map(str, module.ranks)),
+        ", ".join(f"{scale:g}" for scale in module.scales) or "unknown",
+    )
+
+
+def _table(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def inspect(path: Source, base: Source | None = None) -> Inspection:
+    """Reads headers, and only such weights as checking against the base needs."""
+    found, facts = find_source(path, "path")
+    model = open_base(base) if base else None
+    with reading(found):
+        try:
+            result = _describe(found, facts, model, base)
+        except NothingToOpenError:
+            result = None
+        if not found.is_dir() or (result and result.format not in ("raw", "trainer") and not _is_training(found)):
+            assert result is not None
+            return result
+        return _with_files(found, facts, result, model, base)
+
+
+def _is_training(folder: Path) -> bool:
+    return (folder / "trainer_state.json").exists() or any(folder.glob("checkpoint-*"))
+
+
+def _describe(path: Path, facts: Described, model: Checkpoint | None, base: Source | None) -> Inspection:
+    flags: list[str] = []
+    try:
+        opened = open_path(path, facts)
+    except UnrecordedError as error:  # Meta's factor changes nothing that is reported
+        opened, flags = open_path(path, replace(facts, rope_factor=8)), error.flags.split()
+        return replace(_model(path, facts, opened, flags), problem=str(error))
+    return (
+        _adapter(path, facts, opened, model, base) if isinstance(opened, Stored) else _model(path, facts, opened, flags)
+    )
+
+
+def _model(path: Path, facts: Described, model: Checkpoint | Stored, flags: list[str]) -> Inspection:
+    assert isinstance(model, Checkpoint)
+    spec = model.spec
+    count = sum(math.prod(t.shape) for key, t in model.tensors.items() if key[1] != "head" or not spec.tied_head)
+    has_tokenizer = bool(model.tokenizer or read_tokenizer_files(model.folder))
+    flags = flags + ["--tokenizer", model.tokenizer_name or "TOKENIZER"] * (not has_tokenizer)
+    sizes = (
+        f"It has {count:,} parameters: {spec.num_layers} layers of width {spec.hidden_size}, {spec.num_heads} "
+        f"attention heads with {spec.num_kv_heads} for keys and values, {spec.vocab_size:,} tokens and "
+        f"{spec.max_positions:,} positions."
+    )
+    return Inspection(
+        path=str(facts),
+        kind="model",
+        format=model.format,
+        description=f"a whole {spec.family} model in {_MODEL_FORMATS.get(model.format, model.format)}",
+        size=size_of(path),
+        dtype=model.dtype,
+        notes=(sizes, *model.notes, *["It has no tokenizer."] * (not has_tokenizer)),
+        next_command=shlex.join(["manylora", "generate", str(facts), "Hello", *flags]),
+    )
+
+
+def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | None, base: Source | None) -> Inspection:
+    fits, problem, flags = None, None, ["--alpha", f"{facts.alpha:g}"] if facts.alpha else []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ManyLoraWarning)
+        try:
+            if stored.as_peft and not model:
+                stored.as_peft(None)
+            fits = True if model and stored.bind(model) else None
+        except UnrecordedError as error:
+            problem, flags = str(error), flags + error.flags.split()
+        except ManyLoraError as error:
+            fits, problem = False if model else None, str(error)
+    if model and problem and fits is None and not stored.records_scale:  # whether it fits does not depend on alpha
+        trial = _describe(path, replace(facts, alpha=1), model, base)
+        fits, problem = trial.fits, trial.problem or problem
+    source, named = str(facts), str(base or stored.base_name or "MODEL")
+    command = ["generate", named, "Hello", "--adapter", f"tuned={source}", *flags]
+    if stored.format in ("raw", "trainer"):
+        command = ["merge", named, source, "-o", "merged", *flags]
+    elif fits is False:
+        command = ["inspect", source, "--base", stored.base_name or "ANOTHER_MODEL"]
+    notes = [*stored.notes, *(f"{each.message}." for each in caught if each.category is ManyLoraWarning)]
+    return Inspection(
+        path=source,
+        kind="adapter",
+        format=stored.format,
+        description=stored.description,
+        size=size_of(path),
+        dtype=stored.dtype,
+        modules=_modules(stored, model),
+        other_tensors=stored.others,
+        trained_on=stored.base_name,
+        fits=fits,
+        problem=problem,
+        notes=tuple(notes + [f"{problem}."] * bool(fits and problem)),
+        next_command=shlex.join(["manylora", *command]),
+    )
+
+
+def _modules(stored: Stored, model: Checkpoint | None) -> tuple[ModuleInfo, ...]:
+    groups: dict[tuple[str, int | None], list[Entry]] = {}
+    for entry in stored.entries:
+        is_gated = model.spec.gated if model else entry.name not in ("c_fc", "dense_h_to_4h")
+        id_ = trtllm.module_id(entry.module[1], is_gated=is_gated)
+        if stored.format == "trtllm":
+            id_ = [theirs for theirs, _ in trtllm.MODULES].index(entry.name)
+        groups.setdefault((entry.name, id_), []).append(entry)
+    return tuple(
+        ModuleInfo(
+            name=name,
+            trtllm_id=id_,
+            trtllm_name=None if id_ is None else trtllm.MODULES[id_][0],
+            layers=sorted({entry.module[0] for entry in entries if entry.module[0] is not None}),
+            ranks=sorted({entry.rank for entry in entries}),
+            scales=sorted({entry.scale for entry in entries if entry.scale is not None}),
+        )
+        for (name, id_), entries in sorted(
+            groups.items(), key=lambda item: math.inf if item[0][1] is None else item[0][1]
+        )
+    )
+
+
+def _with_files(
+    folder: Path, facts: Described, own: Inspection | None, model: Checkpoint | None, base: Source | None
+) -> Inspection:
+    """The one to use is the folder's own result, or else its latest checkpoint."""
+    entries = sorted(
+        (entry for entry in folder.iterdir() if entry.name[0] != "."), key=lambda entry: _natural(entry.name)
+    )
+    files, usable = [], {}
+    for entry in entries[:MAX_LISTED]:
+        text = next((text for name, text in _TRAINING_FILES.items() if re.fullmatch(name, entry.name)), None)
+        if text is None and (entry.is_dir() or entry.suffix in WEIGHT_SUFFIXES):
+            try:
+                usable[entry.name] = _describe(entry, replace(facts, path=Path(facts, entry.name)), model, base)
+                text = usable[entry.name].description
+            except ManyLoraError as error:
+                text = "a folder of other files" if isinstance(error, NothingToOpenError) else f"unusable: {error}"
+        files.append(FileInfo(name=entry.name, description=text or "not weights", size=size_of(entry)))
+    if not own and not usable:
+        raise ManyLoraError(f"{folder} holds no model and no adapter, only {', '.join(f.name for f in files[:4])}")
+    checkpoints = [name for name in usable if re.fullmatch(r"(checkpoint|params)-\d+(\.p)?", name)]
+    finals = [name for name in usable if name not in checkpoints and (folder / name).is_file()]
+    chosen = min(finals, key=lambda name: name != "params.p") if finals else checkpoints[-1] if checkpoints else None
+    listed = tuple(replace(file, use=file.name == chosen and bool(own or checkpoints)) for file in files)
+    notes = (f"Only the first {MAX_LISTED} of {len(entries):,} entries are listed.",) * (len(entries) > MAX_LISTED)
+    if own or (chosen and checkpoints):
+        best = usable[chosen] if chosen and (finals or not own) else own
+        assert best is not None
+        if own and own.format == "trainer" and not checkpoints:
+            best = own
+        what = f"a training run's output, with {best.description}" if checkpoints else best.description
+        return replace(
+            best, path=str(facts), description=what, size=size_of(folder), files=listed, notes=best.notes + notes
+        )
+    adapters = [each for each in usable.values() if each.kind == "adapter"]
+    misfit = next((each for each in adapters if each.fits is False), None)
+    command = ["manylora", "serve", str(base or "MODEL"), "--adapters", str(facts)]
+    return Inspection(
+        path=str(facts),
+        kind="folder",
+        description=f"a folder of {len(adapters)} adapters and {len(usable) - len(adapters)} models",
+        size=size_of(folder),
+        fits=False if misfit else True if adapters and all(each.fits for each in adapters) else None,
+        problem=next((each.problem for each in (misfit, *adapters) if each and each.problem), None),
+        files=listed,
+        notes=notes,
+        next_command=shlex.join(command) if adapters else next(iter(usable.values())).next_command,
+    )
+
+
+def _natural(name: str) -> list[tuple[int, str]]:
+    return [(len(part) * part.isdigit(), part) for part in re.split(r"(\d+)", name)]

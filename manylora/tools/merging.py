@@ -1,0 +1,153 @@
+"""Writing a whole model, with or without adapters folded in, and checking it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from manylora.errors import ManyLoraError, show, warn
+from manylora.fields import choice, integer, number
+from manylora.formats.canonical import Adapter, Changes, Checkpoint
+from manylora.formats.derived import mix
+from manylora.formats.described import Described
+from manylora.formats.detect import open_adapter, open_model
+from manylora.formats.files import Source
+from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_tokenizer_files
+from manylora.formats.vocabularies import MODEL_FILE, loadable
+from manylora.tools.merged import Merged
+from manylora.tools.output import (
+    Differences,
+    OnProgress,
+    Progress,
+    Written,
+    free_target,
+    size_of,
+    staged,
+    storage_dtype,
+)
+from manylora.tools.to_hf import HfWriter
+from manylora.tools.to_meta import MetaWriter
+
+MODEL_FORMATS: dict[str, type[HfWriter | MetaWriter]] = {"hf": HfWriter, "meta": MetaWriter}
+_NOTABLE_LOSS = 0.1
+
+Weighted = Source | tuple[Source, float]
+
+
+def merge(
+    model: Source,
+    adapters: Weighted | Sequence[Weighted] | Mapping[Source, float],
+    output: Source,
+    *,
+    to: str = "hf",
+    storage_type: str | None = None,
+    shards: int | None = None,
+    force: bool = False,
+    on_progress: OnProgress | None = None,
+) -> Written:
+    """Folds adapters into a model. Each is a source, or a source and its weight."""
+    weighted = _weighted(adapters)
+    choice("the format", to, MODEL_FORMATS)
+    dtype, target = storage_dtype(storage_type), free_target(output, [], force=force)
+    base = open_model(model)
+    parts = [(str(source), open_adapter(source, base), weight) for source, weight in weighted]
+    free_target(output, [model, base.folder, *(source for source, _ in weighted)], force=force)
+    adapter = parts[0][1] if len(parts) == 1 and parts[0][2] == 1 else mix(parts, base.spec.vocab_size)
+    notes = [
+        f"{name} was trained on {show(own.base_name)}; check that this is the same model."
+        for name, own, _ in parts
+        if own.base_name and Path(own.base_name).name.lower() not in {Path(known).name.lower() for known in base.names}
+    ]
+    return write_model(base, adapter, target, to, dtype, shards, force, on_progress, notes)
+
+
+def _weighted(adapters: Any) -> list[tuple[Source, float]]:
+    adapters = list(adapters.items()) if isinstance(adapters, Mapping) else adapters
+    if not isinstance(adapters, list | tuple) or (len(adapters) == 2 and isinstance(adapters[1], int | float)):
+        adapters = [adapters]
+    if not adapters:
+        raise ManyLoraError("there is no adapter to merge; `convert` writes a model by itself")
+    pairs = [each if isinstance(each, list | tuple) and len(each) == 2 else (each, 1) for each in adapters]
+    return [(source, number(f"the weight of {source}", weight, -1e6, 1e6)) for source, weight in pairs]
+
+
+def write_model(
+    model: Checkpoint,
+    adapter: Adapter | None,
+    target: Path,
+    to: str,
+    dtype: str | None,
+    shards: int | None,
+    force: bool,
+    on_progress: OnProgress | None,
+    notes: Sequence[str] = (),
+) -> Written:
+    merged = Merged(model, adapter.changes if adapter else Changes(vocab_size=model.spec.vocab_size), dtype)
+    writer = MODEL_FORMATS[to](merged, dtype or model.dtype, None if shards is None else integer("shards", shards))
+    progress = Progress(2 * sum(math.prod(merged.shape(key)) for key in merged.keys), on_progress)
+    notes = [*model.notes, *notes]
+    if merged.spec.vocab_size != model.spec.vocab_size:
+        notes.append(f"The vocabulary went from {model.spec.vocab_size:,} to {merged.spec.vocab_size:,} tokens.")
+    if merged.spec.tied_head != model.spec.tied_head:
+        notes.append("The head is no longer tied to the embedding, since they now differ.")
+    with staged(target, writer.size, force=force) as folder:
+        notes += _write_tokenizer(folder, model, adapter, to) + writer.write(folder, progress)
+        differences = _compare(merged, open_model(Described(folder)), progress, of_update=adapter is not None)
+        size = size_of(folder)
+    progress.finish()
+    if differences.loss > _NOTABLE_LOSS:
+        warn(
+            f"rounding to {dtype or model.dtype} adds an error of {differences.loss:.0%} of the adapter's change; "
+            "--storage-type float32 keeps it, and so does serving the adapter unmerged"
+        )
+    return Written(
+        path=target,
+        format=to,
+        dtype=dtype or model.dtype,
+        size=size,
+        largest_difference=differences.largest,
+        rounding_loss=differences.loss,
+        relative_to="the adapter's change" if adapter else "the weights",
+        notes=tuple(notes),
+    )
+
+
+def _write_tokenizer(folder: Path, model: Checkpoint, adapter: Adapter | None, to: str) -> list[str]:
+    own, base = adapter.tokenizer if adapter else None, model.tokenizer or read_tokenizer_files(model.folder)
+    if not (files := own or base):
+        return [f"The model has no tokenizer to bring. --tokenizer {model.tokenizer_name or 'NAME'} adds one."]
+    contents = files.contents if to == "meta" else loadable(files)
+    template = (adapter.chat_template or "").encode() if adapter else b""
+    if base and not template and b'"chat_template"' not in contents.get("tokenizer_config.json", b""):
+        template = contents.get(TEMPLATE_FILE) or base.contents.get(TEMPLATE_FILE, b"")
+    for name, data in (contents | ({TEMPLATE_FILE: template} if template else {})).items():
+        (folder / name).write_bytes(data)
+    notes = [f"Meta's code needs a {MODEL_FILE}, which the source lacks."] * (
+        to == "meta" and MODEL_FILE not in contents
+    )
+    if adapter and not own and adapter.changes.vocab_size > model.spec.vocab_size:
+        notes.append("The adapter has no tokenizer for its new tokens, so the base's was brought.")
+    return notes
+
+
+def _compare(merged: Merged, written: Checkpoint, progress: Progress, *, of_update: bool) -> Differences:
+    """Rounding is all that may differ."""
+    differences = Differences()
+    for key in merged.keys:
+        tensor = written.tensors[key].require(merged.shape(key), "the source calls for {}")
+        dtype, is_changed = getattr(torch, tensor.dtype), merged.is_changed(key)
+        for rows in merged.bands(key):
+            found, exact = tensor.read(rows), merged.read(key, rows)
+            progress.advance(found.numel())
+            if of_update and not is_changed and torch.equal(found, exact):
+                continue
+            # A sum may be ordered otherwise in a band of another size, and then round the other way.
+            limits, exact = torch.finfo(dtype), exact.float()
+            slack = max(exact.abs().max().item(), limits.tiny) * max(limits.eps, 1e-5)
+            if not (found.float() - exact).abs_().max() <= slack:
+                raise ManyLoraError(f"{show(tensor.name)} differs from its source when read back; nothing was kept")
+            if key[1] != "head" or not merged.spec.tied_head:
+                differences.add(found, exact, exact - merged.original(key, rows) if of_update else exact)
+    return differences

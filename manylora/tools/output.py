@@ -1,0 +1,212 @@
+"""Writing tensors a band at a time, to a place that gets its name only when they have been checked."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from manylora.errors import ManyLoraError, show
+from manylora.fields import choice
+from manylora.formats.containers import SAFETENSORS_TYPES
+from manylora.formats.derived import bands
+from manylora.formats.files import Source
+from manylora.formats.tensors import FLOAT_TYPES, LazyTensor, raw_bytes
+from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS
+
+OnProgress = Callable[[int, int], None]  # the work done, and all of it
+_SHORT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # as TensorRT-LLM's older scripts spell them
+# An earlier output's files, which a loader would take for part of the new one.
+_STALE = (
+    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json", "model.lora_*.npy"),
+    *("consolidated.*.pth", "params.json", "generation_config.json", *TOKENIZER_PATTERNS),
+)
+_CONFIGS = ("config.json", "params.json", "adapter_config.json", "model.lora_config.npy")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Written:
+    """What was written, and how it compared with its source when it was read back."""
+
+    path: Path
+    format: str
+    dtype: str
+    size: int  # in bytes
+    largest_difference: float  # of a weight; for a LoRA's factors, of their output for a random input of length 1
+    rounding_loss: float  # the norm of all differences, over that of what is `relative_to`
+    relative_to: str
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        wrote = f"Wrote {self.path} ({self.format}, {self.dtype}, {in_units(self.size)})."
+        checked = (
+            f"Read back and compared with the source: largest difference {self.largest_difference:.3g}, "
+            f"rounding loss {100 * self.rounding_loss:.3g}% of {self.relative_to}."
+        )
+        return "\n".join([wrote, checked, *self.notes])
+
+
+class Differences:
+    def __init__(self) -> None:
+        self.largest = self._squares = self._reference = 0.0
+
+    def add(self, written: Tensor, exact: Tensor, reference: Tensor | None) -> None:
+        difference = written.float() - exact
+        self.largest = max(self.largest, difference.abs().max().item())
+        self._squares += difference.square_().sum().item()
+        self._reference += 0 if reference is None else reference.float().square().sum().item()
+
+    @property
+    def loss(self) -> float:
+        return math.sqrt(self._squares / self._reference) if self._reference else 0.0
+
+
+class Progress:
+    def __init__(self, total: int, report: OnProgress | None) -> None:
+        self._done, self._total, self._report = 0, total, report
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if self._report:
+            self._report(min(self._done, self._total), self._total)
+
+    def finish(self) -> None:
+        self.advance(self._total)
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """A tensor to write: its rows, in order, some at a time."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    bands: Callable[[], Iterable[Tensor]]
+
+    @classmethod
+    def copying(cls, tensor: LazyTensor, dtype: str | None) -> "Streamed":
+        if len(tensor.require(tensor.shape, "").shape) not in (1, 2) or not all(tensor.shape):
+            raise ManyLoraError(f"{tensor.label} has shape {list(tensor.shape)}; expected a vector or a matrix")
+        rows = bands(range(tensor.shape[0]), math.prod(tensor.shape[1:]))
+        return cls(tensor.shape, dtype or tensor.dtype, lambda: map(tensor.read, rows))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * int(getattr(torch, self.dtype).itemsize)
+
+
+def storage_dtype(name: str | None) -> str | None:
+    return None if name is None else choice("the storage type", _SHORT_TYPES.get(str(name), name), FLOAT_TYPES[1:])
+
+
+def in_units(size: int) -> str:
+    power = min(int(math.log(max(size, 1), 1000)), 4)
+    return f"{size / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{size} bytes"
+
+
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file())
+
+
+def rounded(values: Tensor, dtype: str, name: str) -> Tensor:
+    stored = values.to(getattr(torch, dtype))
+    if not all(extreme.isfinite() for extreme in stored.aminmax()):
+        if values.isfinite().all():
+            raise ManyLoraError(
+                f"{show(name)} has values too large for {dtype}; use --storage-type bfloat16 or float32"
+            )
+        raise ManyLoraError(f"{show(name)} holds NaN or infinite values; did its training diverge?")
+    return stored
+
+
+def write_json(path: Path, values: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Streamed], progress: Progress) -> None:
+    """The library needs all tensors in memory at once. The widest types go first, so that each is aligned."""
+    ordered = sorted(tensors.items(), key=lambda item: -getattr(torch, item[1].dtype).itemsize)
+    codes, end = {name: code for code, name in SAFETENSORS_TYPES.items()}, 0
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    for name, tensor in ordered:
+        header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": [end, end + tensor.size]}
+        end += tensor.size
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in ordered:
+            for band in tensor.bands():
+                file.write(raw_bytes(rounded(band, tensor.dtype, name)))
+                progress.advance(band.numel())
+
+
+def free_target(target: Source, sources: Iterable[Source | None], *, force: bool, file_name: str | None = None) -> Path:
+    """Checked before any work. An output of one file goes into an existing folder under `file_name`."""
+    if not isinstance(target, str | os.PathLike) or not os.fspath(target) or "\0" in os.fspath(target):
+        raise ManyLoraError(f"the output is {show(target)}; expected a path")
+    with _writing(target):
+        path = Path(os.path.realpath(os.path.expanduser(target)))  # noqa: PTH111
+        if file_name and (path.is_dir() or os.fspath(target).endswith("/")):
+            path /= file_name
+        for source in (Path(os.path.realpath(os.path.expanduser(each))) for each in sources if each):  # noqa: PTH111
+            if path == source or (path == source.parent and any(map(source.match, _STALE))):
+                raise ManyLoraError(f"the output {path} would replace the input {source}; choose another place")
+        if path.exists() and not (path.is_dir() or (file_name and path.is_file())):
+            raise ManyLoraError(f"{path} exists and is not a {'file' if file_name else 'folder'}; choose another place")
+        if path.exists() and not force and (path.is_file() or any(path.iterdir())):
+            raise ManyLoraError(f"{path} already exists; choose another place, or replace its files with --force")
+    return path
+
+
+@contextmanager
+def _writing(path: Source) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise ManyLoraError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+@contextmanager
+def staged(target: Path, size: int, *, force: bool, is_file: bool = False) -> Iterator[Path]:
+    """Yields where to write. If the block fails, nothing is left, not even a new parent folder."""
+    with _writing(target):
+        home = next(place for place in (target, *target.parents) if place.is_dir())  # so on the same file system
+        if size > (free := shutil.disk_usage(home).free):
+            raise ManyLoraError(f"{target} needs {in_units(size)}, but its disk has {in_units(free)} free")
+        with tempfile.TemporaryDirectory(prefix=".manylora-partial-", dir=home) as scratch:
+            place = Path(scratch, "output")
+            if not is_file:
+                place.mkdir()
+            yield place
+            for file in [place] if is_file else place.iterdir():
+                with file.open("rb") as handle:
+                    os.fsync(handle.fileno())
+            others = (
+                [each for each in target.iterdir() if each != Path(scratch)] if target.is_dir() else target.exists()
+            )
+            if others and not force:
+                raise ManyLoraError(f"{target} was made meanwhile; choose another place, or use --force")
+            if target.is_dir():
+                _move_into(place, target)
+            else:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                place.replace(target)
+
+
+def _move_into(new: Path, folder: Path) -> None:
+    """The folder may be a mount point, and hold the user's other files. It has no config until it is whole again."""
+    stale = {file for pattern in _STALE for file in folder.glob(pattern)}
+    for file in sorted(stale, key=lambda file: file.name not in _CONFIGS):
+        with suppress(IsADirectoryError):
+            file.unlink()
+    for file in sorted(new.iterdir(), key=lambda file: file.name in _CONFIGS):
+        file.replace(folder / file.name)

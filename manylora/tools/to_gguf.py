@@ -1,0 +1,75 @@
+"""Writes a LoRA adapter for llama.cpp."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from manylora.errors import ManyLoraError
+from manylora.formats import gguf_lora, trtllm
+from manylora.formats.canonical import Lora
+from manylora.formats.stored import parts_of, shape_of
+from manylora.spec import ModelSpec, Module
+from manylora.tools.factors import Factors, fused, stacked
+from manylora.tools.output import Progress, rounded
+from manylora.tools.to_meta import paired
+
+
+def can_hold(module: Module, spec: ModelSpec) -> bool:
+    """llama.cpp finds a LoRA by its base tensor's name, and a tied model has one tensor for both ends."""
+    return module[0] is not None or not spec.tied_head
+
+
+def _by_name(loras: Sequence[Lora], spec: ModelSpec) -> dict[str, tuple[Module, Factors]]:
+    by_module, theirs = {lora.module: lora for lora in loras}, {ours: name for name, ours in gguf_lora.NAMES.items()}
+    wholes = dict.fromkeys("qkv", "qkv") if trtllm.is_fused(spec, "q") else {}
+    wholes |= dict.fromkeys(("gate", "up"), "gate_up") if trtllm.is_fused(spec, "gate") else {}
+    tensors = {}
+    for layer, own in by_module:
+        kind, is_expert, _ = wholes.get(own, own).partition(".")
+        name = theirs[f"{kind}.0" if is_expert else kind.replace("gate_up", "up")]
+        if (name := f"{'' if layer is None else f'blk.{layer}.'}{name}.weight") in tensors:
+            continue
+        if is_expert:
+            factors = stacked([by_module.get((layer, kind + suffix)) for suffix in spec.expert_suffixes])
+        else:
+            parts = [by_module.get(module) for module in parts_of((layer, kind), spec)]
+            factors = fused(parts, shape_of((layer, kind), spec, "")[0])
+        tensors[name] = ((layer, kind), factors)
+    return tensors
+
+
+def require_architecture(spec: ModelSpec) -> str:
+    if spec.family not in gguf_lora.ARCHITECTURES:
+        raise ManyLoraError(f"GGUF adapters are not supported for {spec.family} models")
+    return gguf_lora.ARCHITECTURES[spec.family]
+
+
+def write_gguf(path: Path, loras: Sequence[Lora], spec: ModelSpec, dtype: str, progress: Progress) -> None:
+    """The file has one alpha, which each tensor divides by its rank. Any other scale is multiplied into B."""
+    import gguf
+
+    tensors = _by_name(loras, spec)
+    alphas = [factors.scale * factors.b.shape[-1] for _, factors in tensors.values()]
+    alpha = torch.tensor(max(set(alphas), key=alphas.count), dtype=torch.float32).item()
+    writer = gguf.GGUFWriter(path, require_architecture(spec))
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
+    for (name, (module, factors)), own_alpha in zip(tensors.items(), alphas, strict=True):
+        a = factors.a.T if module[1] == "embedding" else factors.a
+        b = paired(factors.b, spec.head_size) if gguf_lora.is_paired(module, spec) else factors.b
+        for suffix, values in (("a", a), ("b", b * (own_alpha / alpha))):
+            stored = rounded(values, dtype, factors.name).contiguous()
+            if dtype == "bfloat16":
+                bits = stored.view(torch.int16).numpy()
+                writer.add_tensor(f"{name}.lora_{suffix}", bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+            else:
+                writer.add_tensor(f"{name}.lora_{suffix}", stored.numpy())
+            progress.advance(values.numel())
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()

@@ -1,0 +1,85 @@
+"""Writes a model for transformers."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manylora.errors import ManyLoraError
+from manylora.families import FAMILIES, parse_config
+from manylora.fields import Fields
+from manylora.formats.names import Site, sites_of
+from manylora.tools.merged import Merged
+from manylora.tools.output import Progress, Streamed, write_json, write_safetensors
+
+_SHARD_BYTES = 5 * 10**9
+
+
+class HfWriter:
+    def __init__(self, merged: Merged, dtype: str, shards: int | None) -> None:
+        self._merged, self._config, self._tensors = merged, _config(merged, dtype), _tensors(merged)
+        self.size = sum(tensor.size for tensor in self._tensors.values())
+        self._shards = shards or min(math.ceil(self.size / _SHARD_BYTES), len(self._tensors))
+        if self._shards > len(self._tensors):
+            raise ManyLoraError(f"the model has {len(self._tensors)} tensors, which cannot fill {shards} shards")
+
+    def write(self, folder: Path, progress: Progress) -> list[str]:
+        write_json(folder / "config.json", self._config)
+        if (source := self._merged.model.folder) and (source / "generation_config.json").exists():
+            shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+        if self._shards == 1:
+            write_safetensors(folder / "model.safetensors", self._tensors, progress)
+            return []
+        files, shard, done = {}, 0, 0
+        for index, (name, tensor) in enumerate(self._tensors.items()):
+            shard += done * self._shards >= shard * self.size or len(self._tensors) - index == self._shards - shard
+            files[name], done = f"model-{shard:05}-of-{self._shards:05}.safetensors", done + tensor.size
+        for file in dict.fromkeys(files.values()):
+            own = {name: tensor for name, tensor in self._tensors.items() if files[name] == file}
+            write_safetensors(folder / file, own, progress)
+        index_values = {"metadata": {"total_size": self.size}, "weight_map": files}
+        write_json(folder / "model.safetensors.index.json", index_values)
+        return []
+
+
+def _config(merged: Merged, dtype: str) -> dict[str, Any]:
+    spec, model = merged.spec, merged.model
+    config = {key: value for key, value in (model.config or {}).items() if key not in ("_name_or_path", "auto_map")}
+    config |= {"vocab_size": spec.vocab_size, "dtype": dtype, "torch_dtype": dtype}
+    if spec.tied_head != model.spec.tied_head:
+        config["tie_word_embeddings"] = False
+    if not model.config or parse_config(Fields(config, "config.json")) != spec:
+        raise ManyLoraError(
+            f"no model of transformers' has exactly the options of {model.names[0]}"
+            f"{' with an untied head' * (spec.tied_head != model.spec.tied_head)}; manylora can serve it as it is"
+        )
+    return config
+
+
+def _tensors(merged: Merged) -> dict[str, Streamed]:
+    spec, keys, tensors = merged.spec, set(merged.keys), {}
+    for site in sites_of(spec).values():
+        for kind in ("weight", "bias"):
+            if (key := (site.layer, site.name, kind)) not in keys or (key[1:] == ("head", "weight") and spec.tied_head):
+                continue
+            shape, rows = site.shape if kind == "weight" else site.shape[:1], partial(_fused, merged, site, kind)
+            if FAMILIES[spec.family].transposed and site.layer is not None and len(shape) == 2:
+                shape, rows = shape[::-1], partial(_transposed, merged, site, kind)
+            tensors[f"{site.path}.{kind}"] = Streamed(shape, merged.dtype(key), rows)
+    return tensors
+
+
+def _fused(merged: Merged, site: Site, kind: str) -> Iterator[Tensor]:
+    groups = site.groups if len(site.modules) > 1 else 1
+    for group in range(groups):
+        for module, size in zip(site.modules, site.sizes, strict=True):
+            yield from merged.stream((*module, kind), range(group * size // groups, (group + 1) * size // groups))
+
+
+def _transposed(merged: Merged, site: Site, kind: str) -> Iterator[Tensor]:
+    yield torch.cat([band.float() for band in _fused(merged, site, kind)]).T

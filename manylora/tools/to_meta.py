@@ -1,0 +1,121 @@
+"""Writes a model for Meta's own code, and for programs that read its files, such as pyllama."""
+
+import math
+import shutil
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manylora.errors import ManyLoraError, some
+from manylora.families import parse_config
+from manylora.fields import Fields
+from manylora.formats import meta
+from manylora.formats.described import Described
+from manylora.formats.tensors import raw_bytes
+from manylora.spec import TensorKey
+from manylora.tools.merged import Merged
+from manylora.tools.output import Progress, rounded, write_json
+
+
+class MetaWriter:
+    def __init__(self, merged: Merged, dtype: str, shards: int | None) -> None:
+        self._merged, self._dtype, self._shards, self._params = merged, dtype, shards or 1, _params(merged)
+        spec = merged.spec
+        counts = {"KV heads": spec.num_kv_heads, "MLP rows": spec.ffn_size, "tokens": spec.vocab_size}
+        for what, count in counts.items():
+            if count % self._shards:
+                raise ManyLoraError(f"Meta's shards are equal, and {shards} of them cannot share {count} {what}")
+        size = sum(math.prod(merged.shape(key)) for key in merged.keys) * getattr(torch, dtype).itemsize
+        self.size = size + size // self._shards
+
+    def write(self, folder: Path, progress: Progress) -> list[str]:
+        """torch.save wants whole tensors, so each is first streamed to a file of its own, and then mapped."""
+        write_json(folder / meta.PARAMS_FILE, self._params)
+        places = [folder / str(shard) for shard in range(self._shards)]
+        for place in places:
+            place.mkdir()
+        shapes = {meta.tensor_name(key[:2]): self._spill(key, places, progress) for key in self._merged.keys}
+        for shard, place in enumerate(places):
+            state = {
+                name: torch.from_file(str(place / name), size=math.prod(shape), dtype=getattr(torch, self._dtype)).view(
+                    shape
+                )
+                for name, shape in shapes.items()
+            }
+            with (folder / f"consolidated.{shard:02}.pth").open("wb") as file:
+                torch.save(state, file)
+            del state
+            shutil.rmtree(place)
+        if (factor := self._params.get("rope_scaling_factor", 8)) != 8:
+            return [f"This model's rotary scaling factor is {factor:g}. Meta's own code ignores that, and uses 8."]
+        return []
+
+    def _spill(self, key: TensorKey, places: list[Path], progress: Progress) -> list[int]:
+        """Returns a shard's shape."""
+        merged, name, shape = self._merged, meta.tensor_name(key[:2]), list(self._merged.shape(key))
+        axis = meta.shard_axis(key[1], splits_vocabulary=self._params.get("rope_theta") == meta.LLAMA_3_THETA)
+        if axis is not None:
+            shape[axis] //= len(places)
+
+        def append(place: Path, values: Tensor) -> None:
+            with (place / name).open("ab") as file:
+                file.write(raw_bytes(rounded(values, self._dtype, name)))
+            progress.advance(values.numel())
+
+        if axis == 1:
+            for band in merged.stream(key):
+                for place, part in zip(places, band.chunk(len(places), 1), strict=True):
+                    append(place, part)
+            return shape
+        for shard, place in enumerate(places):
+            first = shard * shape[0] if axis == 0 else 0
+            rows = range(first, first + shape[0])
+            if key[1] in ("q", "k"):
+                append(place, paired(merged.read(key, rows), merged.spec.head_size))
+            else:
+                for band in merged.stream(key, rows):
+                    append(place, band)
+        return shape
+
+
+def paired(rows: Tensor, head_size: int) -> Tensor:
+    """To Meta's rotary order, in which the two rows of a head that turn together adjoin."""
+    return torch.unflatten(rows, 0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _params(merged: Merged) -> dict[str, Any]:
+    """Fields at their default are left out, since the first release's code refuses those that came later."""
+    spec, config = merged.spec, Fields(merged.model.config or {}, "config.json")
+    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    params: dict[str, Any] = {"dim": spec.hidden_size, "n_layers": spec.num_layers, "n_heads": spec.num_heads}
+    params |= {"norm_eps": spec.norm_epsilon, "vocab_size": spec.vocab_size} | _ffn_fields(
+        spec.hidden_size, spec.ffn_size
+    )
+    if spec.num_kv_heads != spec.num_heads:
+        params["n_kv_heads"] = spec.num_kv_heads
+    if (theta := scaling.get("rope_theta", config.get("rope_theta", 1e4))) != 1e4:
+        params["rope_theta"] = float(theta)
+    if scaling.get("rope_type") == "llama3":
+        params |= {"use_scaled_rope": True, "rope_scaling_factor": scaling.get("factor")}
+
+    facts = Described("", context_length=spec.max_positions)
+    held = parse_config(Fields(meta.to_config(Fields(params, meta.PARAMS_FILE), spec.vocab_size, facts), "params.json"))
+    windows = tuple(window * (window < spec.max_positions) for window in spec.windows)
+    wanted = asdict(replace(spec, family="llama", tied_head=False, windows=windows))
+    if different := [name for name, value in asdict(held).items() if value != wanted[name]]:
+        raise ManyLoraError(
+            f"Meta's format holds only a plain LLaMA, and this {spec.family} model differs in {some(different)}; "
+            "use --to hf"
+        )
+    return params
+
+
+def _ffn_fields(hidden: int, ffn: int) -> dict[str, Any]:
+    """The size is not stored, but worked out from these."""
+    for multiple in (256, ffn):
+        if meta.ffn_size(hidden, multiple, 1) == ffn:
+            return {"multiple_of": multiple}
+    return {"multiple_of": ffn, "ffn_dim_multiplier": (ffn + 0.5) / meta.ffn_size(hidden, 1, 1)}

@@ -1,0 +1,118 @@
+"""An adapter under PEFT's keys: making that from any other, leaving parts out, and writing it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from manylora.errors import ManyLoraError, some, warn
+from manylora.families import FAMILIES
+from manylora.fields import Fields
+from manylora.formats import peft
+from manylora.formats.canonical import Changes, Checkpoint
+from manylora.formats.names import sites_of
+from manylora.formats.peft_keys import split_key
+from manylora.formats.peft_survey import model_path, survey
+from manylora.formats.stored import PeftState
+from manylora.formats.tensors import LazyTensor
+from manylora.tools.factors import fused, interleaved, magnitudes
+from manylora.tools.output import Progress, Streamed, write_json, write_safetensors
+
+_PREFIX = "base_model.model."
+
+
+def state_of(changes: Changes, model: Checkpoint, origin: str) -> PeftState:
+    """For the formats that hold only LoRA, DoRA and norms."""
+    assert not changes.offsets
+    assert not changes.rows
+    loras, norms = (
+        {lora.module: lora for lora in changes.loras},
+        {each.key: each.values for each in changes.replacements},
+    )
+    is_dora, values, shapes, saved = bool(magnitudes(changes.loras)), dict[str, Tensor](), {}, []
+    for site in sites_of(model.spec).values():
+        if any(parts := [loras.get(module) for module in site.modules]):
+            groups = site.groups if len(parts) > 1 else 1
+            sizes = [model.spec.hidden_size] if site.name == "embedding" else site.sizes
+            factors = fused(parts, sizes, groups)
+            name = f"{site.path}.lora_embedding_{{}}" if site.name == "embedding" else f"{site.path}.lora_{{}}.weight"
+            values |= {name.format("A"): factors.a, name.format("B"): factors.b}
+            shapes[site.path] = (len(factors.a), factors.scale * len(factors.a))
+            if own := magnitudes(parts):
+                values[f"{site.path}.lora_magnitude_vector"] = interleaved([each.read() for each in own], groups)
+        if any((site.layer, site.name, kind) in norms for kind in ("weight", "bias")):
+            saved.append(site.path)
+            keys = [key for kind in ("weight", "bias") if (key := (site.layer, site.name, kind)) in model.tensors]
+            values |= {f"{site.path}.{key[2]}": (norms.get(key) or model.tensors[key]).read() for key in keys}
+    rank, alpha = next((shape for shape, _ in Counter(shapes.values()).most_common(1)), (8, 8))
+    config = {
+        "peft_type": "LORA",
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": _shortened(list(shapes), [site.path for site in sites_of(model.spec).values()]),
+        "rank_pattern": {re.escape(path): own for path, (own, _) in shapes.items() if own != rank},
+        "alpha_pattern": {re.escape(path): own for path, (_, own) in shapes.items() if own != alpha},
+        "use_dora": is_dora,
+        "fan_in_fan_out": FAMILIES[model.spec.family].transposed,
+        "modules_to_save": saved or None,
+    }
+    tensors = {_PREFIX + key: LazyTensor.holding(_PREFIX + key, origin, each) for key, each in values.items()}
+    return PeftState(tensors, Fields(config, origin))
+
+
+def _shortened(paths: list[str], every: list[str]) -> list[str]:
+    """Their last parts, if those select the same modules."""
+    names = {path.rpartition(".")[2] for path in paths}
+    return sorted(names) if {path for path in every if path.rpartition(".")[2] in names} == set(paths) else paths
+
+
+def drop_word(name: str) -> str:
+    """What --drop calls the tensor with this key."""
+    path, role = split_key(name)
+    return {"magnitude": "lora_magnitude_vector", "bias": "bias", "lora bias": "bias"}.get(
+        role, path.rpartition(".")[2]
+    )
+
+
+def without(state: PeftState, words: Sequence[str]) -> PeftState:
+    def is_dropped(name: str) -> bool:
+        return any(f".{word}." in f".{name}." for word in words)
+
+    kept = {name: tensor for name, tensor in state.tensors.items() if not is_dropped(name)}
+    if not (dropped := [name for name in state.tensors if name not in kept]):
+        warn(f"the adapter has no tensors of {some(words)}, so nothing was dropped")
+        return state
+    if not kept:
+        raise ManyLoraError(f"without {some(words)}, the adapter has no tensors left")
+    warn(f"dropped {some(dropped, 4)}. The adapter's answers will change")
+    roles, config = {split_key(name)[1] for name in kept}, dict[str, Any](state.config.values)
+    config["modules_to_save"] = [
+        name for name in state.config.listed("modules_to_save") if not is_dropped(name)
+    ] or None
+    for key, role, unset in (
+        ("use_dora", "magnitude", False),
+        ("lora_bias", "lora bias", False),
+        ("bias", "bias", "none"),
+        ("trainable_token_indices", "tokens", None),
+    ):
+        if role not in roles and key in config:
+            config[key] = unset
+    if any(split_key(name)[1] == "A" for name in dropped):
+        config |= {"target_modules": [pair.path for pair in survey(kept)[0]], "ensure_weight_tying": False}
+        config |= dict.fromkeys(config.keys() & {"layers_to_transform", "layers_pattern", "exclude_modules"})
+    return PeftState(kept, Fields(config, state.config.origin))
+
+
+def write_peft(folder: Path, state: PeftState, dtype: str | None, progress: Progress) -> None:
+    tensors = {saved_key(name): Streamed.copying(tensor, dtype) for name, tensor in state.tensors.items()}
+    write_safetensors(folder / peft.WEIGHTS_FILE, tensors, progress)
+    write_json(folder / peft.CONFIG_FILE, {"task_type": "CAUSAL_LM", "inference_mode": True, **state.config.values})
+
+
+def saved_key(name: str) -> str:
+    """As save_pretrained writes it."""
+    name = re.sub(r"\.default\b", "", model_path(name)).replace("lm_head.0.", "lm_head.")
+    return _PREFIX + re.sub(r"(lora_magnitude_vector|weight_m_wdecomp)\.weight$", "lora_magnitude_vector", name)

@@ -1,0 +1,139 @@
+"""Writes TensorRT-LLM's two runtime tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manylora.errors import ManyLoraError, show
+from manylora.formats import trtllm
+from manylora.formats.canonical import Checkpoint, Lora, Term
+from manylora.formats.derived import row_norms
+from manylora.formats.peft_config import LoraConfig
+from manylora.formats.peft_keys import split_key
+from manylora.formats.peft_survey import survey
+from manylora.formats.stored import PeftState, parts_of, shape_of
+from manylora.formats.tensors import LazyTensor, raw_bytes
+from manylora.spec import Module
+from manylora.tools.factors import Factors, fused, interleaved, magnitudes, single, stacked
+from manylora.tools.output import Progress, rounded
+
+_DESCRIPTIONS = {"float16": "<f2", "float32": "<f4", "bfloat16": "|V2"}
+
+
+@dataclass(frozen=True)
+class Row:
+    id: int
+    layer: int
+    factors: Factors
+    gains: Callable[[], Tensor] | None = None  # DoRA's magnitudes over the norms
+
+    @property
+    def size(self) -> int:
+        b = self.factors.b
+        return self.factors.a.numel() + b.numel() + (b[..., 0].numel() if self.gains else 0)
+
+
+def can_hold(module: Module) -> bool:
+    return module[0] is not None and trtllm.module_id(module[1]) is not None
+
+
+def rows_with_base(loras: Sequence[Lora], model: Checkpoint, qkv_order: str | None) -> list[Row]:
+    """Q, K and V are fused only on request, or where the model fuses them and no reader can mistake their order."""
+    spec, by_module = model.spec, {lora.module: lora for lora in loras}
+    fuses_qkv = qkv_order or (trtllm.is_fused(spec, "q") and trtllm.has_one_qkv_order(spec))
+    wholes = dict.fromkeys("qkv", "qkv") if fuses_qkv else {}
+    wholes |= dict.fromkeys(("gate", "up"), "gate_up") if trtllm.is_fused(spec, "gate") else {}
+    rows: dict[tuple[int, int], Row] = {}
+    for layer, own in by_module:
+        name = wholes.get(own, own)
+        id_ = trtllm.module_id(name, is_gated=spec.gated)
+        assert id_ is not None
+        assert layer is not None
+        if (id_, layer) in rows:
+            continue
+        kind, is_expert, _ = name.partition(".")
+        groups = spec.num_kv_heads if (name, qkv_order) == ("qkv", "interleaved") else 1
+        modules = (
+            [(layer, kind + suffix) for suffix in spec.expert_suffixes] if is_expert else parts_of((layer, name), spec)
+        )
+        parts = [by_module.get(module) for module in modules]
+        order = -1 if name == "gate_up" else 1  # B has "up" first, and DoRA's values do not
+        factors = stacked(parts) if is_expert else fused(parts[::order], shape_of((layer, name), spec, "")[0], groups)
+        rows[id_, layer] = Row(
+            id_, layer, factors, partial(_gains, parts, model, groups) if magnitudes(parts) else None
+        )
+    return list(rows.values())
+
+
+def _gains(parts: Sequence[Lora | None], model: Checkpoint, groups: int) -> Tensor:
+    gains = [
+        part.magnitude.read().float() / row_norms(part, model.tensors[*part.module, "weight"])
+        for part in parts
+        if part and part.magnitude
+    ]
+    return interleaved(gains, groups)
+
+
+def loras_without_base(state: PeftState) -> tuple[list[Lora], list[LazyTensor]]:
+    """By TensorRT-LLM's layer and module name, from PEFT's keys alone; and the tensors that have no place there."""
+    config, (pairs, others) = LoraConfig(state.config), survey(state.tensors)
+    for what, needs_base in {
+        "DoRA": config.is_dora,
+        config.rebuilt_init: config.rebuilt_init,
+        "LoRA on experts": any(".experts" in pair.path for pair in pairs),
+        "an encoder-decoder model": any("decoder." in pair.path or "encoder." in pair.path for pair in pairs),
+    }.items():
+        if needs_base:
+            raise ManyLoraError(f"converting an adapter with {what} needs its base model; give --base")
+    gates, loras = {pair.module[0] for pair in pairs if pair.module[1] == "gate"}, []
+    for pair in pairs:
+        (layer, name), a, b = pair.module, pair.a, pair.b
+        if not can_hold(pair.module):
+            others += [a, b]
+            continue
+        if pair.path.endswith(".up_proj") and layer not in gates:  # Llama's is 7, and Nemotron's, with no gate, is 5
+            raise ManyLoraError(f"TensorRT-LLM's id for {show(a.name)} depends on the base model; give --base")
+        a.require((max(a.shape[0], 1), max(a.shape[1], 1)), "a factor needs at least {}")
+        b.require((max(b.shape[0], 2), a.shape[0]), "its lora_A calls for {}")
+        if name == "gate_up":
+            b = LazyTensor.joining(b.unfuse([b.shape[0] // 2] * 2, 1)[::-1], 0)
+        id_ = trtllm.module_id(name, is_gated=layer in gates)
+        assert id_ is not None
+        loras.append(Lora((layer, trtllm.MODULES[id_][0]), (Term(a, b, config.scale(pair.path, a.shape[0])),)))
+    for tensor in others:
+        if split_key(tensor.name)[1] in ("A", "B") and tensor not in {half for p in pairs for half in (p.a, p.b)}:
+            raise ManyLoraError(f"{tensor.label} is not a matrix, or comes without its other factor")
+    return loras, others
+
+
+def rows_without_base(loras: Sequence[Lora]) -> list[Row]:
+    ids = {theirs: index for index, (theirs, _) in enumerate(trtllm.MODULES)}
+    return [Row(ids[lora.module[1]], lora.module[0] or 0, single(lora)) for lora in loras]
+
+
+def read_without_base(folder: Path, like: Sequence[Lora]) -> list[Lora]:
+    terms, loras = {lora.module: lora.terms[0] for lora in like}, []
+    for row in trtllm.read_rows(folder):
+        module = (row.layer, trtllm.MODULES[row.id][0])
+        loras += trtllm.cut(row, module, terms[module].b.shape[0], terms[module].a.shape[1])
+    return loras
+
+
+def write_trtllm(folder: Path, rows: Sequence[Row], dtype: str, progress: Progress) -> None:
+    rows = sorted(rows, key=lambda row: (row.layer, row.id))
+    table = np.array([[(row.id, row.layer, row.factors.b.shape[-1], bool(row.gains)) for row in rows]], np.int32)
+    np.save(folder / trtllm.CONFIG_FILE, table if table[..., 3].any() else table[..., :3])  # older releases take 3
+    width = max(row.size for row in rows)
+    with (folder / trtllm.WEIGHTS_FILE).open("wb") as file:
+        header = {"descr": _DESCRIPTIONS[dtype], "fortran_order": False, "shape": (1, len(rows), width)}
+        np.lib.format.write_array_header_1_0(file, header)
+        for row in rows:
+            factors = replace(row.factors, b=row.factors.b * row.factors.scale)
+            parts = [factors.a, factors.b, *([row.gains()] if row.gains else []), torch.zeros(width - row.size)]
+            file.write(raw_bytes(rounded(torch.cat([part.flatten() for part in parts]), dtype, factors.name)))
+            progress.advance(row.size)
