@@ -59,8 +59,13 @@ def sentencepiece_model(size=304):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(text),
         model_writer=model,
-        **{"vocab_size": size, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2, "num_threads": 1},
-        **{"normalization_rule_name": "identity", "remove_extra_whitespaces": False},
+        vocab_size=size,
+        model_type="bpe",
+        byte_fallback=True,
+        minloglevel=2,
+        num_threads=1,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
     )
     return model.getvalue()
 
@@ -132,8 +137,10 @@ META_NAMES = {
     "model.embed_tokens": ("tok_embeddings", 1),
     **{f"self_attn.{name}_proj": (f"attention.w{name}", int(name == "o")) for name in "qkvo"},
     **{f"mlp.{name}_proj": (f"feed_forward.w{n}", int(n == 2)) for n, name in enumerate(("gate", "down", "up"), 1)},
-    **{"input_layernorm": ("attention_norm", None), "post_attention_layernorm": ("ffn_norm", None)},
-    **{"model.norm": ("norm", None), "lm_head": ("output", 0)},
+    "input_layernorm": ("attention_norm", None),
+    "post_attention_layernorm": ("ffn_norm", None),
+    "model.norm": ("norm", None),
+    "lm_head": ("output", 0),
 }
 
 
@@ -215,8 +222,11 @@ LEGACY_NAMES = {
     "decoder.": "encoder.",
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "post_attention_layernorm.",
-    **{"linear_qkv": "query_key_value", "linear_proj": "dense"},
-    **{"linear_fc1": "dense_h_to_4h", "linear_fc2": "dense_4h_to_h", "model.": "model.language_model."},
+    "linear_qkv": "query_key_value",
+    "linear_proj": "dense",
+    "linear_fc1": "dense_h_to_4h",
+    "linear_fc2": "dense_4h_to_h",
+    "model.": "model.language_model.",
 }
 
 

@@ -7,6 +7,7 @@ import shutil
 import foreign
 import numpy as np
 import pytest
+import seq2seq
 import torch
 from foreign import GROUPED, make_family, run_meta, weights_of
 from tiny import TOLERANCE, edit_tensors, expected_distributions, make_adapter, make_tokenizer, prompts, reference
@@ -177,6 +178,15 @@ def test_merging_other_layouts(tmp_path, family, fields, modules):
     assert_close(distributions(merge(model, adapter, tmp_path / "out").path), distributions(model, adapter))
 
 
+@pytest.mark.parametrize("name", list(seq2seq.CONFIGS))
+def test_merging_into_an_encoder_decoder_model(tmp_path, name):
+    model = seq2seq.make_model(tmp_path / name, name)
+    adapter = seq2seq.make_adapter(tmp_path / "adapter", model)
+    networks = seq2seq.reference(merge(model, adapter, tmp_path / "out").path), seq2seq.reference(model, adapter)
+    found, expected = (seq2seq.expected_scores(network, [5, 9, 7], [8, 6, 11]) for network in networks)
+    assert found == pytest.approx(expected, abs=TOLERANCE)
+
+
 def test_merging_a_weighted_mix(run, zoo, tmp_path):
     one, five = zoo.adapters["one"], zoo.adapters["five"]
     assert run("merge", zoo.model, f"{one}:0.7", f"{five}:-0.5", "-o", tmp_path / "out")[0] == 0
@@ -250,7 +260,7 @@ def test_a_bias_that_the_model_has_no_place_for_is_not_merged(llama, tmp_path):
 def test_existing_files_are_replaced_only_with_force(llama, lora, tmp_path):
     out = merge(llama, lora, tmp_path / "out", shards=2).path
     (out / "notes.txt").write_text("mine")
-    with pytest.raises(ManyLoraError, match="already exists.*--force"):
+    with pytest.raises(ManyLoraError, match=r"already exists.*--force"):
         convert(llama, out, "hf")
     convert(llama, out, "hf", force=True)
     names = ["config.json", "generation_config.json", "model.safetensors", "notes.txt"]

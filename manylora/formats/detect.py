@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, some, warn
-from manylora.formats import gguf_lora, hf, meta, nemo, peft, raw, trtllm
+from manylora.formats import adapterhub, fairseq, gguf_lora, hf, meta, nemo, peft, raw, trtllm
 from manylora.formats.archives import GZIP_MAGIC, Member
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.containers import ZIP_MAGIC, is_safetensors, open_tensors
 from manylora.formats.described import Described, described
-from manylora.formats.files import WEIGHT_SUFFIXES, Source, find_path, reading
+from manylora.formats.files import WEIGHT_SUFFIXES, Source, find_path, read_json, reading
 from manylora.formats.stored import Stored
+from manylora.formats.tensors import commonest_type
 from manylora.formats.vocabularies import open_tokenizer
 
 # What a folder holds is told by the first of these that it has.
@@ -80,8 +81,12 @@ def open_path(path: Path, facts: Described, *, prefers_model: bool = False) -> C
 
 def _open_folder(folder: Path, facts: Described, prefers_model: bool) -> Checkpoint | Stored:
     kind, has_weights = _mark(folder), hf.has_weights(folder)
+    if kind is None and fairseq.recognises(folder):
+        return replace(fairseq.open_model(folder), format="fairseq")
     if prefers_model and kind == "peft" and (folder / "config.json").exists():
         kind = "hf"
+    if kind == "peft" and adapterhub.recognises(folder):
+        return _open_adapterhub(folder)
     if has_weights and kind in (None, "hf", "peft") and not (kind == "peft" and any(folder.glob("adapter_model.*"))):
         tensors = {tensor.name: tensor for tensor in hf.open_weights(folder)}
         if raw.holds_lora(tensors):  # a Trainer's, whichever config was put beside it
@@ -103,6 +108,21 @@ def _open_folder(folder: Path, facts: Described, prefers_model: bool) -> Checkpo
         case "trtllm":
             return trtllm.open_trtllm(folder, facts)
     return _open_file(_lone_file(folder), facts)
+
+
+def _open_adapterhub(folder: Path) -> Stored:
+    files = [file for name in ("adapter.safetensors", "pytorch_adapter.bin") if (file := folder / name).exists()]
+    tensors = open_tensors(files[0]) if files else {}
+    return Stored(
+        format="adapterhub",
+        description="a bottleneck adapter from AdapterHub's library",
+        dtype=commonest_type(tensors.values()),
+        entries=[],
+        others=tuple(tensors),
+        base_name=str(read_json(folder / peft.CONFIG_FILE).get("model_name", "")) or None,
+        notes=("It is not a LoRA: it can be served, but not converted or merged.",),
+        bind=lambda model: adapterhub.open_adapter(folder, model),
+    )
 
 
 def _lone_file(folder: Path) -> Path:

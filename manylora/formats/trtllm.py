@@ -138,7 +138,7 @@ def cut(row: Row, module: Module, outputs: int, inputs: int, experts: int = 0) -
 
 def _bind(rows: list[Row], model: Checkpoint, facts: Described) -> Adapter:
     spec, loras, unfused = model.spec, [], {row.layer for row in rows if row.id == SECOND_MLP_INPUT}
-    if getattr(spec, "encoder_layers", 0):
+    if spec.encoder_layers:
         raise ManyLoraError(f"{facts} does not say which of an encoder-decoder model's stacks it is for; use PEFT's")
     for row in rows:
         name = MODULES[row.id][1]

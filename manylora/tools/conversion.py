@@ -22,7 +22,6 @@ from manylora.formats.tensors import LazyTensor
 from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_tokenizer_files
 from manylora.tools import to_gguf, to_peft, to_trtllm
 from manylora.tools.base import open_base
-from manylora.tools.merged import refuse_bottlenecks
 from manylora.tools.merging import MODEL_FORMATS, write_model
 from manylora.tools.output import (
     Differences,
@@ -82,11 +81,13 @@ def convert(
     stored, model = open_stored(replace(facts, path=path)), open_base(base) if base else None
     is_outline = model is None and stored.outline is not None
     model = stored.outline() if stored.outline and is_outline else model
+    if stored.format == "adapterhub":
+        raise ManyLoraError(f"{path} holds bottleneck layers, which {to} cannot hold; serve the adapter as it is")
     if not model and (to == "gguf" or not stored.as_peft):
         raise ManyLoraError(f"converting {stored.format} to {to} needs the base model's sizes; give --base")
     state = stored.as_peft(model) if stored.as_peft else None
     if model and not state:
-        refuse_bottlenecks(changes := stored.bind(model).changes)
+        changes = stored.bind(model).changes
         state = to_peft.state_of(changes, model, str(path)) if words or to == "peft" else None
     if state:
         state = to_peft.without(state, words) if words else state
@@ -149,7 +150,7 @@ def _to_factors(to: str, changes: Changes, model: Checkpoint, dtype: str, qkv_or
     spec = model.spec
     if to == "gguf":
         to_gguf.require_architecture(spec)
-    elif getattr(spec, "encoder_layers", 0):
+    elif spec.encoder_layers:
         raise ManyLoraError("an encoder-decoder model's adapter can be written only for peft")
     paths = {module: site.path for site in sites_of(spec).values() for module in site.modules}
     lost = [(rows.values, paths[None, rows.module].rpartition(".")[2]) for rows in changes.rows]

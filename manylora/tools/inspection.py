@@ -20,6 +20,7 @@ from manylora.tools.output import in_units, size_of
 
 MAX_LISTED = 200
 _MODEL_FORMATS = {"hf": "Hugging Face's format", "meta": "Meta's format", "nemo": "NeMo's format"}
+_MODEL_FORMATS["fairseq"] = "fairseq's format, with its language adapters"
 _TRAINING_FILES = {
     r"optimizer\.(pt|bin)": "the optimizer's state, needed only to resume training",
     r"scheduler\.(pt|bin)": "the learning rate's schedule, needed only to resume training",

@@ -15,7 +15,11 @@ from manylora.spec import Module, TensorKey
 
 class Merged:
     def __init__(self, model: Checkpoint, changes: Changes, dtype: str | None) -> None:
-        refuse_bottlenecks(changes)
+        if changes.bottlenecks:
+            raise ManyLoraError(
+                f"{changes.bottlenecks[0].down.label} is part of a bottleneck layer, which cannot be folded into a "
+                "weight matrix; serve the adapter as it is"
+            )
         self.model, self._dtype = model, dtype
         self._loras = {lora.module: lora for lora in changes.loras}
         self._offsets = {offset.module: offset.terms for offset in changes.offsets}
@@ -31,7 +35,7 @@ class Merged:
                 )
         self.spec = replace(model.spec, vocab_size=changes.vocab_size)
         self._axes = self.spec.tensors()
-        self.spec = replace(self.spec, tied_head=self.spec.tied_head and self._are_ends_alike())
+        self.spec = replace(self.spec, tied_head=self.spec.tied_head and self.is_like_embedding("head"))
 
     @property
     def keys(self) -> list[TensorKey]:
@@ -82,19 +86,11 @@ class Merged:
             values *= (lora.magnitude.read(rows).float() / values.norm(dim=1))[:, None]
         return values
 
-    def _are_ends_alike(self) -> bool:
-        ends: list[TensorKey] = [(None, "embedding", "weight"), (None, "head", "weight")]
+    def is_like_embedding(self, table: str) -> bool:
+        ends: list[TensorKey] = [(None, "embedding", "weight"), (None, table, "weight")]
         if not any(map(self.is_changed, ends)) and self._sources[ends[0]] == self._sources[ends[1]]:
             return True
         return all(torch.equal(one.float(), other.float()) for one, other in zip(*map(self.stream, ends), strict=True))
-
-
-def refuse_bottlenecks(changes: Changes) -> None:
-    if changes.bottlenecks:
-        raise ManyLoraError(
-            f"{changes.bottlenecks[0].down.label} is part of a bottleneck layer, which neither a weight matrix nor a "
-            "LoRA can hold; serve the adapter as it is"
-        )
 
 
 def _within(rows: range, size: int) -> range:

@@ -1,8 +1,10 @@
 """Writes a model for transformers."""
 
 import math
+import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from manylora.errors import ManyLoraError
 from manylora.families import FAMILIES, parse_config
 from manylora.fields import Fields
 from manylora.formats.names import Site, sites_of
+from manylora.spec import ENCODER
 from manylora.tools.merged import Merged
 from manylora.tools.output import Progress, Streamed, write_json, write_safetensors
 
@@ -71,7 +74,18 @@ def _tensors(merged: Merged) -> dict[str, Streamed]:
             if FAMILIES[spec.family].transposed and site.layer is not None and len(shape) == 2:
                 shape, rows = shape[::-1], partial(_transposed, merged, site, kind)
             tensors[f"{site.path}.{kind}"] = Streamed(shape, merged.dtype(key), rows)
-    return tensors
+    return _with_shared_table(merged, tensors) if spec.encoder_layers else tensors
+
+
+def _with_shared_table(merged: Merged, tensors: dict[str, Streamed]) -> dict[str, Streamed]:
+    """An encoder and its decoder have one embedding, and BART's head has its bias under another name."""
+    if not merged.is_like_embedding(f"{ENCODER}embedding"):
+        raise ManyLoraError("the encoder's embed_tokens and the decoder's would differ, and transformers shares them")
+    sides = [name for name in tensors if name.endswith("embed_tokens.weight")]
+    tensors[re.sub(r"(en|de)coder\.embed_tokens", "shared", sides[0])] = tensors[sides[0]]
+    if bias := tensors.pop("lm_head.bias", None):
+        tensors["final_logits_bias"] = replace(bias, shape=(1, *bias.shape))
+    return {name: tensor for name, tensor in tensors.items() if name not in sides or not merged.spec.tied_head}
 
 
 def _fused(merged: Merged, site: Site, kind: str) -> Iterator[Tensor]:

@@ -89,6 +89,8 @@ def paired(rows: Tensor, head_size: int) -> Tensor:
 def _params(merged: Merged) -> dict[str, Any]:
     """Fields at their default are left out, since the first release's code refuses those that came later."""
     spec, config = merged.spec, Fields(merged.model.config or {}, "config.json")
+    if spec.rotary is None:
+        raise ManyLoraError(f"Meta's format holds only a plain LLaMA, and this is a {spec.family} model; use --to hf")
     scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     params: dict[str, Any] = {"dim": spec.hidden_size, "n_layers": spec.num_layers, "n_heads": spec.num_heads}
     params |= {"norm_eps": spec.norm_epsilon, "vocab_size": spec.vocab_size} | _ffn_fields(
