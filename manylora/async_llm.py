@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from manylora.cluster.jobs import Event, Job
 from manylora.engine import Engine
+from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.files import Source
 from manylora.llm import LLM, Adapters, Messages, Params, Prompts
@@ -73,6 +74,12 @@ class Call:
             pass
 
 
+def adapter_or_languages(engine: Engine, adapter: Adapters, uids: object) -> Adapters:
+    if adapter is not None and uids is not None:
+        raise ManyLoraError("adapter and language_task_uids both choose the adapter; give one of them")
+    return adapter if uids is None else engine.jobs.languages(uids)
+
+
 class AsyncLLM:
     """Takes LLM's arguments, and has its methods as coroutines. Cancelling one cancels its requests.
 
@@ -86,8 +93,14 @@ class AsyncLLM:
         self.ranks, self.max_model_len, self.kv_cache_tokens = llm.ranks, llm.max_model_len, llm.kv_cache_tokens
 
     async def generate(
-        self, prompts: Prompts, sampling_params: Params = None, adapter: Adapters = None
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        adapter: Adapters = None,
+        *,
+        language_task_uids: int | Sequence[int] | None = None,
     ) -> list[Result]:
+        adapter = adapter_or_languages(self._engine, adapter, language_task_uids)
         return await self._generate(as_prompts(prompts), sampling_params, adapter)
 
     async def chat(
@@ -105,9 +118,11 @@ class AsyncLLM:
                 for piece in pieces:
                     yield piece
 
-    async def score(self, prompts: Prompts, adapter: Adapters = None) -> list[list[float]]:
+    async def score(
+        self, prompts: Prompts, adapter: Adapters = None, *, targets: Prompts | None = None
+    ) -> list[list[float]]:
         call = Call(self._engine)
-        jobs = await asyncio.to_thread(self._engine.jobs.scorings, as_prompts(prompts), adapter, call)
+        jobs = await asyncio.to_thread(self._engine.jobs.scorings, as_prompts(prompts), adapter, call, targets)
         await call.finish(jobs)
         return [job.logprobs for job in jobs]
 

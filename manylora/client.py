@@ -60,8 +60,16 @@ class Client:
         self.kv_cache_tokens: int = info["kv_cache_tokens"]
         self.has_chat_template: bool = info["has_chat_template"]
 
-    def generate(self, prompts: Prompts, sampling_params: Params = None, adapter: Adapters = None) -> list[Result]:
-        return _results(self._ask(_GENERATE, prompts=prompts, sampling_params=sampling_params, adapter=adapter))
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        adapter: Adapters = None,
+        *,
+        language_task_uids: int | Sequence[int] | None = None,
+    ) -> list[Result]:
+        choice = {"adapter": adapter, "language_task_uids": language_task_uids}
+        return _results(self._ask(_GENERATE, prompts=prompts, sampling_params=sampling_params, **choice))
 
     def chat(
         self, messages: Messages | Sequence[Messages], sampling_params: Params = None, adapter: Adapters = None
@@ -82,8 +90,8 @@ class Client:
                 yield _output(Piece, values)
         raise EngineError(f"{self._url} ended the stream early")
 
-    def score(self, prompts: Prompts, adapter: Adapters = None) -> list[list[float]]:
-        return list(self._ask("manylora/v1/score", prompts=prompts, adapter=adapter)["logprobs"])
+    def score(self, prompts: Prompts, adapter: Adapters = None, *, targets: Prompts | None = None) -> list[list[float]]:
+        return list(self._ask("manylora/v1/score", prompts=prompts, adapter=adapter, targets=targets)["logprobs"])
 
     def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
         """`source` is a path on the server, in a folder that it was given with --allow-adapters-from."""

@@ -1,6 +1,7 @@
 """AsyncLLM and connect give what LLM gives."""
 
 import asyncio
+import inspect
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from serving import held_steps, metric, serving, wait_until
+import seq2seq
+from serving import held_steps, http, metric, serving, wait_until
 from tiny import TOLERANCE, assert_matches, expected_scores, prompts, sampled
 
 import manylora
 from manylora import ManyLoraError
+from manylora.client import Client
 from manylora.errors import EngineError, UnknownAdapterError
 
 QUESTION = [{"role": "user", "content": "灯台 🌊?"}]
@@ -39,6 +42,34 @@ def url(llm):
 def remote(url):
     with manylora.connect(f"{url}/v1/\n") as remote:
         yield remote
+
+
+@pytest.mark.parametrize("name", [name for name in vars(manylora.LLM) if not name.startswith("_")])
+def test_every_method_of_llm_is_there_with_its_arguments(remote, name):
+    method = getattr(manylora.LLM, name)
+    for other in (manylora.AsyncLLM, remote):
+        assert hasattr(other, name)
+    for other in (manylora.AsyncLLM, Client) if callable(method) else ():
+        assert list(inspect.signature(getattr(other, name)).parameters) == list(inspect.signature(method).parameters)
+
+
+def test_an_encoder_decoder_model(tmp_path):
+    model, (source, target) = seq2seq.make_model(tmp_path, "t5"), prompts(9, 5)
+    expected = [pytest.approx(seq2seq.expected_scores(seq2seq.reference(model), source, target), abs=TOLERANCE)]
+    engine = manylora.AsyncLLM(model)
+    with engine._llm as llm, serving(llm) as server, manylora.connect(server.url) as remote:
+        assert remote.score(source, targets=target) == expected
+        assert asyncio.run(engine.score(source, targets=target)) == expected
+        body = {"model": "tiny", "prompt": source, "max_tokens": 4, "logprobs": 0, "return_token_ids": True}
+        choice = http.post(f"{server.url}/v1/completions", json=body).json()["choices"][0]
+        scores = seq2seq.expected_scores(seq2seq.reference(model), source, choice["token_ids"])
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(scores, abs=TOLERANCE)
+        assert choice["logprobs"]["tokens"] == [f"token_id:{token}" for token in choice["token_ids"]]
+        assert "echo is not supported" in http.post(f"{server.url}/v1/completions", json=body | {"echo": True}).text
+        with pytest.raises(ManyLoraError, match="hold their own languages"):
+            remote.generate(source, language_task_uids=0)
+        with pytest.raises(ManyLoraError, match="give one of them"):
+            asyncio.run(engine.generate(source, adapter="a", language_task_uids=0))
 
 
 def test_connect_gives_what_llm_gives(zoo, llm, remote):

@@ -1,13 +1,18 @@
 """OpenAI's own client against the server. transformers and PEFT give the expected numbers."""
 
 import json
+from typing import Literal
 
+import jsonschema
 import openai
+import pydantic
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from serving import http, serving
-from tiny import EOS, TOLERANCE, expected_distributions, expected_scores, prompts
+from test_grammar import SCHEMA, as_format
+from tiny import EOS, TOLERANCE, expected_distributions, expected_scores, prompts, reference
 
 from manylora import SamplingParams
 from manylora.openai_format.request import SAMPLING_FIELDS
@@ -74,6 +79,41 @@ def test_a_mix_of_adapters(zoo, client):
     mix = ((zoo.adapters["five"], 0.7), (zoo.adapters["three"], -0.3))
     expected = expected_scores(zoo.model, mix, [5, 6, 7, *choice.token_ids])[2:]
     assert choice.logprobs.token_logprobs == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_beams(zoo, client):
+    ask = {"model": "five", "prompt": [5, 6, 7], "max_tokens": 6, "n": 2, "logprobs": 0}
+    ask["extra_body"] = {"num_beams": 3, "return_token_ids": True}
+    choices = client.completions.create(**ask).choices
+    expected = reference(zoo.model, zoo.adapters["five"]).generate(
+        input_ids=torch.tensor([[5, 6, 7]]),
+        max_new_tokens=6,
+        num_beams=3,
+        num_return_sequences=2,
+        return_dict_in_generate=True,
+        output_scores=True,
+    )
+    assert [choice.token_ids for choice in choices] == expected.sequences[:, 3:].tolist()
+    assert [choice.score for choice in choices] == pytest.approx(expected.sequences_scores.tolist(), abs=TOLERANCE)
+    assert [chunk.choices[0] for chunk in client.completions.create(**ask, stream=True)] == choices
+
+
+class Light(pydantic.BaseModel):
+    colour: Literal["red", "白"]
+    is_lit: bool
+
+
+def test_answers_fit_a_json_schema_on_any_ranks(zoo, client):
+    ask = {"model": "five", "messages": QUESTION, "n": 4, "seed": 2}
+    assert all(choice.message.parsed for choice in client.chat.completions.parse(**ask, response_format=Light).choices)
+    ask["response_format"] = as_format(SCHEMA)
+    texts = [choice.message.content for choice in client.chat.completions.create(**ask).choices]
+    for text in texts:
+        jsonschema.validate(json.loads(text), SCHEMA)
+    assert len(set(texts)) == 4
+    with zoo.engine(tp=2, pp=2) as llm, serving(llm) as server:
+        choices = client.with_options(base_url=f"{server.url}/v1").chat.completions.create(**ask).choices
+    assert [choice.message.content for choice in choices] == texts
 
 
 def test_streamed_pieces_join_to_the_unstreamed_answer(zoo, client):
@@ -163,6 +203,8 @@ GOOD = {
         ("completions", {"best_of": 2}, 400, "best_of is 2"),
         ("completions", {"echo": True, "logprobs": 1, "stream": True}, 400, "cannot be streamed"),
         ("chat/completions", {"tools": [{"type": "function"}]}, 400, "tools is"),
+        ("chat/completions", {"response_format": as_format({"uniqueItems": True})}, 400, "uniqueItems"),
+        ("chat/completions", {"num_beams": 1000, "stream": True}, 400, "num_beams is 1000"),
         ("chat/completions", {"top_logprobs": 2}, 400, "needs logprobs"),
         ("chat/completions", {"max_completion_tokens": 2}, 400, "differ"),
         ("chat/completions", {"messages": [{"role": "user"}]}, 400, "messages[0].content is None"),

@@ -5,32 +5,13 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
-from manylora.cluster.jobs import Events, Generation, Job, Scoring
-from manylora.cluster.scheduler import Scheduler
-from manylora.cluster.sequence import Sequence
+from manylora.cluster.jobs import Events, Job, Scoring
 from manylora.engine import Engine
+from manylora.errors import ManyLoraError
 from manylora.openai_format.logprobs import Spelling, TextLogprobs, chat_logprobs, rows
 from manylora.openai_format.request import Request
 from manylora.results import Output, Piece
 from manylora.text import Tokenizer
-
-
-class _Echo(Scoring):
-    """Scores a generation's prompt with the same version of its adapter, and keeps the likeliest tokens too."""
-
-    def __init__(self, generation: Generation) -> None:
-        super().__init__(generation.prompt, generation.adapter, generation.events)
-        self._count = generation.params.logprobs or 0
-        self.top_logprobs: list[dict[int, float]] = []
-
-    def start(self, scheduler: Scheduler) -> None:
-        super().start(scheduler)
-        for sequence in (sequence for group in self.groups for sequence in group.sequences):
-            sequence.sampling = replace(sequence.sampling, top_logprobs=self._count)
-
-    def take(self, scheduler: Scheduler, sequence: Sequence, token: int, logprob: float, top: dict[int, float]) -> None:
-        self.top_logprobs.append(top)
-        super().take(scheduler, sequence, token, logprob, top)
 
 
 class Completion:
@@ -39,12 +20,19 @@ class Completion:
     def __init__(
         self, request: Request, engine: Engine, events: Events, *, streamed: bool = False, request_id: str | None = None
     ) -> None:
+        if request.echo and engine.model.spec.encoder_layers:
+            raise ManyLoraError(
+                "echo is not supported for an encoder-decoder model, whose answer does not go on from its prompt"
+            )
         self.request, self._per_prompt = request, request.params.n or 1
         self._generations = engine.jobs.generations(
             request.prompts, request.params, request.adapter, events, streamed=streamed
         )
-        is_scored = request.echo and request.params.logprobs is not None
-        self._echoes = [_Echo(generation) for generation in self._generations if is_scored]
+        self._echoes = [  # made from the generations, so that both have the same version of the adapter
+            Scoring(generation.prompt, generation.adapter, events, [], request.params.logprobs)
+            for generation in self._generations
+            if request.echo and request.params.logprobs is not None
+        ]
         self.jobs: list[Job] = [*self._echoes, *(self._generations if request.generates else ())]
         adapter = self._generations[0].adapter
         tokenizer = engine.tokenizers.find(adapter.contents if adapter else None)

@@ -6,7 +6,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from manylora.async_llm import Call
+from manylora.async_llm import Call, adapter_or_languages
+from manylora.engine import Engine
 from manylora.errors import ManyLoraError
 from manylora.fields import flag
 from manylora.openai_format.request import check_answers, given_fields, sampling_params
@@ -16,9 +17,11 @@ from manylora.server import schemas
 from manylora.server.calls import Answering, Service, Work
 from manylora.server.gate import Visit, json_response
 
+_FIELDS = ("prompts", "messages", "sampling_params", "adapter", "language_task_uids", "stream")
 
-def _read(visit: Visit) -> tuple[list[Any], list[SamplingParams], Any, bool]:
-    values = given_fields("the request", visit.json(), ("prompts", "messages", "sampling_params", "adapter", "stream"))
+
+def _read(engine: Engine, visit: Visit) -> tuple[list[Any], list[SamplingParams], Any, bool]:
+    values = given_fields("the request", visit.json(), _FIELDS)
     if ("prompts" in values) == ("messages" in values):
         raise ManyLoraError("the request needs either prompts or messages")
     prompts = as_prompts(values["prompts"]) if "prompts" in values else as_conversations(values["messages"])
@@ -31,7 +34,8 @@ def _read(visit: Visit) -> tuple[list[Any], list[SamplingParams], Any, bool]:
         raise ManyLoraError(
             f"there are {len(prompts)} prompts and {len(given)} SamplingParams; give one, or one per prompt"
         )
-    return prompts, params, values.get("adapter"), flag("stream", values.get("stream", False))
+    adapter = adapter_or_languages(engine, values.get("adapter"), values.get("language_task_uids"))
+    return prompts, params, adapter, flag("stream", values.get("stream", False))
 
 
 def native_routes(service: Service) -> APIRouter:
@@ -45,7 +49,7 @@ def native_routes(service: Service) -> APIRouter:
 
     @router.post("/generate", openapi_extra=schemas.GENERATE)
     async def generate(request: Request) -> Response:
-        prompts, params, adapter, is_streamed = await asyncio.to_thread(_read, request.state.visit)
+        prompts, params, adapter, is_streamed = await asyncio.to_thread(_read, service.engine, request.state.visit)
         check_answers(answers := sum(each.n or 1 for each in params))
 
         def prepare(call: Call) -> Work:
@@ -62,11 +66,11 @@ def native_routes(service: Service) -> APIRouter:
     @router.post("/score", openapi_extra=schemas.SCORE)
     async def score(request: Request) -> Response:
         body = await asyncio.to_thread(request.state.visit.json)
-        values = given_fields("the request", body, ("prompts", "adapter"))
+        values = given_fields("the request", body, ("prompts", "adapter", "targets"))
         check_answers(len(prompts := as_prompts(values.get("prompts"))))
 
         def prepare(call: Call) -> Work:
-            made = jobs.scorings(prompts, values.get("adapter"), call)
+            made = jobs.scorings(prompts, values.get("adapter"), call, values.get("targets"))
             return Work(made, lambda: {"logprobs": [job.logprobs for job in made]}, vars)
 
         return Answering(service, len(prompts), prepare, is_streamed=False)

@@ -56,6 +56,7 @@ GENERATE = _body(
     messages=_either(_MESSAGES, _array(_MESSAGES)),
     sampling_params=_either(_object(**_SAMPLING), _array(_object(**_SAMPLING))),
     adapter=_ADAPTERS,
+    language_task_uids=_either(_COUNT, _array(_COUNT)),
     stream=_FLAG,
 )
-SCORE = _body("prompts", prompts=_PROMPTS, adapter=_ADAPTERS)
+SCORE = _body("prompts", prompts=_PROMPTS, adapter=_ADAPTERS, targets=_PROMPTS)
