@@ -178,10 +178,10 @@ def test_merging_other_layouts(tmp_path, family, fields, modules):
     assert_close(distributions(merge(model, adapter, tmp_path / "out").path), distributions(model, adapter))
 
 
-@pytest.mark.parametrize("name", list(seq2seq.CONFIGS))
+@pytest.mark.parametrize("name", ["flan", "bart", "mbart"])
 def test_merging_into_an_encoder_decoder_model(tmp_path, name):
     model = seq2seq.make_model(tmp_path / name, name)
-    adapter = seq2seq.make_adapter(tmp_path / "adapter", model)
+    adapter = seq2seq.make_adapter(tmp_path / "adapter", model, target_modules="all-linear")
     networks = seq2seq.reference(merge(model, adapter, tmp_path / "out").path), seq2seq.reference(model, adapter)
     found, expected = (seq2seq.expected_scores(network, [5, 9, 7], [8, 6, 11]) for network in networks)
     assert found == pytest.approx(expected, abs=TOLERANCE)
