@@ -112,7 +112,7 @@ def summary(values, unit, digits=1):
 def distinct(model, folder, options):
     (names, count), (pipe, theirs) = WORKLOADS["distinct"], PROCESSES.Pipe()
     write_adapters(model, folder)
-    PROCESSES.Process(target=serve_case, args=("manylora:distinct", model, folder, theirs)).start()
+    PROCESSES.Process(target=serve_case, args=("manylora:distinct", model, folder, theirs), daemon=True).start()
     theirs.close()
     pipe.recv()
     local, remote = [], []

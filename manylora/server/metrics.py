@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -23,6 +23,7 @@ def label(adapter: Registration | str | dict[str, float] | None) -> str:
 class Metrics(Collector):
     def __init__(self, stats: Callable[[], Stats], pending: Callable[[], int]) -> None:
         self._stats, self._pending = stats, pending
+        disable_created_metrics()  # type: ignore[no-untyped-call]  # they would double the series of every adapter
         self.registry = registry = CollectorRegistry()
         registry.register(self)
 
