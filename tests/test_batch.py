@@ -7,12 +7,14 @@ import os
 import shutil
 import signal
 
+import fairseq_model
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from safetensors.torch import save_file
 from tiny import TOLERANCE, edit_json, edit_tensors, expected_scores, prompts
 
 from manylora import SamplingParams
@@ -325,7 +327,7 @@ def test_unusable_paths_and_flags_are_refused(batch, source, target, tmp_path):
         (["--overwrite"], {"target": source}, "would overwrite the input"),
         (["--pad-id=0"], {}, "is for a .npy array"),
         (["--temperature=-1"], {}, "temperature is -1"),
-        (["--default-adapter=nobody"], {}, "--default-adapter is 'nobody'"),
+        (["--default-adapter=nobody"], {}, "no adapter named 'nobody'"),
         (["7"], {}, "unexpected arguments"),
         (["--language_task_uids", 1, 2], {}, "2 language task uids, and 4 requests"),
     ):
@@ -344,6 +346,32 @@ def test_padded_rows_of_token_ids(batch, llm, target, tmp_path, dtype):
     assert [result["token_ids"] for result in results[:2]] == [result.outputs[0].token_ids for result in expected]
     assert results[2] == {"id": 2, "error": "row 2: the prompt is empty; it needs at least one token"}
     assert "999" in results[3]["error"]
+
+
+def test_languages_by_position_with_beams(run, source, target, tmp_path):
+    def batch(*flags, source=tmp_path / "ids.npy"):
+        sampling = ("--num-beams=2", "--n=2", "--max-tokens=3")
+        return run("batch", tmp_path / "model", "-i", source, *flags, "-o", target, *sampling)
+
+    model, rows = fairseq_model.Model(pre_norm=True), [[5, 9, 2], [7, 8, 11, 2]]
+    for side, (config, tensors) in model.converted().items():
+        (folder := tmp_path / "model" / side).mkdir(parents=True)
+        (folder / "config.json").write_text(json.dumps(config))
+        save_file(tensors, folder / "rank0.safetensors")
+    np.save(tmp_path / "ids.npy", [[*rows[0], 1], rows[1]])
+    for flag, uids in (("--language_task_uids", [3, 2]), ("--language-task-uids", [1])):
+        status, _, messages = batch("--pad-id=1", "--overwrite", flag, *uids)
+        assert status == 0, messages
+        for row, uid, result in zip(rows, (uids * 2)[:2], read(target), strict=True):
+            scores, tokens = zip(*model.search(row, fairseq_model.LANGUAGES[uid], 2, 3), strict=True)
+            assert tuple(output["token_ids"] for output in result["outputs"]) == tokens
+            assert [output["score"] for output in result["outputs"]] == pytest.approx(scores, abs=TOLERANCE)
+    assert "different job: --language-task-uids" in batch("--pad-id=1", "--language_task_uids", 2)[2]
+    assert "no language with the id 4" in batch("--overwrite", "--language_task_uids", 4)[2]
+    edit_tensors(folder / "rank0.safetensors", lambda tensors: [t.mul_(2) for t in tensors.values()])
+    assert "different job: the model" in batch("--pad-id=1", "--language_task_uids", 1)[2]
+    write(source, [{"prompt": rows[0], "adapter": "de_DE"}])
+    assert "it names an adapter" in batch("--overwrite", "--language_task_uids", 1, source=source)[2]
 
 
 def test_other_arrays_are_refused(batch, tmp_path):

@@ -10,7 +10,8 @@ from pathlib import Path
 from manylora.formats.files import reading
 
 _WEIGHTS = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".npy", ".gguf", ".nemo")
-_SETTINGS = ("config.json", "config.yaml", "params.json", "tokenizer.json", "tokenizer.model", ".jinja")
+_SETTINGS = ("config.json", "config.ini", "config.yaml", "params.json", "tokenizer.json", "tokenizer.model", ".jinja")
+_PARTS = (".", "encoder", "decoder")  # other subfolders, such as a trainer's checkpoints, come and go
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
@@ -21,7 +22,7 @@ def fingerprint(source: str) -> str:
         return source
     digest = hashlib.sha256()
     with reading(path):
-        inside = path.iterdir() if path.is_dir() else ()
+        inside = (file for part in _PARTS if (path / part).is_dir() for file in (path / part).iterdir())
         files = sorted(file for file in inside if file.name.endswith(_WEIGHTS + _SETTINGS) and file.name[0] != ".")
         for file in filter(Path.is_file, files or [path]):
             digest.update(_sample(file))

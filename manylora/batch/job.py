@@ -17,7 +17,7 @@ from manylora.batch.inputs import Entry, Input
 from manylora.batch.outputs import Output
 from manylora.cluster.jobs import Event, Generation, Job
 from manylora.engine import Engine
-from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError, show, some
+from manylora.errors import EngineError, ManyLoraError
 
 # In units of max_batch_size. The first leaves the scheduler requests whose adapters it can load ahead. The second
 # bounds memory while finished results wait behind a long answer.
@@ -67,6 +67,13 @@ class _Request:
     error: ManyLoraError | None = None
 
 
+def _names_in(adapter: Any) -> set[str]:
+    """Of a name, a stack (LANGUAGE+TASK) or a mix."""
+    if isinstance(adapter, str):
+        return {adapter, *adapter.split("+")}
+    return set(adapter) if isinstance(adapter, dict) else set()
+
+
 class Batch:
     def __init__(self, source: Input, output: Output, settings: Settings, *, overwrite: bool) -> None:
         """Needs no engine, so that a mistake shows before the model has been loaded."""
@@ -90,11 +97,10 @@ class Batch:
             folder = settings.folder and Path(os.path.expanduser(settings.folder))  # noqa: PTH111
             in_folder = {entry.name: str(entry) for entry in sorted(folder.iterdir())} if folder else {}
         sources = in_folder | {name: source for name, source in settings.sources.items() if source}
-        used = set(sources) if settings.language_task_uids else sources.keys() & {settings.default_adapter}
+        used = sources.keys() & _names_in(settings.default_adapter)
         for entry in self._source:
             self.tally.total += 1
-            given = self._dialect.adapter(entry)
-            used |= sources.keys() & (given if isinstance(given, dict) else [given] if isinstance(given, str) else [])
+            used |= sources.keys() & _names_in(self._dialect.adapter(entry))
         identity = {
             "the input": self._source.digest(),
             "the model": fingerprint(settings.model),
@@ -105,7 +111,6 @@ class Batch:
             "--chat-template": settings.chat_template and fingerprint(settings.chat_template),
             "--default-adapter": settings.default_adapter,
             "--language-task-uids": settings.language_task_uids or None,
-            "the adapters' order": list(settings.sources) if settings.language_task_uids else None,
             "--pad-id": settings.pad_id,
             **{f"--{name.replace('_', '-')}": value for name, value in settings.sampling.items()},
             **{f"adapter {name}": fingerprint(source) for name, source in sources.items() if name in used},
@@ -153,11 +158,8 @@ class Batch:
         if uids := self._settings.language_task_uids:
             names = {uid: engine.jobs.language(uid) for uid in set(uids)}
             return [names[uid] for uid in uids]
-        name, known = self._settings.default_adapter, engine.registry.names()
-        if name is not None and name not in known:
-            raise UnknownAdapterError(
-                f"--default-adapter is {show(name)}, but the adapters are {some(known) or 'none'}"
-            )
+        if (name := self._settings.default_adapter) is not None:
+            engine.registry.find(name)  # so that a mistake here fails the job, and not each of its lines
         return [name]
 
     def _submit(self, entry: Entry, adapter: str | None, engine: Engine, events: queue.SimpleQueue[Event]) -> _Request:

@@ -40,7 +40,7 @@ def batch(
             "--language_task_uids",
             "--language-task-uids",
             metavar="UID...",
-            help="Adapters by position: one for all requests, or one for each.",
+            help="The model's own languages, by position: one for all requests, or one for each.",
         ),
     ] = None,
     further_uids: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
