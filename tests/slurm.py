@@ -1,4 +1,4 @@
-"""A real Slurm on two hosts, whose nodes claim many more CPUs than a job asks for."""
+"""A real Slurm on two hosts, whose nodes claim more CPUs and GPUs than a job asks for."""
 
 import os
 import re
@@ -20,6 +20,7 @@ def _configuration(folder, hosts):
         "SelectTypeParameters": "CR_CPU",
         "SlurmdParameters": "config_overrides",
         "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
+        "GresTypes": "gpu",
         "MessageTimeout": 60,
         "MailProg": "/bin/true",
         "StateSaveLocation": folder,
@@ -28,7 +29,7 @@ def _configuration(folder, hosts):
         "SlurmdPidFile": folder / "%n.pid",
     }
     lines = [f"{name}={value}" for name, value in settings.items()]
-    lines += [f"NodeName={host.name} CPUs=64" for host in hosts]
+    lines += [f"NodeName={host.name} CPUs=64 Gres=gpu:4" for host in hosts]
     return "\n".join([*lines, "PartitionName=all Nodes=ALL Default=YES", ""])
 
 
@@ -73,6 +74,9 @@ def slurm_cluster(folder):
     require_programs("munged", "slurmctld", "slurmd", "sbatch")
     with two_hosts(folder, SLURM_CONF=str(folder / "slurm.conf")) as hosts:
         (folder / "slurm.conf").write_text(_configuration(folder, hosts))
+        for index in range(4):
+            (folder / f"gpu{index}").touch()  # Slurm only hands them out
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3]\n")
         (folder / "key").write_bytes(os.urandom(128))
         files = {"socket": "munge", "key-file": "key", "pid-file": "pid", "log-file": "munge.log", "seed-file": "seed"}
         hosts[0].run("munged", "--force", *(f"--{flag}={folder / name}" for flag, name in files.items()))

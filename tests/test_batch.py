@@ -319,9 +319,11 @@ def test_an_input_that_changes_stops_the_job(batch, llm, source, monkeypatch):
 
 def test_unusable_paths_and_flags_are_refused(batch, source, target, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
+    (array := tmp_path / "array.json").write_text(json.dumps(REQUESTS, indent=2))
     for flags, files, cause in (
         ((), {"source": tmp_path / "absent"}, "is missing"),
         ((), {"source": pipe}, "not a plain file"),
+        ((), {"source": array}, "is one JSON array"),
         ((), {"target": tmp_path}, "not a plain file"),
         ((), {"target": source / "out"}, "cannot write"),
         (["--overwrite"], {"target": source}, "would overwrite the input"),

@@ -7,6 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
 from hosts import ROOT, two_hosts
 from test_batch import REQUESTS, expected_results, read, write
 from tiny import prompts, sampled
@@ -25,6 +26,7 @@ with LLM(sys.argv[1], sys.argv[2], pp=2, address=sys.argv[3], start_timeout=240)
 FIND_PACKAGE = "import importlib.util as u; print(*getattr(u.find_spec('manylora'), 'submodule_search_locations', ()))"
 
 
+@pytest.mark.timeout(600)
 def test_a_program_and_a_submitted_job_share_the_cluster(zoo, llm, tmp_path):
     def assert_program_answers(*adapters):
         inputs, params = prompts(*[20] * len(adapters)), sampled()

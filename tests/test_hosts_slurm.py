@@ -48,6 +48,7 @@ def ray_processes(slurm):
     return [line for host in slurm.hosts for line in host.processes() if re.search(r"\bray\b|raylet|sleep 600", line)]
 
 
+@pytest.mark.timeout(600)
 def test_a_batch_on_two_nodes_beside_a_server_that_outlives_it(slurm, zoo, llm, tmp_path):
     (folder := tmp_path / "my jobs").mkdir()
     (long_temp := tmp_path / ("t" * 80)).mkdir()
@@ -80,12 +81,13 @@ def test_a_batch_on_two_nodes_beside_a_server_that_outlives_it(slurm, zoo, llm, 
 
 
 def test_the_warning_drains_and_requeues_and_the_status_is_passed_on(slurm, tmp_path, fakes):
-    job = slurm.submit(tmp_path, ["-N2", "-c3"], ["batch", "two words", "$HOME;*", ""], PATH=fakes)
+    job = slurm.submit(tmp_path, ["-N2", "-c3", "--gpus-per-node=2"], ["batch", "two words", "$HOME;*", ""], PATH=fakes)
     job.wait_for(lambda: "working" in job.log())
     job.warn()
     assert job.status() == 3
     assert re.search(r"(?s)drained.*requeueing.*<batch><two words><\$HOME;\*><>", job.log())
-    assert (tmp_path / "ray-n2").read_text().count("--num-cpus=3 --num-gpus=0") == 2
+    for node in ("n1", "n2"):
+        assert (tmp_path / f"ray-{node}").read_text().count("--num-cpus=3 --num-gpus=2") == 2
     assert not ray_processes(slurm)
 
 

@@ -69,6 +69,10 @@ class Input:
                         while line and line[-1] != "\n":
                             line = text.readline(MAX_LINE_CHARACTERS)
                         yield Entry(next(positions), number, {}, f"it has over {MAX_LINE_CHARACTERS:,} characters")
+                    elif number == 1 and line.strip(_BLANK) == "[":
+                        raise ManyLoraError(
+                            f"{self.path} is one JSON array; expected an object on each line, as `jq -c '.[]'` gives"
+                        )
                     elif line := line.strip(_BLANK):
                         yield Entry(next(positions), number, *_parse(line))
             except UnicodeError as error:
