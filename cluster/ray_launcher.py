@@ -1,6 +1,7 @@
 """Ray places the ranks and reports their deaths. Each actor gets one long call, so Ray has no part in a step."""
 
 import socket
+import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -21,6 +22,7 @@ from manylora.worker.process import RankActor
 
 # A token share, so that there can be more ranks than cores, and several engines on one cluster.
 _CPUS_PER_RANK = 0.01
+_RELEASE_SECONDS = 5.0
 
 
 class RayLauncher(Launcher):
@@ -112,8 +114,20 @@ class RayLauncher(Launcher):
         return host, self._listener.getsockname()[1]
 
     def _on_stop(self, release: Callable[[Any], None], resource: object) -> None:
-        # If the program has left Ray, that released everything, and any further call would start a new cluster.
-        self._undo.callback(lambda: release(resource) if ray.is_initialized() else None)
+        def attempt() -> None:
+            # If the program has left Ray, that released everything, and any further call would start a new cluster.
+            if ray.is_initialized():
+                release(resource)
+
+        def attempt_briefly() -> None:  # a call to a cluster that has died never returns
+            try:
+                (thread := threading.Thread(target=attempt, daemon=True)).start()
+            except RuntimeError:  # Python 3.12 starts no threads during its exit
+                attempt()
+            else:
+                thread.join(_RELEASE_SECONDS)
+
+        self._undo.callback(attempt_briefly)
 
     def accept(self, timeout: float) -> socket.socket | None:
         self._listener.settimeout(timeout)

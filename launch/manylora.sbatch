@@ -75,7 +75,7 @@ start_ray() {
             bash -c "$(declare -f free_port node_address run_node)"'; run_node "$@"' bash "$ray" "$SLURMD_NODENAME"
     }
     srun=$! from_nodes=${nodes[0]} to_nodes=${nodes[1]}
-    trap 'exec {to_nodes}>&-; wait "$srun" || true' EXIT
+    trap stop_ray EXIT
     read -r -u "$from_nodes" RAY_ADDRESS || fail "Ray did not start on $SLURMD_NODENAME"
     echo "$RAY_ADDRESS" >&"$to_nodes"
     for ((joined = 1; joined < SLURM_JOB_NUM_NODES; joined++)); do
@@ -83,6 +83,12 @@ start_ray() {
     done
     export RAY_ADDRESS
     say "Ray runs on $SLURM_JOB_NODELIST, at $RAY_ADDRESS"
+}
+
+stop_ray() {
+    trap - EXIT
+    exec {to_nodes}>&-
+    wait "$srun" || true
 }
 
 # Sets `status`. A signal that arrived before the command began is passed on too.
@@ -114,6 +120,7 @@ if [[ $1 == serve ]]; then # ahead of the user's own flags, so that those win
     set -- serve --port 0 --url-file "manylora-$SLURM_JOB_ID.url" "${@:2}"
 fi
 run_command "$@"
+stop_ray # first, since a requeue kills whatever is left
 
 if [[ $signal == warning ]] && ((status == RUN_AGAIN)); then
     say "requeueing, to go on from there"

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from processes import use_processes
 from tiny import assert_matches, prompts, sampled
 
 from manylora import ManyLoraError
+from manylora.cluster import ray_launcher
 from manylora.worker.process import RankActor
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -80,6 +82,16 @@ def test_an_address_must_be_that_of_the_cluster_in_use(zoo):
         assert llm.ranks[0].pid != os.getpid()
     with pytest.raises(ManyLoraError, match=r"address is 127\.0\.0\.1:1, but this process is connected to"):
         zoo.engine(launcher="auto", address="127.0.0.1:1")
+
+
+def test_closing_does_not_wait_for_a_cluster_that_has_died(monkeypatch):
+    monkeypatch.setattr(ray_launcher, "_RELEASE_SECONDS", 0.1)
+    launcher, answered, released = ray_launcher.RayLauncher(None), threading.Event(), []
+    launcher._on_stop(released.append, "next")
+    launcher._on_stop(lambda resource: released.append(answered.wait(60) or resource), "stuck")
+    launcher.stop()
+    assert released == ["next"]
+    answered.set()
 
 
 @pytest.mark.parametrize("address", ["", "head", "head:99999", "ray://head:10001", "http://head:8265", 6379])
