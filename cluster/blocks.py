@@ -24,6 +24,9 @@ class BlockPool:
 
     def __init__(self, size: int, max_idle: int) -> None:
         self.size, self._max_idle = size, max_idle
+        self.clear()
+
+    def clear(self) -> None:
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._blank: list[int] = []

@@ -12,6 +12,7 @@ from manylora.spec import ModelSpec
 # Shares of a rank's free memory. A CPU rank shares its machine, and takes memory only as it is used.
 _CPU_KV_SHARE = 0.4  # on a GPU, KV gets all that adapters leave
 _ADAPTER_SHARE = {"cpu": 0.3, "cuda": 0.2}
+_HOST_SHARE = 0.3  # of a GPU node, for the adapters of all its ranks
 _IDLE_PREFIX_BYTES = 64 << 20
 
 
@@ -21,9 +22,12 @@ class Budgets:
     max_idle_blocks: int
     max_model_len: int
     adapter_bytes: int
+    host_bytes: int = 0
 
 
-def plan_budgets(options: Options, spec: ModelSpec, device: str, ranks: list[Loaded], places: list[str]) -> Budgets:
+def plan_budgets(
+    options: Options, spec: ModelSpec, device: str, ranks: list[Loaded], places: list[str], hosts: list[str]
+) -> Budgets:
     sharers = Counter(places)
     free = [rank.free_bytes // sharers[place] for rank, place in zip(ranks, places, strict=True)]
     limits = [options.adapter_cache_bytes, options.host_cache_bytes if device == "cpu" else None]  # one tier on a CPU
@@ -53,7 +57,12 @@ def plan_budgets(options: Options, spec: ModelSpec, device: str, ranks: list[Loa
         length = blocks // sides * BLOCK_TOKENS
         warn(f"{problem}, so max_model_len is lowered to {length}")
 
-    if options.kv_cache_bytes or device == "cuda":
+    if device == "cuda":
+        on_host = Counter(hosts)
+        spare = min(rank.free_host_bytes // on_host[host] for rank, host in zip(ranks, hosts, strict=True))
+        host_bytes = options.host_cache_bytes or int(spare * _HOST_SHARE)
+        return Budgets(min(blocks, 2**31 - 1), blocks, length, adapter_bytes, host_bytes)
+    if options.kv_cache_bytes:
         return Budgets(min(blocks, 2**31 - 1), blocks, length, adapter_bytes)
     idle = _IDLE_PREFIX_BYTES // block_bytes
     return Budgets(min(blocks, options.max_batch_size * blocks_per_request + idle), idle, length, adapter_bytes)

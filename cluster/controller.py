@@ -5,10 +5,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 from manylora.cluster.blocks import BlockPool
 from manylora.cluster.jobs import Job, Preload, Sample
-from manylora.cluster.ranks import Reply
+from manylora.cluster.ranks import RankFailure, Ranks, Reply
+from manylora.cluster.recovery import Recovery
 from manylora.cluster.registry import Registration
 from manylora.cluster.residency import Residency
 from manylora.cluster.scheduler import Scheduler
@@ -16,7 +19,10 @@ from manylora.cluster.sequence import Group
 from manylora.cluster.startup import Deployment
 from manylora.cluster.stats import Stats
 from manylora.errors import EngineError, ManyLoraError, show
-from manylora.plan import Busy, Outputs, Prepare, Prepared
+from manylora.plan import Busy, Outputs, Prepared, Progress
+
+_STEP, _LOAD = "a step", "loading an adapter"
+_MOST_FAULTS = 3  # in a row. A request runs alone after its first, so the others are its own
 
 
 class Controller:
@@ -25,7 +31,7 @@ class Controller:
     def __init__(self, deployment: Deployment) -> None:
         options, budgets = deployment.options, deployment.budgets
         assert options.max_num_batched_tokens is not None
-        self._ranks, self._timeout, self._adapter_budget = deployment.ranks, options.step_timeout, budgets.adapter_bytes
+        self._timeout, self._adapter_budget = options.step_timeout, budgets.adapter_bytes
         self.residency = Residency(budgets.adapter_bytes, options.world_size)
         self.pool = BlockPool(budgets.num_blocks, budgets.max_idle_blocks)
         self.scheduler = Scheduler(
@@ -38,12 +44,15 @@ class Controller:
         )
         self._owners: dict[Group, Job] = {}
         self._preloads: set[Job] = set()
-        self._step_deadline = self._load_deadline = 0.0
-        self._replies_due, self._world_size = 0, options.world_size
+        self._deadlines: dict[str, float] = {}  # by what the ranks owe
         self._busy_seconds = [0.0] * options.pp
         self._lock = threading.Lock()
         self._unfinished: set[Job] = set()  # with _ended, guarded by the lock: no job may be left without an answer
         self._ended: ManyLoraError | None = None
+        self._inbox = queue.SimpleQueue[Any]()
+        self._ranks: Ranks | None = None  # None between one group and the next
+        self._recovery = Recovery(options.max_restarts, lambda end: self._inbox.put(partial(self._resume, end)))
+        self._resume(deployment)
         self._thread = threading.Thread(target=self._run, name="manylora-controller", daemon=True)
         self._thread.start()
 
@@ -62,8 +71,8 @@ class Controller:
 
     def stats(self) -> Stats:
         return Stats(
-            state="stopped" if self._ended else "ready",
-            restarts=0,
+            state="stopped" if self._ended else "ready" if self._ranks else "recovering",
+            restarts=self._recovery.restarts,
             waiting=self.scheduler.num_waiting,
             running=self.scheduler.num_running,
             preemptions=self.scheduler.preemptions,
@@ -83,13 +92,13 @@ class Controller:
     def retire(self, adapter: Registration) -> None:
         """Its memory is freed once the requests under way have finished."""
         adapter.is_retired = True
-        self._ranks.inbox.put(lambda: self.residency.settle(adapter))
+        self._inbox.put(lambda: self.residency.settle(adapter))
 
     def close(self) -> None:
         def stop() -> None:
             raise ManyLoraError("the engine has been closed")
 
-        self._ranks.inbox.put(stop)
+        self._inbox.put(stop)
         if threading.current_thread() is not self._thread:  # the garbage collector may call this on any thread
             self._thread.join()
 
@@ -98,15 +107,19 @@ class Controller:
             for job in jobs:
                 action(job)
 
-        self._ranks.inbox.put(for_each)
+        self._inbox.put(for_each)
 
     def _run(self) -> None:
         try:
             while True:
-                self._handle(self._next_event())
-                while not self._ranks.inbox.empty():
-                    self._handle(self._ranks.receive(None))
-                self._dispatch()
+                try:
+                    self._handle(self._next_event())
+                    while not self._inbox.empty():
+                        self._handle(self._next_event())
+                    if self._ranks:
+                        self._dispatch(self._ranks)
+                except RankFailure as failure:
+                    self._recover(str(failure))
         except Exception as error:
             ended = EngineError(str(error) if isinstance(error, ManyLoraError) else traceback.format_exc())
             with self._lock:
@@ -115,49 +128,71 @@ class Controller:
                 job.error = ended
                 job.events.put(job)
         finally:
-            self._ranks.close()
+            self._recovery.close()
+            self.deployment.ranks.close()
 
     def _next_event(self) -> object:
-        deadlines = {"a step": self._step_deadline} if self.scheduler.in_flight else {}
-        deadlines |= {"loading an adapter": self._load_deadline} if self._replies_due else {}
+        if self._ranks is None:
+            return self._inbox.get()
+        late = min(self._deadlines, key=self._deadlines.__getitem__, default=None)
         try:
-            return self._ranks.receive(max(0, min(deadlines.values()) - time.monotonic()) if deadlines else None)
+            return self._ranks.receive(None if late is None else max(0, self._deadlines[late] - time.monotonic()))
         except queue.Empty:
-            late = min(deadlines, key=deadlines.__getitem__)
             raise self._ranks.stall(f"{late} took over {self._timeout:g} s") from None
 
     def _handle(self, event: object) -> None:
         match event:
+            case Reply() if self._ranks is None:  # a last word from the old ones
+                pass
             case Reply(_, Outputs() as outputs):
-                self._step_deadline = time.monotonic() + self._timeout
+                self._deadlines.pop(_STEP, None)
                 self._take_outputs(outputs)
             case Reply(_, Prepared() as prepared):
-                self._load_deadline, self._replies_due = time.monotonic() + self._timeout, self._replies_due - 1
-                self._take_prepared(prepared)
+                self._deadlines.pop(_LOAD, None)
+                if (loaded := self.residency.prepared(prepared)) and loaded[1]:
+                    self._give_up(loaded[0], loaded[1])
+            case Reply(_, Progress()):
+                self._deadlines.pop(_LOAD, None)
             case Reply(_, Busy(stage, seconds)):
                 self._busy_seconds[stage] += seconds
             case _:
                 assert callable(event), event
                 event()
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, ranks: Ranks) -> None:
         while True:
-            was_idle = not self.scheduler.in_flight
             plan = self.scheduler.schedule()
             loaded = [job for job in self._preloads if job.groups[0].is_pinned and self.residency.is_ready(job.adapter)]
             for job in loaded:
                 self._end(job)
             for command in self.residency.commands:
-                if isinstance(command, Prepare):
-                    self._load_deadline = self._load_deadline if self._replies_due else time.monotonic() + self._timeout
-                    self._replies_due += self._world_size
-                self._ranks.broadcast(command, self._timeout)
+                ranks.broadcast(command, self._timeout)
             self.residency.commands.clear()
             if plan:
-                self._step_deadline = time.monotonic() + self._timeout if was_idle else self._step_deadline
-                self._ranks.broadcast(plan.step(), self._timeout)
+                ranks.broadcast(plan.step(), self._timeout)
             elif not loaded:
-                return
+                break
+        for what, is_owed in ((_STEP, self.scheduler.in_flight), (_LOAD, self.residency.is_loading)):
+            if is_owed:  # every sign of progress has removed its deadline
+                self._deadlines.setdefault(what, time.monotonic() + self._timeout)
+
+    def _recover(self, cause: str) -> None:
+        """The controller has every token, so all that is lost is KV, and requests go on as after a preemption."""
+        self.deployment.ranks.report_to(None)
+        self._ranks, self._deadlines = None, {}
+        self._recovery.begin(self.deployment, cause)
+        blamed, loading = self.scheduler.restart(), self.residency.blame()
+        if loading and loading[1] >= _MOST_FAULTS:
+            self._give_up(loading[0], f"the ranks failed {_MOST_FAULTS} times while loading it. Last: {cause}")
+        for job in {self._owners[group] for group in blamed if group.faults >= _MOST_FAULTS and group in self._owners}:
+            self._end(job, ManyLoraError(f"the ranks failed {_MOST_FAULTS} times on this request. Last: {cause}"))
+
+    def _resume(self, deployment: Deployment | EngineError) -> None:
+        if isinstance(deployment, EngineError):
+            raise deployment
+        self.residency.restart()
+        deployment.ranks.report_to(self._inbox)
+        self.deployment, self._ranks = deployment, deployment.ranks
 
     def _start(self, job: Job) -> None:
         try:
@@ -190,12 +225,10 @@ class Controller:
                 if not job.groups:
                     self._end(job)
 
-    def _take_prepared(self, prepared: Prepared) -> None:
-        adapter, error = self.residency.prepared(prepared) or (None, None)
-        if adapter and error:
-            adapter.is_retired = True  # so that a folder's entry is read afresh next time
-            for job in {job for job in self._owners.values() if job.adapter is adapter}:
-                self._end(job, ManyLoraError(f"adapter {show(adapter.name)}: {error}"))
+    def _give_up(self, adapter: Registration, reason: str) -> None:
+        adapter.is_retired = True  # so that a folder's entry is read afresh next time
+        for job in {job for job in self._owners.values() if job.adapter is adapter}:
+            self._end(job, ManyLoraError(f"adapter {show(adapter.name)}: {reason}"))
 
     def _remove(self, group: Group) -> None:
         self.scheduler.remove(group)

@@ -140,6 +140,7 @@ class Generation(Job):
         self.prompt, self.params, self.num_cached_tokens = prompt, params, 0
         self._source, self._start = ([], prompt) if start_token is None else (prompt, [start_token])
         self._stop_token_ids, self._max_tokens, self._stream_as = stop_token_ids, max_tokens, stream_as
+        self._adapter_version = adapter.version if adapter else None
         self._new_stream, self._constraint = new_stream, constraint
         self._first_mask = constraint.allowed() if constraint else None
         self._longest = len(self._start) + max_tokens
@@ -242,7 +243,8 @@ class Generation(Job):
 
     def _send(self, answer: Answer, text: str, first: int) -> None:
         if self._stream_as is not None:
-            self.events.put(Piece(prompt_index=self._stream_as, **self._output(answer, text, first)))
+            own = self._output(answer, text, first)
+            self.events.put(Piece(prompt_index=self._stream_as, adapter_version=self._adapter_version, **own))
 
     def result(self) -> Result:
         return Result(
@@ -250,5 +252,5 @@ class Generation(Job):
             adapter=(self.adapter.weights or self.adapter.name) if self.adapter else None,
             outputs=[Output(**self._output(answer, answer.text, 0)) for answer in self.answers],
             num_cached_tokens=self.num_cached_tokens,
-            adapter_version=self.adapter.version if self.adapter else None,
+            adapter_version=self._adapter_version,
         )

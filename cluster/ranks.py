@@ -1,6 +1,7 @@
 """The controller's side of the ranks: joining, the plan stream, and naming the rank at fault."""
 
 import contextlib
+import logging
 import queue
 import secrets
 import socket
@@ -21,8 +22,13 @@ from manylora.worker.shipping import Fetch
 
 _GRACE_SECONDS = 1.0  # a rank's death and its peers' complaints about it arrive in any order
 _PROBE_SECONDS = 3.0
+_log = logging.getLogger("manylora")
 
 T = TypeVar("T")
+
+
+class RankFailure(ManyLoraError):
+    """A rank has died, raised or stalled. The message names it."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +38,26 @@ class Reply:
 
 
 class Ranks:
-    """Replies arrive in `inbox`, which the owner may put its own events in too."""
+    """Replies arrive in an inbox, which the owner may supply, and put its own events in too."""
 
     def __init__(self, launcher: Launcher, layouts: list[Layout]) -> None:
         self._launcher, self._layouts = launcher, layouts
         self._channels: dict[int, Channel] = {}
         self._shipper = Shipper()
         self.hellos: dict[int, Hello] = {}
-        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._inbox, self._moving = queue.SimpleQueue[Any](), threading.Lock()
+        self._is_closed = False
+
+    def report_to(self, inbox: queue.SimpleQueue[Any] | None) -> None:
+        """None drops all further replies."""
+        with self._moving:
+            old, self._inbox = self._inbox, inbox or queue.SimpleQueue()
+            while inbox and not old.empty():
+                inbox.put(old.get())
+
+    def _deliver(self, reply: Reply) -> None:
+        with self._moving:
+            self._inbox.put(reply)
 
     def start(self, timeout: float) -> None:
         token = secrets.token_hex(16)
@@ -84,9 +102,9 @@ class Ranks:
                 if isinstance(message, Fetch):
                     fetches.put(message)
                 else:
-                    self.inbox.put(Reply(rank, message))
+                    self._deliver(Reply(rank, message))
         fetches.put(None)
-        self.inbox.put(Reply(rank, None))
+        self._deliver(Reply(rank, None))
 
     def broadcast(self, message: object, timeout: float) -> None:
         data = encode(message, self._shipper.note)
@@ -94,13 +112,13 @@ class Ranks:
             try:
                 channel.send_within(data, timeout)
             except TimeoutError:
-                raise ManyLoraError(f"{self._describe(rank)} has read nothing for {timeout:g} s") from None
+                raise RankFailure(f"{self._describe(rank)} has read nothing for {timeout:g} s") from None
             except OSError:
                 continue  # its listener reports the loss
 
     def receive(self, timeout: float | None) -> Any:
-        """The next event. Raises queue.Empty after the time, and ManyLoraError once a rank has failed."""
-        event = self.inbox.get(timeout=timeout)
+        """The next event. Raises queue.Empty after the time, and RankFailure once a rank has failed."""
+        event = self._inbox.get(timeout=timeout)
         if isinstance(event, Reply) and (event.message is None or isinstance(event.message, Failed)):
             raise self._failure(event)
         return event
@@ -126,35 +144,37 @@ class Ranks:
                 on_progress(reply.rank, reply.message)
         return [answers[rank] for rank in sorted(answers)]
 
-    def _failure(self, first: Reply) -> ManyLoraError:
+    def _failure(self, first: Reply) -> RankFailure:
         if first.message is not None and len(self._layouts) > 1:
             first = next((reply for reply in self._replies(_GRACE_SECONDS) if reply.message is None), first)
         if first.message is not None:
-            return ManyLoraError(f"{self._describe(first.rank)} failed: {first.message.reason}")
+            return RankFailure(f"{self._describe(first.rank)} failed: {first.message.reason}")
         cause = self._launcher.death(first.rank, 2) or "its connection closed"
-        return ManyLoraError(f"{self._describe(first.rank)} died: {cause}")
+        return RankFailure(f"{self._describe(first.rank)} died: {cause}")
 
-    def stall(self, what: str) -> ManyLoraError:
+    def stall(self, what: str) -> RankFailure:
         """Blames the ranks that do not answer, else those that the others are waiting for."""
         for channel in self._channels.values():
             with contextlib.suppress(OSError):
                 channel.send_within(encode(Probe()), _GRACE_SECONDS)
         statuses = {r.rank: r.message for r in self._replies(_PROBE_SECONDS) if isinstance(r.message, Status)}
+        for rank, status in sorted(statuses.items()):
+            _log.error("%s; last collective: %s\n%s", self._describe(rank), status.last_collective, status.stack)
         if silent := sorted(self._channels.keys() - statuses.keys()):
-            return ManyLoraError(f"{what}: {self._describe(*silent)} does not answer")
+            return RankFailure(f"{what}: {self._describe(*silent)} does not answer")
         suspects = sorted([rank for rank, status in statuses.items() if status.is_computing] or statuses)
         stacks = "".join(f"\n{self._describe(rank)} is at\n{statuses[rank].stack}" for rank in suspects)
-        return ManyLoraError(f"{what}. If this is only slow, raise step_timeout.{stacks}")
+        return RankFailure(f"{what}. If this is only slow, raise step_timeout.{stacks}")
 
     def _replies(self, seconds: float) -> list[Reply]:
         """All that come in that time. The owner's events go back into the inbox."""
         deadline, events = time.monotonic() + seconds, []
         with contextlib.suppress(queue.Empty):
             while (left := deadline - time.monotonic()) > 0:
-                events.append(self.inbox.get(timeout=left))
+                events.append(self._inbox.get(timeout=left))
         for event in events:
             if not isinstance(event, Reply):
-                self.inbox.put(event)
+                self._inbox.put(event)
         return [event for event in events if isinstance(event, Reply)]
 
     def _describe(self, *ranks: int) -> str:
@@ -164,4 +184,6 @@ class Ranks:
     def close(self) -> None:
         for channel in self._channels.values():
             channel.close()
-        self._launcher.stop()
+        if not self._is_closed:
+            self._is_closed = True
+            self._launcher.stop()

@@ -1,28 +1,34 @@
 """Adapters by name. A name is not an identity: every registration has an id of its own, which is never reused."""
 
 import itertools
-import os
+import logging
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from manylora.cluster.folder import AdapterFolder, State, state_of, wait_until_quiet
 from manylora.errors import ManyLoraError, UnknownAdapterError, show, some, warn
 from manylora.fields import number
 from manylora.formats.adapterhub import stack
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
 from manylora.formats.derived import mix
+from manylora.formats.described import Described
 from manylora.formats.detect import open_adapter
-from manylora.formats.files import Source, reading
+from manylora.formats.digest import digest_of, version_of
+from manylora.formats.files import Source
+from manylora.formats.in_memory import open_tensors_in_memory
 from manylora.layout import Layout
 from manylora.spec import STACK_DEPTH, ModelSpec
 from manylora.worker.slices import SlicePlan
 
 MAX_NAME_LENGTH, MAX_MIXED = 255, 64
-_MIXES_REMEMBERED = 256
+_REMEMBERED = 256  # mixes, and entries of the folder that no rank holds
+_log = logging.getLogger("manylora")
 
 
 @dataclass(eq=False)
@@ -31,12 +37,11 @@ class Registration:
     name: str
     contents: Adapter
     size: int  # bytes, on the rank that holds most of it
+    version: str = ""
     weights: dict[str, float] | None = None  # of a mix
+    files: State | None = None  # of a folder's entry, as it was last looked at
     is_retired: bool = False  # no new request will get this version
-
-    @property
-    def version(self) -> str:
-        return str(self.id)
+    is_resident: bool = False
 
 
 _Parts = tuple[tuple[Registration, float | None], ...]  # with their weights in a mix
@@ -67,29 +72,30 @@ class Registry:
     """Safe for several threads. It reads files in the caller's thread, never the controller's."""
 
     def __init__(self, model: Checkpoint, layouts: list[Layout], dtype: str, folder: Source | None) -> None:
-        self._model, self._layouts, self._dtype = model, layouts, getattr(torch, dtype)
-        self._folder = None if folder is None else Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111
-        if self._folder:
-            with reading(self._folder):
-                if not self._folder.is_dir():
-                    raise ManyLoraError(f"the adapters folder {self._folder} does not exist")
-                if (self._folder / "adapter_config.json").exists():
-                    raise ManyLoraError(
-                        f"{self._folder} is one adapter, not a folder of adapters; give it a name, or give its parent"
-                    )
+        self._model, self._dtype = model, getattr(torch, dtype)
+        self._layouts = layouts
+        self._folder = None if folder is None else AdapterFolder(folder)
+        self.retire: Callable[[Registration], None] = lambda _: None  # hears of each version that loses its name
         self._named: dict[str, Registration] = {}
-        self._from_folder: dict[str, Registration] = {}
-        self._mixes: dict[_Parts, Registration] = {}  # and stacks; least recently used first
+        self._from_folder: dict[str, Registration] = {}  # least recently used first, like the next
+        self._derived: dict[_Parts, Registration] = {}
+        self._next_sweep = _REMEMBERED
         self._removed: set[str] = set()
         self._known_bases = {_short_name(name) for name in model.names}
         self._ids = itertools.count(1)
         self._lock = threading.RLock()
+        self._opening = [threading.Lock() for _ in range(64)]  # by name, so that a crowd reads a cold entry once
 
-    def open(self, name: str, source: Source | Adapter) -> Registration:
+    def open(self, name: str, source: Source | Adapter | Mapping[str, Any], config: Any = None) -> Registration:
         """Checks an adapter against the model. Its name does not lead to it until `publish`."""
         _check_name(name)
         try:
+            if isinstance(source, Mapping):
+                source = open_tensors_in_memory(source, config, self._model)
+            elif config is not None:
+                raise ManyLoraError("config goes with tensors; a path's own config is read from its files")
             contents = source if isinstance(source, Adapter) else open_adapter(source, self._model)
+            version = version_of(contents)
         except ManyLoraError as error:
             raise ManyLoraError(f"adapter {show(name)}: {error}") from None
         if contents.base_name and (base := _short_name(contents.base_name)) not in self._known_bases:
@@ -98,40 +104,85 @@ class Registry:
                 f"{show(self._model.names[0])}. The shapes fit, but if the models differ its answers will be wrong"
             )
             self._known_bases.add(base)  # once is enough for a folder of thousands
-        return self._register(name, contents)
+        return self._register(name, contents, version)
 
-    def _register(self, name: str, contents: Adapter, weights: dict[str, float] | None = None) -> Registration:
-        if self._model.spec.encoder_layers and (table := _changed_table(contents.changes, self._model.spec)):
+    def _register(self, name: str, contents: Adapter, version: str) -> Registration:
+        changes, spec = contents.changes, self._model.spec
+        if spec.encoder_layers and (table := _changed_table(changes, spec)):
+            raise ManyLoraError(f"adapter {show(name)} changes {table}, which is not supported beside an encoder")
+        if not all(layout.vocab_share(changes.vocab_size) for layout in self._layouts):
             raise ManyLoraError(
-                f"adapter {show(name)} changes {table}, which an encoder-decoder model's adapter cannot"
+                f"adapter {show(name)} has {changes.vocab_size} tokens, and the model {spec.vocab_size}, which leaves "
+                "a TP rank with none. Was it trained for another model?"
             )
-        if not all(layout.vocab_share(contents.changes.vocab_size) for layout in self._layouts):
-            raise ManyLoraError(
-                f"adapter {show(name)} has {contents.changes.vocab_size} tokens, and the model "
-                f"{self._model.spec.vocab_size}, which leaves a TP rank with none. Was it trained for another model?"
-            )
-        size = max(SlicePlan(contents.changes, layout, self._dtype).total_bytes for layout in self._layouts)
-        return Registration(next(self._ids), name, contents, size, weights)
+        size = max(SlicePlan(changes, layout, self._dtype).total_bytes for layout in self._layouts)
+        return Registration(next(self._ids), name, contents, size, version)
 
-    def publish(self, adapter: Registration) -> list[Registration]:
-        """Returns what it replaces."""
+    def publish(self, adapter: Registration) -> None:
         with self._lock:
-            old = self._named.get(adapter.name) or self._from_folder.pop(adapter.name, None)
+            self._drop(adapter.name)
             self._named[adapter.name] = adapter
-            return self._with_its_mixes(old)
 
-    def remove(self, name: str) -> list[Registration]:
+    def remove(self, name: str) -> None:
         with self._lock:
-            old = self._named.pop(_check_name(name), None) or self._from_folder.pop(name, None)
-            if old is None and self._entry(name) is None:
+            if not self._drop(_check_name(name)) and self._entry(name) is None:
                 raise self._unknown(name)
             if self._entry(name):
                 self._removed.add(name)
-            return self._with_its_mixes(old)
 
-    def _with_its_mixes(self, old: Registration | None) -> list[Registration]:
-        mixes = [self._mixes.pop(parts) for parts in list(self._mixes) if any(part is old for part, _ in parts)]
-        return [old, *mixes] if old else []
+    def _drop(self, name: str) -> bool:
+        """With whatever was derived from it."""
+        if old := self._named.pop(name, None) or self._from_folder.pop(name, None):
+            for parts in [parts for parts in self._derived if any(part is old for part, _ in parts)]:
+                self.retire(self._derived.pop(parts))
+            self.retire(old)
+        return old is not None
+
+    def find(self, name: str) -> Registration:
+        if found := self._named.get(_check_name(name)):
+            return found
+        entry, known = self._entry(name), self._from_folder.get(name)
+        if known and not known.is_retired and (entry is None or state_of(entry) == known.files):
+            with self._lock:
+                if self._from_folder.get(name) is known:
+                    self._from_folder[name] = self._from_folder.pop(name)
+            return known
+        if entry is None:
+            return self._find_stack(name)
+        with self._opening[hash(name) % len(self._opening)]:
+            return self._read_entry(name, entry)
+
+    def _read_entry(self, name: str, entry: Path) -> Registration:
+        """A new or changed one. While it is unreadable, the version that the ranks hold goes on serving."""
+        assert self._folder is not None
+        old, files = self._from_folder.get(name), None
+        old = None if old is None or old.is_retired else old
+        try:
+            files = wait_until_quiet(entry)
+            if old and old.files == files:
+                return old
+            facts = self._folder.source
+            new = self.open(name, replace(facts, path=entry) if isinstance(facts, Described) else entry)
+            if state_of(entry) != files:
+                raise ManyLoraError(f"{entry} changed while it was being read; ask again once it is complete")
+        except ManyLoraError as error:
+            if not old or not old.is_resident:
+                raise
+            _log.warning("%s. Version %s goes on serving", error, old.version)
+            return old
+        with self._lock:
+            if name not in self._named and name not in self._removed:
+                self._drop(name)
+                new.files, self._from_folder[name] = files, new
+                self._sweep()
+        return new
+
+    def _sweep(self) -> None:
+        """Every entry of a large folder may be asked for in time, and each record of its tensors takes memory."""
+        if len(self._from_folder) > self._next_sweep + _REMEMBERED:
+            for name in [name for name, each in self._from_folder.items() if not each.is_resident][:-_REMEMBERED]:
+                self._drop(name)
+            self._next_sweep = len(self._from_folder)
 
     def find_mix(self, weights: Mapping[str, float]) -> Registration:
         """A mix is an adapter of its own, made from the versions that its names have now."""
@@ -141,62 +192,35 @@ class Registry:
             _check_name(name): number(f"the weight of {show(name)}", w, -1e6, 1e6) for name, w in weights.items()
         }
         parts = tuple((self.find(name), checked[name]) for name in sorted(checked))
-        label = " + ".join(f"{w:g} {part.name}" for part, w in parts)
-        vocab_size = self._model.spec.vocab_size
-        return self._derived(
-            parts, label, lambda: mix([(p.name, p.contents, w) for p, w in parts], vocab_size), checked
-        )
+        label, terms = " + ".join(f"{w:g} {p.name}" for p, w in parts), [(p.name, p.contents, w) for p, w in parts]
+        found = self._derive(parts, label, lambda: mix(terms, self._model.spec.vocab_size))
+        found.weights = found.weights or checked
+        return found
 
     def _find_stack(self, name: str) -> Registration:
         """LANGUAGE+TASK, where no adapter has that name itself."""
         names = name.split("+")
-        if len(names) != STACK_DEPTH or not all(self._current(each) or self._entry(each) for each in names):
+        if len(names) != STACK_DEPTH or not all(each in self._named or self._entry(each) for each in names):
             raise self._unknown(name)
-        found = [self.find(each) for each in names]
-        parts = tuple((part, None) for part in found)
-        return self._derived(parts, name, lambda: stack([(part.name, part.contents) for part in found]), None)
+        parts = tuple((self.find(each), None) for each in names)
+        return self._derive(parts, name, lambda: stack([(part.name, part.contents) for part, _ in parts]))
 
-    def _derived(
-        self, parts: _Parts, name: str, make: Callable[[], Adapter], weights: dict[str, float] | None
-    ) -> Registration:
+    def _derive(self, parts: _Parts, name: str, make: Callable[[], Adapter]) -> Registration:
         with self._lock:
-            if not (found := self._mixes.pop(parts, None)) or found.is_retired:
-                found = self._register(name, make(), weights)
-            self._mixes[parts] = found
-            if len(self._mixes) > _MIXES_REMEMBERED:
-                del self._mixes[next(iter(self._mixes))]
+            if not (found := self._derived.pop(parts, None)) or found.is_retired:
+                found = self._register(name, make(), digest_of(*((part.version, weight) for part, weight in parts)))
+            self._derived[parts] = found
+            if len(self._derived) > _REMEMBERED:
+                self.retire(self._derived.pop(next(iter(self._derived))))
             return found
-
-    def find(self, name: str) -> Registration:
-        if found := self._current(_check_name(name)):
-            return found
-        if (entry := self._entry(name)) is None:
-            return self._find_stack(name)
-        opened = self.open(name, entry)  # which may be slow, so other names do not wait for it
-        with self._lock:
-            if not (found := self._current(name)) and name not in self._removed:
-                self._from_folder[name] = opened
-            return found or opened
-
-    def _current(self, name: str) -> Registration | None:
-        with self._lock:
-            from_folder = self._from_folder.get(name)
-            return self._named.get(name) or (from_folder if from_folder and not from_folder.is_retired else None)
 
     def names(self) -> list[str]:
+        in_folder = set(self._folder.names()) if self._folder else set()
         with self._lock:
-            return sorted({*self._named, *self._from_folder, *self._entry_names()})
+            return sorted({*self._named, *self._from_folder, *(in_folder - self._removed)})
 
     def _entry(self, name: str) -> Path | None:
-        """A name is never a path: it cannot leave the folder."""
-        if self._folder is None or name in self._removed or name.startswith(".") or {"/", "\0"} & set(name):
-            return None
-        return self._folder / name if os.path.isdir(self._folder / name) else None  # noqa: PTH112 (never raises)
-
-    def _entry_names(self) -> Iterator[str]:
-        if self._folder:
-            with reading(self._folder):
-                yield from (entry.name for entry in self._folder.iterdir() if self._entry(entry.name))
+        return self._folder.entry(name) if self._folder and name and name not in self._removed else None
 
     def _unknown(self, name: str) -> UnknownAdapterError:
         known = self.names()

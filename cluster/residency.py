@@ -14,10 +14,11 @@ from manylora.plan import NO_ADAPTER, Commit, Evict, Prepare, Prepared
 @dataclass
 class _Entry:
     adapter: Registration
-    ranks_preparing: int
+    ranks_preparing: int = 0
     pins: int = 0
     slot: int | None = None
     error: str | None = None
+    faults: int = 0  # how often the ranks have failed while loading it
 
 
 class Residency:
@@ -28,11 +29,16 @@ class Residency:
         self._entries: dict[int, _Entry] = {}
         self._idle: OrderedDict[int, _Entry] = OrderedDict()  # committed and unpinned, oldest first
         self._idle_bytes = 0
+        self._loading: dict[int, _Entry] = {}  # in the order in which ranks take them
         self._users: Counter[int] = Counter()
         self._free_slots: list[int] = []
         self._slots_made = 0
         self.used_bytes = self.hits = self.loads = self.evictions = 0
         self.commands: list[Prepare | Commit | Evict] = []  # to be sent ahead of the next step
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(self._loading)
 
     def is_ready(self, adapter: Registration | None) -> bool:
         return adapter is None or (adapter.id in self._entries and self._entries[adapter.id].slot is not None)
@@ -60,12 +66,33 @@ class Residency:
                 self._evict(next(iter(self._idle.values())))
                 self.evictions += 1
             self.loads += 1
-            self._entries[adapter.id] = _Entry(adapter, self._world_size)
+            self._entries[adapter.id] = _Entry(adapter)
             self.used_bytes += adapter.size
-            self.commands.append(Prepare(adapter.id, adapter.contents.changes))
+            self._load(self._entries[adapter.id])
         self._wake(adapter)
         self._entries[adapter.id].pins += 1
         return True
+
+    def _load(self, entry: _Entry) -> None:
+        entry.ranks_preparing, entry.slot, entry.error = self._world_size, None, None
+        self._loading[entry.adapter.id] = entry
+        self.commands.append(Prepare(entry.adapter.id, entry.adapter.contents.changes))
+
+    def blame(self) -> tuple[Registration, int] | None:
+        """For a fault of the ranks: the adapter that they were loading, and how many it has seen."""
+        for entry in self._loading.values():
+            entry.faults += 1
+            return entry.adapter, entry.faults
+        return None
+
+    def restart(self) -> None:
+        """New ranks hold nothing. Those in use are loaded again, and the rest when they are next asked for."""
+        for entry in [entry for entry in self._entries.values() if not entry.pins]:
+            self._evict(entry)
+        self.commands.clear()
+        self._loading, self._free_slots, self._slots_made = {}, [], 0
+        for entry in self._entries.values():
+            self._load(entry)
 
     def release(self, adapter: Registration | None, *, was_pinned: bool) -> None:
         if adapter is None:
@@ -84,7 +111,9 @@ class Residency:
         entry.error = entry.error or reply.error
         if entry.ranks_preparing:
             return None
+        del self._loading[reply.adapter_id]
         if entry.error is None:
+            entry.adapter.is_resident, entry.faults = True, 0
             entry.slot = heapq.heappop(self._free_slots) if self._free_slots else self._slots_made
             self._slots_made = max(self._slots_made, entry.slot + 1)
             self.commands.append(Commit(reply.adapter_id, entry.slot))
@@ -110,6 +139,7 @@ class Residency:
         self._wake(entry.adapter)
         del self._entries[entry.adapter.id]
         self.used_bytes -= entry.adapter.size
+        entry.adapter.is_resident = False
         if entry.slot is not None:
             heapq.heappush(self._free_slots, entry.slot)
-        self.commands.append(Evict(entry.adapter.id))
+        self.commands.append(Evict(entry.adapter.id, may_return=not entry.adapter.is_retired))

@@ -30,6 +30,7 @@ class Plan:
     masks: dict[int, bytes] = field(default_factory=dict)
     sources: list[tuple[int, int, int, int]] = field(default_factory=list)
     source_tokens: list[int] = field(default_factory=list)
+    groups: dict[Group, None] = field(default_factory=dict)
     outputs: list[Sequence] = field(default_factory=list)
     prefill_tokens: int = 0
 
@@ -68,6 +69,8 @@ class Scheduler:
         self._free_source_rows = list(range(max_rows, 2 * max_rows))[::-1]
         self._rows_kept = 0
         self._next = Plan()
+        # Groups whose step failed, with the outputs that it owed them. They run one by one, until they have those.
+        self._suspects: dict[Group, int] = {}
         self.in_flight: deque[Plan] = deque()
         self.preemptions = 0
 
@@ -95,6 +98,7 @@ class Scheduler:
             self._stop_running(group)
         else:
             self._waiting.remove(group)
+        self._suspects.pop(group, None)
         self._adapters.release(group.adapter, was_pinned=group.is_pinned)
 
     def finish(self, sequence: Sequence) -> None:
@@ -118,9 +122,32 @@ class Scheduler:
         assert len(parent.group.sequences) <= parent.group.width
         return child
 
+    def restart(self) -> list[Group]:
+        """For new ranks: preempts everything. Returns the groups that were in the steps that never came back."""
+        blamed = list({group: None for plan in self.in_flight for group in plan.groups if group.sequences})
+        for group in blamed:
+            group.faults += 1
+            self._suspects[group] = max(1, sum(sequence.outputs_due for sequence in group.sequences))
+        for sequence in (sequence for plan in self.in_flight for sequence in plan.outputs):
+            sequence.outputs_due = 0
+        for group in reversed(list(self._running)):
+            self._preempt(group)
+        self._pool.clear()
+        self.in_flight.clear()
+        self._next = Plan()
+        return blamed
+
+    def _probation(self) -> list[Group]:
+        """What may be admitted while there are suspects. With nothing else under way, a new fault has one cause."""
+        suspect = next(iter(self._suspects))
+        for group in [group for group in self._running if group is not suspect]:
+            self._preempt(group)
+        is_quiet = not (self._running or self.in_flight or self._adapters.is_loading)
+        return [suspect] if is_quiet and self._adapters.is_ready(suspect.adapter) else []
+
     def schedule(self) -> Plan | None:
         """The next step, unless the pipeline is full or there is nothing to do. Also starts loading adapters."""
-        admissible = self._pin_adapters()
+        admissible = self._probation() if self._suspects else self._pin_adapters()
         # Left behind, the rows that await their results would only run in every other step.
         sequences = (sequence for group in self._running for sequence in group.sequences)
         is_ahead = self._runs_ahead and not any(sequence.awaits_results for sequence in sequences)
@@ -160,6 +187,11 @@ class Scheduler:
         sequence.outputs_due -= 1
         if sequence.is_finished:
             return False
+        if (group := sequence.group).faults:
+            self._suspects[group] -= 1
+            if not self._suspects[group]:
+                del self._suspects[group]
+                group.faults = 0
         sequence.wanted += 1
         if not sequence.sampling.candidates:
             sequence.tokens[sequence.wanted : sequence.wanted + 1] = [token]
@@ -244,10 +276,7 @@ class Scheduler:
         needed = sum(sequence.blocks_missing for sequence in group.sequences)
         while needed > self._pool.free:
             youngest = next(reversed(self._running))
-            for sequence in youngest.sequences:
-                self._evict(sequence)
-            self._stop_running(youngest)
-            self._waiting.appendleft(youngest)
+            self._preempt(youngest)
             self.preemptions += 1
             if youngest is group:
                 return False
@@ -256,6 +285,12 @@ class Scheduler:
                 sequence.blocks += [self._pool.allocate() for _ in range(sequence.blocks_missing)]
         return True
 
+    def _preempt(self, group: Group) -> None:
+        for sequence in group.sequences:
+            self._evict(sequence)
+        self._stop_running(group)
+        self._waiting.appendleft(group)
+
     def _advance(self, group: Group, limit: int) -> None:
         plan = self._next
         for sequence in group.sequences:
@@ -263,6 +298,7 @@ class Scheduler:
             end = sequence.computed = min(len(sequence.tokens), start + max(0, limit - len(plan.tokens)))
             if end == start:
                 continue
+            plan.groups[group] = None
             row = self._open_row(sequence) if sequence.row is None else sequence.row
             plan.new_blocks += [(row, i, sequence.blocks[i]) for i in range(sequence.blocks_sent, len(sequence.blocks))]
             sequence.blocks_sent = len(sequence.blocks)

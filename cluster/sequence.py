@@ -21,6 +21,7 @@ class Group:
     source_row: int | None = None
     is_pinned: bool = False  # has room for its adapter, which may still be loading
     times_overtaken: int = 0
+    faults: int = 0  # how often in a row the ranks have failed in a step that it was part of
 
     @cached_property
     def first_hash(self) -> bytes:

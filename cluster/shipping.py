@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import queue
+import threading
+import weakref
 
 from manylora.errors import ManyLoraError, show
 from manylora.formats.tensors import File
@@ -14,11 +16,14 @@ class Shipper:
     """A rank may ask only for files that a command has named."""
 
     def __init__(self) -> None:
-        self._named: set[File] = set()
+        self._named = weakref.WeakValueDictionary[int, File]()  # by identity: each lasts as long as its adapter
+
+        self._lock = threading.Lock()
 
     def note(self, record: object) -> None:
         if isinstance(record, File):
-            self._named.add(record)
+            with self._lock:
+                self._named[id(record)] = record
 
     def serve(self, channel: Channel, fetches: queue.SimpleQueue[Fetch | None]) -> None:
         """On a thread of its own for each rank, so that neither steps nor their outputs wait for a disk."""
@@ -31,7 +36,9 @@ class Shipper:
                 channel.send(parcel)
 
     def _read(self, fetch: Fetch) -> bytearray:
-        if fetch.file not in self._named:
+        with self._lock:
+            is_named = fetch.file in list(self._named.values())
+        if not is_named:
             raise ManyLoraError(f"a rank asked for {show(fetch.file.path)}, which is no model's or adapter's file")
         starts = [0, *itertools.accumulate(length for _, length in fetch.ranges)]
         data = bytearray(starts.pop())

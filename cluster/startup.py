@@ -1,7 +1,9 @@
 """Brings up the ranks: launch, load the weights, then size and allocate the KV cache."""
 
 import logging
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from manylora.cluster.budgets import Budgets, plan_budgets
@@ -22,6 +24,8 @@ OnProgress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Deployment:
+    model: Checkpoint
+    layouts: list[Layout]
     ranks: Ranks
     options: Options
     budgets: Budgets
@@ -39,7 +43,23 @@ def _choose_launcher(options: Options) -> Launcher:
     return RayLauncher(options)
 
 
-def deploy(model: Checkpoint, options: Options, layouts: list[Layout], on_progress: OnProgress | None) -> Deployment:
+def hold_cluster(options: Options) -> AbstractContextManager[None]:
+    """Keeps the connection to Ray, and a local cluster, between one group of ranks and the next."""
+    if not uses_ray(options) or "ray" not in sys.modules:
+        return nullcontext()
+    from manylora.cluster.ray_session import ray_session
+
+    return ray_session(options.address)
+
+
+def deploy(
+    model: Checkpoint,
+    options: Options,
+    layouts: list[Layout],
+    on_progress: OnProgress | None,
+    budgets: Budgets | None = None,
+) -> Deployment:
+    """A restart gives the `budgets` that its requests were admitted under."""
     if (options.max_model_len or 0) > model.spec.max_positions:
         raise ManyLoraError(
             f"max_model_len is {options.max_model_len}, but the model has {model.spec.max_positions} positions"
@@ -72,8 +92,9 @@ def deploy(model: Checkpoint, options: Options, layouts: list[Layout], on_progre
         loaded = ranks.ask(load, Loaded, patience, report)
         for warning in dict.fromkeys(warning for rank in loaded for warning in rank.warnings):
             warn(warning)
-        budgets = plan_budgets(options, model.spec, device, loaded, launcher.places)
-        ranks.ask(Allocate(budgets.num_blocks, budgets.max_model_len), Ready, patience)
+        hosts = [ranks.hellos[layout.rank].host for layout in layouts]
+        budgets = budgets or plan_budgets(options, model.spec, device, loaded, launcher.places, hosts)
+        ranks.ask(Allocate(budgets.num_blocks, budgets.max_model_len, budgets.host_bytes), Ready, patience, report)
     except BaseException:
         ranks.close()
         raise
@@ -92,4 +113,4 @@ def deploy(model: Checkpoint, options: Options, layouts: list[Layout], on_progre
         )
         for layout in layouts
     ]
-    return Deployment(ranks, options, budgets, infos, all(rank.is_asynchronous for rank in loaded))
+    return Deployment(model, layouts, ranks, options, budgets, infos, all(rank.is_asynchronous for rank in loaded))

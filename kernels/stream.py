@@ -1,6 +1,8 @@
 """When a device's work happens. A CPU does it at once. A GPU queues it, and a step never waits for that queue."""
 
 import contextlib
+import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,6 +27,11 @@ class Stream:
     def mark(self) -> Callable[[], None]:
         """The result waits for the work queued so far."""
         return lambda: None
+
+    def stopwatch(self) -> Callable[[], Callable[[], float]]:
+        """Starts one. The result stops it, and what that returns waits for the device and gives the seconds."""
+        started = time.perf_counter()
+        return lambda: functools.partial(float, time.perf_counter() - started)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -78,6 +85,21 @@ class CudaStream(Stream):
             event.synchronize()
 
         return wait
+
+    def stopwatch(self) -> Callable[[], Callable[[], float]]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+
+        def seconds() -> float:
+            torch.cuda.set_device(self.device)
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1000
+
+        def stop() -> Callable[[], float]:
+            end.record()
+            return seconds
+
+        return stop
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:

@@ -4,18 +4,18 @@ import asyncio
 import contextlib
 import functools
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from manylora.cluster.jobs import Event, Job
 from manylora.engine import Engine
-from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.files import Source
-from manylora.llm import LLM, Adapters, Messages, Params, Prompts
+from manylora.llm import LLM
+from manylora.params import Adapters, Messages, Params, Prompts
 from manylora.requests import as_conversations, as_prompts
-from manylora.results import Piece, Result
+from manylora.results import Piece, RankInfo, Result
 
 
 class _Courier:
@@ -74,12 +74,6 @@ class Call:
             pass
 
 
-def adapter_or_languages(engine: Engine, adapter: Adapters, uids: object) -> Adapters:
-    if adapter is not None and uids is not None:
-        raise ManyLoraError("adapter and language_task_uids both choose the adapter; give one of them")
-    return adapter if uids is None else engine.jobs.languages(uids)
-
-
 class AsyncLLM:
     """Takes LLM's arguments, and has its methods as coroutines. Cancelling one cancels its requests.
 
@@ -90,7 +84,7 @@ class AsyncLLM:
         self._llm = llm = LLM(model, *arguments, **options)
         self._engine = llm._engine
         self._loads = ThreadPoolExecutor(4, "manylora-loads")  # these may wait long, and must not hold up tokenising
-        self.ranks, self.max_model_len, self.kv_cache_tokens = llm.ranks, llm.max_model_len, llm.kv_cache_tokens
+        self.max_model_len, self.kv_cache_tokens = llm.max_model_len, llm.kv_cache_tokens
 
     async def generate(
         self,
@@ -100,7 +94,7 @@ class AsyncLLM:
         *,
         language_task_uids: int | Sequence[int] | None = None,
     ) -> list[Result]:
-        adapter = adapter_or_languages(self._engine, adapter, language_task_uids)
+        adapter = self._engine.jobs.choose(adapter, language_task_uids)
         return await self._generate(as_prompts(prompts), sampling_params, adapter)
 
     async def chat(
@@ -126,12 +120,19 @@ class AsyncLLM:
         await call.finish(jobs)
         return [job.logprobs for job in jobs]
 
-    async def add_adapter(self, name: str, source: Source) -> None:
-        """A load that has begun goes on if this is cancelled."""
-        await asyncio.wrap_future(self._loads.submit(self._llm.add_adapter, name, source))
+    async def add_adapter(
+        self, name: str, source: Source | Mapping[str, Any], *, config: Any = None, alpha: float | None = None
+    ) -> str:
+        """A load that has begun goes on if this is cancelled. Tensors must not change before it returns."""
+        load = self._loads.submit(self._llm.add_adapter, name, source, config=config, alpha=alpha)
+        return await asyncio.wrap_future(load)
 
     async def remove_adapter(self, name: str) -> None:
         await asyncio.to_thread(self._llm.remove_adapter, name)
+
+    @property
+    def ranks(self) -> list[RankInfo]:
+        return self._llm.ranks
 
     @property
     def adapters(self) -> list[str]:

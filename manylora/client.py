@@ -12,13 +12,9 @@ import httpx
 
 from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError, show
 from manylora.fields import number
-from manylora.params import SamplingParams
+from manylora.params import Adapters, Messages, Params, Prompts, SamplingParams
 from manylora.results import Output, Piece, RankInfo, Result
 
-Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
-Messages = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams | None] | None
-Adapters = str | Mapping[str, float] | Sequence[str | Mapping[str, float] | None] | None
 T = TypeVar("T", bound=Output | RankInfo | Result)
 
 _CONNECT_SECONDS = 10
@@ -55,7 +51,6 @@ class Client:
         except BaseException:
             self.close()
             raise
-        self.ranks = [_build(RankInfo, rank, layers=range(*rank["layers"])) for rank in info["ranks"]]
         self.max_model_len: int = info["max_model_len"]
         self.kv_cache_tokens: int = info["kv_cache_tokens"]
         self.has_chat_template: bool = info["has_chat_template"]
@@ -93,12 +88,23 @@ class Client:
     def score(self, prompts: Prompts, adapter: Adapters = None, *, targets: Prompts | None = None) -> list[list[float]]:
         return list(self._ask("manylora/v1/score", prompts=prompts, adapter=adapter, targets=targets)["logprobs"])
 
-    def add_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+    def add_adapter(
+        self, name: str, source: str | os.PathLike[str], *, config: Any = None, alpha: float | None = None
+    ) -> str:
         """`source` is a path on the server, in a folder that it was given with --allow-adapters-from."""
-        self._ask("v1/load_lora_adapter", lora_name=name, lora_path=source, load_inplace=True)
+        if isinstance(source, Mapping) or config is not None or alpha is not None:
+            raise ManyLoraError("a server takes an adapter only by its path; save or convert it to PEFT's format there")
+        loaded = self._ask("v1/load_lora_adapter", lora_name=name, lora_path=source, load_inplace=True)
+        return str(loaded["adapter_version"])
 
     def remove_adapter(self, name: str) -> None:
         self._ask("v1/unload_lora_adapter", lora_name=name)
+
+    @property
+    def ranks(self) -> list[RankInfo]:
+        return [
+            _build(RankInfo, rank, layers=range(*rank["layers"])) for rank in self._ask("manylora/v1/info")["ranks"]
+        ]
 
     @property
     def adapters(self) -> list[str]:

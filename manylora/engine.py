@@ -19,7 +19,7 @@ from manylora.layout import Layout
 from manylora.options import Options
 from manylora.plan import BLOCK_TOKENS
 from manylora.requests import JobMaker
-from manylora.results import Piece
+from manylora.results import Piece, RankInfo
 from manylora.text import Tokenizers
 
 _LOADS_AT_ONCE = 64
@@ -51,7 +51,7 @@ class Engine:
         self.controller = Controller(deployment)
         self._close = weakref.finalize(self, self.controller.close)
         atexit.register(self._close)  # after Ray's own exit hook was registered, so that it runs before that
-        self.ranks = deployment.infos
+        self.registry.retire = self.controller.retire
         self.max_model_len = deployment.budgets.max_model_len
         self.kv_cache_tokens = deployment.budgets.num_blocks * BLOCK_TOKENS
         self.jobs = JobMaker(model, self.registry, tokenizers, self.max_model_len)
@@ -67,12 +67,15 @@ class Engine:
         events = queue.SimpleQueue[Event]()
         list(self.run([Preload(adapter, events) for adapter in adapters], events))
         for adapter in adapters:
-            for old in self.registry.publish(adapter):
-                self.controller.retire(old)
+            self.registry.publish(adapter)
 
     def remove(self, name: str) -> None:
-        for old in self.registry.remove(name):
-            self.controller.retire(old)
+        self.registry.remove(name)
+
+    @property
+    def ranks(self) -> list[RankInfo]:
+        """A restart changes them."""
+        return self.controller.deployment.infos
 
     def run(self, jobs: Sequence[Job], events: queue.SimpleQueue[Event]) -> Generator[Piece, None, None]:
         """However this ends, Ctrl-C included, none of the jobs goes on."""

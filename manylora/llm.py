@@ -2,25 +2,21 @@
 
 import queue
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from manylora.cluster.jobs import Event
 from manylora.engine import Engine
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Adapter, Checkpoint
+from manylora.formats.described import described
 from manylora.formats.detect import open_model
 from manylora.formats.files import Source
 from manylora.options import Options
-from manylora.params import SamplingParams
+from manylora.params import Adapters, Messages, Params, Prompts
 from manylora.requests import as_conversations, as_prompts
 from manylora.results import Piece, RankInfo, Result
 from manylora.text import Tokenizers
-
-Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
-Messages = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams | None] | None
-Mix = Mapping[str, float]
-Adapters = str | Mix | Sequence[str | Mix | None] | None
 
 
 class LLM:
@@ -47,6 +43,7 @@ class LLM:
         host_cache_bytes: int | None = None,
         step_timeout: float | None = None,
         start_timeout: float | None = None,
+        max_restarts: int | None = None,
         enforce_eager: bool = False,
         layer_split: Sequence[int] | None = None,
         launcher: str = "auto",
@@ -59,10 +56,9 @@ class LLM:
     ) -> None:
         given = dict(locals())
         options = Options(**{name: given[name] for name in Options.__dataclass_fields__ if given[name] is not None})
-        checkpoint = model if isinstance(model, Checkpoint) else open_model(model, revision)
+        checkpoint = model if isinstance(model, Checkpoint) else open_model(model, revision, tokenizer)
         tokenizers = Tokenizers(checkpoint, tokenizer, chat_template)
         self._engine = Engine(checkpoint, adapters, options, tokenizers, on_progress)
-        self.ranks: list[RankInfo] = self._engine.ranks
         self.max_model_len, self.kv_cache_tokens = self._engine.max_model_len, self._engine.kv_cache_tokens
 
     def generate(
@@ -74,10 +70,7 @@ class LLM:
         language_task_uids: int | Sequence[int] | None = None,
     ) -> list[Result]:
         """One result per prompt. The other arguments are one for all, or one per prompt."""
-        if language_task_uids is not None:
-            if adapter is not None:
-                raise ManyLoraError("adapter and language_task_uids both choose the adapter; give one of them")
-            adapter = self._engine.jobs.languages(language_task_uids)
+        adapter = self._engine.jobs.choose(adapter, language_task_uids)
         return self._generate(as_prompts(prompts), sampling_params, adapter)
 
     def chat(
@@ -101,13 +94,28 @@ class LLM:
         list(self._engine.run(jobs, events))
         return [job.logprobs for job in jobs]
 
-    def add_adapter(self, name: str, source: Source) -> None:
-        """Returns once every rank holds it. Until then, and if it fails, an adapter of that name goes on serving."""
-        self._engine.install([self._engine.registry.open(name, source)])
+    def add_adapter(
+        self, name: str, source: Source | Mapping[str, Any], *, config: Any = None, alpha: float | None = None
+    ) -> str:
+        """From a path or a hub id, or from PEFT's tensors and their config. Returns its version.
+
+        It returns once every rank holds it. Until then, and if it fails, an adapter of that name goes on serving.
+        """
+        if alpha is not None:
+            if isinstance(source, Mapping):
+                raise ManyLoraError("alpha is for files that do not record it; give lora_alpha in config")
+            source = replace(described(source), alpha=alpha)
+        adapter = self._engine.registry.open(name, source, config)
+        self._engine.install([adapter])
+        return adapter.version
 
     def remove_adapter(self, name: str) -> None:
         """Requests under way finish with it."""
         self._engine.remove(name)
+
+    @property
+    def ranks(self) -> list[RankInfo]:
+        return self._engine.ranks
 
     @property
     def adapters(self) -> list[str]:

@@ -33,6 +33,7 @@ class Options:
     host_cache_bytes: int | None = None
     step_timeout: float = 300
     start_timeout: float = 60
+    max_restarts: int = 8
     enforce_eager: bool = False
 
     def __post_init__(self) -> None:
@@ -52,6 +53,7 @@ class Options:
                 keep(name, integer(name, int(value) if isinstance(value, float) and value % 1 == 0 else value, 1, high))
         for name, high in (("gpu_memory_utilization", 1), ("step_timeout", 10**6), ("start_timeout", 10**6)):
             keep(name, number(name, getattr(self, name), 0, high, above=True))
+        keep("max_restarts", integer("max_restarts", self.max_restarts, 0))
         choice("dtype", self.dtype, ("auto", *DTYPES))
         choice("backend", self.backend, ("auto", *BACKENDS))
         choice("launcher", self.launcher, ("auto", "ray", "threads"))

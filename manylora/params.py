@@ -45,6 +45,12 @@ class SamplingParams:
             raise ManyLoraError(f"min_tokens is {self.min_tokens}; expected at most max_tokens, {self.max_tokens}")
 
 
+Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+Adapters = str | Mapping[str, float] | Sequence[str | Mapping[str, float] | None] | None
+
+
 def _strings(name: str, value: Any) -> tuple[str, ...]:
     strings = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(string, str) and string for string in strings):

@@ -37,7 +37,7 @@ class Load:
 @record
 @dataclass(frozen=True)
 class Progress:
-    layers: int  # read so far
+    layers: int  # of the model, read so far. Later on, it only says that a load has not stalled
 
 
 @record
@@ -48,6 +48,7 @@ class Loaded:
     block_bytes: int
     free_bytes: int  # on this rank's device, which other ranks may share
     warnings: tuple[str, ...]
+    free_host_bytes: int = 0  # within the job's limit
 
 
 @record
@@ -55,6 +56,7 @@ class Loaded:
 class Allocate:
     num_blocks: int
     max_model_len: int
+    host_bytes: int = 0  # for adapters, where the device is not the host
 
 
 @record
@@ -112,6 +114,7 @@ class Evict:
     """Drop an adapter, whether it was committed or only prepared."""
 
     adapter_id: int
+    may_return: bool = False  # so a GPU's rank may keep its slice in host memory
 
 
 @record

@@ -14,7 +14,7 @@ from manylora.fields import integer
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.fairseq import languages_of
 from manylora.grammar import compile_format
-from manylora.params import ModelDefaults, SamplingParams, with_defaults
+from manylora.params import Adapters, ModelDefaults, SamplingParams, with_defaults
 from manylora.text import TextStream, Tokenizer, Tokenizers
 
 MAX_CHARACTERS_PER_TOKEN = 256  # a longer text cannot fit, and is refused without being tokenised
@@ -84,8 +84,11 @@ class JobMaker:
             raise ManyLoraError(f"there is no language with the id {show(uid)}; the model has {known}")
         return names[int(uid)]
 
-    def languages(self, uids: Any) -> str | list[str]:
-        uids = _plain(uids)
+    def choose(self, adapter: Adapters, language_task_uids: Any) -> Adapters:
+        if (uids := _plain(language_task_uids)) is None:
+            return adapter
+        if adapter is not None:
+            raise ManyLoraError("adapter and language_task_uids both choose the adapter; give one of them")
         return [self.language(uid) for uid in uids] if _is_list(uids) else self.language(uids)
 
     def generations(

@@ -21,6 +21,7 @@ class Piece(Output):
     """What one step added to answer `index` of prompt `prompt_index`. The pieces join to the unstreamed Output."""
 
     prompt_index: int
+    adapter_version: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +30,7 @@ class Result:
     adapter: str | dict[str, float] | None
     outputs: list[Output]
     num_cached_tokens: int  # of the prompt, found in the prefix cache
-    adapter_version: str | None = None
+    adapter_version: str | None = None  # a digest of its content
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,8 @@ import msgpack
 import numpy as np
 
 MAX_MESSAGE_BYTES = 2**32 - 1
+# A node that vanishes closes nothing. This way its peers notice within a minute.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
 _LENGTH = struct.Struct("<I")
 _KIND = "@"
 _records: dict[str, type] = {}
@@ -44,6 +46,10 @@ class Channel:
     def __init__(self, connection: socket.socket, stand_ins: Mapping[str, Callable[[Any], Any]] | None = None) -> None:
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _KEEP_ALIVE.items():
+                if hasattr(socket, name):
+                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         connection.settimeout(None)
         self.socket, self._stand_ins = connection, stand_ins or {}
         self._sending = threading.Lock()

@@ -41,7 +41,7 @@ class FakeCuda:
             "graph_pool_handle": object,
             "Stream": lambda device: Stream(self),
             "stream": lambda stream: contextlib.nullcontext(),
-            "Event": lambda: Event(self),
+            "Event": lambda enable_timing=False: Event(self),
             "CUDAGraph": lambda: Graph(self),
             "graph": lambda graph, pool, stream, capture_error_mode: graph,
         }.items():
@@ -65,6 +65,9 @@ class Event:
         if self.download is not None:
             self.values = self.download.numpy().copy()
             self.download.fill_(torch.nan)
+
+    def elapsed_time(self, end):
+        return 1
 
     def synchronize(self):
         self.cuda.counts["waits on the rank's own thread"] += not threading.current_thread().name.startswith("manylora")

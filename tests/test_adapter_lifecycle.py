@@ -1,15 +1,22 @@
 """Adding, replacing, evicting and removing adapters while requests run."""
 
+import gc
 import shutil
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from tiny import assert_matches, assert_serves, prompts, sampled
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from tiny import TOLERANCE, assert_matches, assert_serves, load_base, prompts, sampled
 
 from manylora import ManyLoraError
-from manylora.cluster import registry
+from manylora.cluster import folder, registry, startup
 from manylora.worker import rank, tables
 
 (PROMPT,) = prompts(40)
@@ -45,7 +52,7 @@ def test_a_folder_is_read_on_first_use(zoo, llm, tmp_path):
         zoo.copy("one", tmp_path)
         assert engine.adapters == ["broken", "one"]
         assert tokens(engine, "one") == tokens(llm, "one")
-        with pytest.raises(ManyLoraError, match=r"adapter 'broken': .*adapter_config\.json is missing"):
+        with pytest.raises(ManyLoraError, match=r"adapter 'broken': .*is empty"):
             tokens(engine, "broken")
         engine.remove_adapter("one")
         assert engine.adapters == ["broken"]
@@ -57,6 +64,7 @@ def test_room_for_one_adapter(zoo, tmp_path):
     with zoo.engine(adapters=tmp_path, adapter_cache_bytes=WIDE_BYTES) as llm:
         assert_serves(llm, zoo.model, dict.fromkeys("abc", zoo.adapters["wide"]) | {None: None})
         assert llm._engine.controller.residency.used_bytes == WIDE_BYTES
+        assert_serves(llm, zoo.model, {None: None})  # with the room exactly full
     with zoo.engine(host_cache_bytes=WIDE_BYTES - 1) as llm:
         with pytest.raises(ManyLoraError, match=f"needs {WIDE_BYTES} bytes.*is {WIDE_BYTES - 1}"):
             tokens(llm, "wide")
@@ -68,9 +76,104 @@ def test_files_that_change_after_an_eviction_never_mix_with_old_kv(zoo, llm, tmp
     with zoo.engine(adapters=tmp_path, adapter_cache_bytes=WIDE_BYTES) as engine:
         tokens(engine, "one"), tokens(engine, "wide")
         shutil.copytree(zoo.adapters["five"], tmp_path / "one", dirs_exist_ok=True)
-        with pytest.raises(ManyLoraError, match="has changed since it was opened"):
-            tokens(engine, "one")
         assert tokens(engine, "one") == tokens(llm, "five")
+        engine.add_adapter("added", tmp_path / "one")
+        tokens(engine, "wide")
+        shutil.copytree(zoo.adapters["one"], tmp_path / "one", dirs_exist_ok=True)
+        with pytest.raises(ManyLoraError, match="has changed since it was opened"):
+            tokens(engine, "added")
+
+
+def test_an_overwritten_entry_is_a_new_version_and_half_of_one_never_serves(zoo, llm, tmp_path, caplog):
+    def answer(engine, name):
+        (result,) = engine.generate([PROMPT], sampled(), name)
+        return result.adapter_version, result.outputs
+
+    entry, weights = zoo.copy("one", tmp_path), (zoo.adapters["five"] / WEIGHTS).read_bytes()
+    with zoo.engine(adapters=tmp_path) as engine, ThreadPoolExecutor() as pool:
+        assert answer(engine, "one") == answer(llm, "one") != answer(llm, "five")
+        shutil.copy(zoo.adapters["five"] / "adapter_config.json", entry)
+        (entry / WEIGHTS).write_bytes(weights[:-100])
+        assert answer(engine, "one") == answer(llm, "one")
+        assert "goes on serving" in caplog.text
+        shutil.copytree(entry, tmp_path / "new")
+        with pytest.raises(ManyLoraError, match="truncated"):
+            answer(engine, "new")
+        (entry / WEIGHTS).write_bytes(weights)
+        assert set(pool.map(lambda _: answer(engine, "one")[0], range(4))) == {answer(llm, "five")[0]}
+        assert answer(engine, "one") == answer(llm, "five")
+        assert (engine._engine.controller.stats().adapter_loads, len(engine._engine.controller.residency._entries)) == (
+            2,
+            1,
+        )
+
+
+def test_an_entry_that_keeps_changing_is_not_read(zoo, tmp_path, monkeypatch):
+    entry = zoo.copy("one", tmp_path)
+    monkeypatch.setattr(folder, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(folder, "QUIET_SECONDS", 60)
+    monkeypatch.setattr(folder, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: grow(entry / "log")}))
+    with zoo.engine(adapters=tmp_path) as engine, pytest.raises(ManyLoraError, match="still being written"):
+        tokens(engine, "one")
+
+
+def grow(file):
+    with file.open("a") as handle:
+        handle.write(".")
+
+
+def test_entries_that_no_rank_holds_are_forgotten(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_REMEMBERED", 2)
+    for number in range(12):
+        (tmp_path / str(number)).symlink_to(zoo.adapters["early"])
+    with zoo.engine(adapters=tmp_path, adapter_cache_bytes=40_000) as engine:
+        assert len({tuple(tokens(engine, name, 2)) for name in [*engine.adapters, "0"]}) == 1
+        assert len(engine._engine.registry._from_folder) <= 6
+
+
+def test_tensors_from_a_training_loop(zoo, llm):
+    trained = PeftModel.from_pretrained(load_base(zoo.model), zoo.adapters["patterns"], is_trainable=True)
+    tensors, config = get_peft_model_state_dict(trained), trained.peft_config["default"]
+    (from_files,) = llm.generate([PROMPT], sampled(), "patterns")
+    with zoo.engine(tp=2, pp=2, adapter_cache_bytes=WIDE_BYTES // 2) as engine:
+        assert engine.add_adapter("live", tensors, config=config) == from_files.adapter_version
+        descriptors = len(list(Path("/proc/self/fd").iterdir()))
+        running = engine.stream([PROMPT], sampled(60), "live")
+        pieces = [next(running)]
+        versions = {from_files.adapter_version}
+        for _ in range(8):
+            next(iter(tensors.values())).data += 0.01
+            versions.add(latest := engine.add_adapter("live", tensors, config=config.to_dict()))
+        broken = tensors | {next(iter(tensors)): torch.full_like(next(iter(tensors.values())), torch.nan)}
+        for source, own, cause in [(broken, config, "NaN"), (tensors, None, "config"), ({"a": 1}, config, "dense")]:
+            with pytest.raises(ManyLoraError, match=cause):
+                engine.add_adapter("live", source, config=own)
+        pieces += running
+        assert [piece.token_ids[0] for piece in pieces] == tokens(llm, "patterns", 60)
+        assert ({piece.adapter_version for piece in pieces}, len(versions)) == ({from_files.adapter_version}, 9)
+
+        (result,) = engine.generate([PROMPT], sampled(), "live")
+        with torch.no_grad():
+            expected = trained.eval()(torch.tensor([PROMPT])).logits[0, -1].log_softmax(0).tolist()
+        assert result.outputs[0].logprobs[0] == pytest.approx(expected[result.outputs[0].token_ids[0]], abs=TOLERANCE)
+        assert result.adapter_version == latest
+        gc.collect()
+        assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors + 2
+
+
+def test_a_gpu_rank_brings_an_adapter_back_from_host_memory(zoo, llm, tmp_path, monkeypatch):
+    plan_budgets = startup.plan_budgets
+    monkeypatch.setattr(
+        startup, "plan_budgets", lambda *args: replace(plan_budgets(*args), host_bytes=WIDE_BYTES + 25_000)
+    )
+    named = {name: zoo.copy(name, tmp_path) for name in ("five", "one", "wide")}
+    with zoo.engine(adapters=None, adapter_cache_bytes=WIDE_BYTES) as engine:
+        for name, source in named.items():
+            engine.add_adapter(name, source)
+            shutil.rmtree(source)
+        assert [tokens(engine, name) for name in ("one", "wide")] == [tokens(llm, name) for name in ("one", "wide")]
+        with pytest.raises(ManyLoraError, match="is missing"):  # the budget had no room left for it
+            tokens(engine, "five")
 
 
 def test_an_added_adapter_outlives_its_files(zoo, llm, tmp_path):
@@ -105,11 +208,22 @@ def test_an_adapter_that_is_slow_to_open_holds_up_no_other(zoo, monkeypatch):
         disk.set()
 
 
+def test_good_and_truncated_loads_leave_running_answers_as_they_are(zoo, llm, tmp_path):
+    (cut := zoo.copy("five", tmp_path) / WEIGHTS).write_bytes(cut.read_bytes()[:-9])
+    with zoo.engine(pp=2) as engine:
+        running = engine.stream([PROMPT], sampled(120), "one")
+        pieces = [next(running)]
+        engine.add_adapter("good", zoo.adapters["wide"])
+        with pytest.raises(ManyLoraError, match="truncated"):
+            engine.add_adapter("one", cut.parent)
+        assert [piece.token_ids[0] for piece in (*pieces, *running)] == tokens(llm, "one", 120)
+
+
 def test_the_tables_grow_under_recorded_steps(zoo, monkeypatch):
     monkeypatch.setattr(tables, "FIRST_SLOTS", 1)
     with zoo.engine() as llm:
-        for name, folder in zoo.adapters.items():
-            assert_serves(llm, zoo.model, {name: folder})
+        for name, source in zoo.adapters.items():
+            assert_serves(llm, zoo.model, {name: source})
 
 
 def test_memory_returns_on_every_rank(zoo, monkeypatch):
@@ -122,7 +236,7 @@ def test_memory_returns_on_every_rank(zoo, monkeypatch):
 
     monkeypatch.setattr(rank, "read_slice", watched)
     with zoo.engine(adapters=None, tp=2, pp=2) as llm:
-        for _ in range(30):
+        for _ in range(100):
             llm.add_adapter("a", zoo.adapters["three"])
             tokens(llm, "a", 2)
             llm.remove_adapter("a")

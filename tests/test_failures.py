@@ -1,4 +1,4 @@
-"""Ranks that fail, hang or never join. test_ray.py does the same to real processes."""
+"""Ranks that fail, hang or never join. test_recovery.py has what follows, where restarts are allowed."""
 
 import socket
 import threading
@@ -23,7 +23,7 @@ def on_rank(monkeypatch, rank, action):
 @pytest.mark.parametrize("rank", [0, 3])
 def test_a_rank_that_raises_is_named_with_its_traceback(zoo, monkeypatch, rank):
     threads = set(threading.enumerate())
-    with zoo.engine(tp=2, pp=2) as llm:
+    with zoo.engine(tp=2, pp=2, max_restarts=0) as llm:
         on_rank(monkeypatch, rank, lambda: 1 / 0)
         for _ in range(2):
             with pytest.raises(
@@ -42,7 +42,7 @@ def test_a_rank_that_hangs_is_named_with_its_stack(zoo, monkeypatch):
         released.wait(60)
         raise TimeoutError
 
-    with zoo.engine(pp=3, step_timeout=0.5) as llm:
+    with zoo.engine(pp=3, step_timeout=0.5, max_restarts=0) as llm:
         on_rank(monkeypatch, 1, stuck_here)
         with pytest.raises(
             ManyLoraError, match=r"(?s)a step took over 0.5 s.*\nrank 1 \(stage 1.*stuck_here"

@@ -3,6 +3,7 @@
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from fake_cuda import FakeCuda
@@ -98,12 +99,15 @@ def test_what_triton_cannot_do_here_is_refused(zoo, monkeypatch):
 
 
 def test_kv_gets_what_the_weights_the_scratch_and_the_adapters_leave():
+    spec, about = SimpleNamespace(max_positions=64, encoder_layers=0), {"warnings": (), "free_host_bytes": 10_000}
+
     def budgets(**options):
         ranks = [
-            Loaded(backend="triton", is_asynchronous=True, block_bytes=block, free_bytes=free, warnings=())
+            Loaded(backend="triton", is_asynchronous=True, block_bytes=block, free_bytes=free, **about)
             for block, free in ((100, 90_000), (50, 60_000))
         ]
-        planned = plan_budgets(Options(**options), 64, "cuda", ranks, ["GPU 0", "GPU 1"])
+        planned = plan_budgets(Options(**options), spec, "cuda", ranks, ["GPU 0", "GPU 1"], ["node"] * 2)
+        assert planned.host_bytes == 1500
         return planned.num_blocks, planned.adapter_bytes
 
     assert budgets() == (780, 12_000)

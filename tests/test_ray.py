@@ -46,7 +46,7 @@ def test_more_ranks_than_cores_give_the_bits_that_threads_give(zoo):
 
 
 def test_all_reduce_over_gloo_and_then_a_death(zoo):
-    with zoo.engine(launcher="ray", tp=2, backend="reference") as llm:
+    with zoo.engine(launcher="ray", tp=2, backend="reference", max_restarts=0) as llm:
         zoo.check(llm)
         running = llm.stream(prompts(5), sampled(250, n=999))
         next(running)
@@ -54,14 +54,6 @@ def test_all_reduce_over_gloo_and_then_a_death(zoo):
         with pytest.raises(ManyLoraError, match=rf"^rank 1 \(stage 0, TP rank 1\) on .*, pid {llm.ranks[1].pid} died"):
             list(running)
         assert_gone({llm.ranks[0].pid})
-
-
-def test_a_stopped_rank_is_named(zoo):
-    with zoo.engine(launcher="ray", tp=2, step_timeout=2) as llm:
-        os.kill(llm.ranks[1].pid, signal.SIGSTOP)
-        with pytest.raises(ManyLoraError, match=r"a step took over 2 s: rank 1 \(.* does not answer"):
-            llm.generate(prompts(5))
-    assert_gone({rank.pid for rank in llm.ranks})
 
 
 @pytest.mark.parametrize(("fate", "message"), [("exits", "died before it joined"), ("sleeps", "did not join within")])

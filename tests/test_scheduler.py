@@ -14,12 +14,12 @@ from manylora.cluster.sequence import Group, Sequence
 from manylora.plan import BLOCK_TOKENS, LAST_SAMPLE, NO_ADAPTER, SAMPLE, Commit, Evict, Prepare, Prepared, Sampling
 
 
-def next_token(adapter_id, seed, context):
-    return hash((adapter_id, seed, *context)) % 3
+def next_token(adapter_and_source, seed, context):
+    return hash((adapter_and_source, seed, *context)) % 3
 
 
 class SimulatedRank:
-    """Its KV for a position is the adapter and the whole prefix, so reading anything else shows."""
+    """Its KV for a position is the adapter, the source and the whole prefix, so reading anything else shows."""
 
     def __init__(self):
         self.kv, self.tables, self.rows, self.slots, self.prepared = {}, {}, {}, {NO_ADAPTER: 0}, set()
@@ -33,7 +33,7 @@ class SimulatedRank:
             case Commit(adapter_id, slot):
                 assert slot not in self.slots
                 self.slots[slot] = adapter_id
-            case Evict(adapter_id):
+            case Evict(adapter_id, _):
                 self.prepared.remove(adapter_id)
                 self.slots = {slot: held for slot, held in self.slots.items() if held != adapter_id}
 
@@ -47,21 +47,25 @@ class SimulatedRank:
             self.rows[opened.row], self.tables[opened.row] = opened, {}
         for row, index, block in step.new_blocks.tolist():
             self.tables[row][index] = block
+        source_tokens = iter(step.source_tokens.tolist())
+        for row, _, length, _ in step.sources.tolist():
+            for position in range(length):
+                self.kv[self.cell(row, position)] = (self.slots[self.rows[row].slot], next(source_tokens))
         tokens, targets, outputs = iter(step.tokens.tolist()), iter(step.targets.tolist()), []
         for row, start, length, count in step.segments.tolist():
-            adapter_id = self.slots[self.rows[row].slot]
+            source_row, source_length = self.rows[row].source
+            source = [self.kv[self.cell(source_row, i)] for i in range(source_length)]
+            own = (self.slots[self.rows[row].slot], *source)
             context = self.kv[self.cell(row, start - 1)][1] if start else ()
-            assert [self.kv[self.cell(row, i)] for i in range(start)] == [
-                (adapter_id, context[: i + 1]) for i in range(start)
-            ]
+            assert [self.kv[self.cell(row, i)] for i in range(start)] == [(own, context[: i + 1]) for i in range(start)]
             for position in range(start, start + length):
                 token = next(tokens)
                 context += (self.last_samples[row] if token == LAST_SAMPLE else token,)
-                self.kv[self.cell(row, position)] = (adapter_id, context)
+                self.kv[self.cell(row, position)] = (own, context)
                 if position >= start + length - count:
                     target = next(targets)
                     outputs.append(
-                        next_token(adapter_id, self.rows[row].sampling.seed, context) if target == SAMPLE else target
+                        next_token(own, self.rows[row].sampling.seed, context) if target == SAMPLE else target
                     )
             self.last_samples[row] = outputs[-1] if count else None
         return outputs
@@ -71,7 +75,7 @@ class Simulation:
     def __init__(self, blocks=64, rows=8, tokens=64, stages=1, budget=10, runs_ahead=False):
         self.pool, self.residency = BlockPool(blocks, blocks // 2), Residency(budget, 1)
         self.scheduler = Scheduler(self.pool, self.residency, rows, tokens, stages, runs_ahead=runs_ahead)
-        self.rank, self.replies, self.loading = SimulatedRank(), deque(), deque()
+        self.rank, self.replies, self.loading, self.rng = SimulatedRank(), deque(), deque(), random.Random(0)
         self.limits, self.lengths, self.finished, self.steps, self.ids = (
             (rows, tokens, budget),
             {},
@@ -83,9 +87,10 @@ class Simulation:
     def adapter(self, size):
         return Registration(next(self.ids), "", SimpleNamespace(changes=None), size)
 
-    def add(self, prompt, new_tokens, adapter=None, width=1, scored=False):
-        group = Group(adapter, min(width, self.scheduler.widest_group(len(prompt) + new_tokens + 2)))
-        sampling = Sampling(prompt_length=len(prompt))
+    def add(self, prompt, new_tokens, adapter=None, width=1, scored=False, source=(), beams=False):
+        widest = self.scheduler.widest_group(len(prompt) + new_tokens + 2, len(source))
+        group = Group(adapter, min(width, widest), source=list(source))
+        sampling = Sampling(prompt_length=len(prompt), candidates=beams and not scored)
         group.sequences.append(
             Sequence(group, list(prompt), sampling, 0 if scored else len(prompt) - 1, len(prompt) + new_tokens + 2)
         )  # as if a stop token ends it
@@ -122,9 +127,12 @@ class Simulation:
             group, prompt_length, position = sequence.group, sequence.sampling.prompt_length, sequence.wanted
             if not self.scheduler.accept(sequence, token) or position < prompt_length - 1:
                 continue
-            assert token == next_token(
-                group.adapter.id if group.adapter else 0, sequence.sampling.seed, sequence.tokens[: position + 1]
-            )
+            adapter_id = group.adapter.id if group.adapter else 0
+            own = (adapter_id, *((adapter_id, each) for each in group.source))
+            assert token == next_token(own, sequence.sampling.seed, sequence.tokens[: position + 1])
+            if sequence.sampling.candidates:
+                self.steer(group, position + 2 == self.lengths[group])
+                continue
             if position == prompt_length - 1 and sequence.sampling.seed == 0:
                 for seed in range(1, group.width):
                     self.scheduler.fork(sequence, prompt_length, Sampling(prompt_length=prompt_length, seed=seed))
@@ -133,6 +141,27 @@ class Simulation:
                 if not group.sequences:
                     self.remove(group)
                     self.finished.append(group)
+
+    def steer(self, group, is_last):
+        """As a beam search does, once every beam has been heard: some end, some fork, and all get a token."""
+        if any(beam.wanted < len(beam.tokens) for beam in group.sequences):
+            return
+        if is_last:
+            self.remove(group)
+            return
+        parents = self.rng.choices(group.sequences, k=group.width)
+        for beam in [beam for beam in group.sequences if beam not in parents]:
+            self.scheduler.finish(beam)
+        for index, parent in enumerate(parents):
+            if parent in parents[:index]:
+                parent = self.scheduler.fork(parent, len(parent.tokens), parent.sampling)
+                parent.tokens.pop()
+            parent.tokens.append(self.rng.randrange(3))
+
+    def restart(self):
+        self.scheduler.restart()
+        self.residency.restart()
+        self.rank, self.replies, self.loading = SimulatedRank(), deque(), deque()
 
     def advance(self):
         self.dispatch()
@@ -147,7 +176,7 @@ class Simulation:
 @pytest.mark.parametrize("seed", range(150))
 def test_every_row_reads_its_own_kv_and_nothing_leaks(seed):
     rng = random.Random(seed)
-    blocks = rng.choice([6, 9, 20])
+    blocks = rng.choice([6, 9, 20]) + 2 * (has_encoder := seed % 3 == 0)
     sim = Simulation(
         blocks,
         rows=rng.choice([1, 4, 9]),
@@ -160,9 +189,9 @@ def test_every_row_reads_its_own_kv_and_nothing_leaks(seed):
         action = rng.random()
         if action < 0.08:
             prompt = [*stem[: rng.randrange(50)], rng.randrange(3)]
-            sim.add(
-                prompt, rng.randint(1, 43), rng.choice([None, *adapters]), rng.choice([1, 1, 3]), rng.random() < 0.2
-            )
+            source = [rng.randrange(2)] * rng.choice([1, 30]) * has_encoder
+            kind = {"scored": rng.random() < 0.2, "source": source, "beams": rng.random() < 0.3}
+            sim.add(prompt, rng.randint(1, 43), rng.choice([None, *adapters]), rng.choice([1, 1, 3]), **kind)
         elif action < 0.1 and sim.lengths:
             sim.remove(rng.choice(list(sim.lengths)))
         elif action < 0.12:
@@ -170,6 +199,8 @@ def test_every_row_reads_its_own_kv_and_nothing_leaks(seed):
             old.is_retired = True
             sim.residency.settle(old)
             adapters.append(sim.adapter(rng.randint(1, 10)))
+        elif action < 0.13:
+            sim.restart()
         elif action < 0.3 and sim.loading:
             sim.load("unreadable" if rng.random() < 0.1 else None)
         elif sim.replies:
@@ -182,6 +213,8 @@ def test_every_row_reads_its_own_kv_and_nothing_leaks(seed):
         sim.residency.settle(adapter)
     sim.dispatch()
     assert (sim.pool.free, sim.residency.used_bytes, sim.rank.prepared) == (blocks, 0, set())
+    assert len(sim.scheduler._free_rows) == len(sim.scheduler._free_source_rows) == sim.limits[0]
+    assert sorted(sim.residency._free_slots) == list(range(sim.residency._slots_made))
 
 
 def test_the_stages_get_equal_work():

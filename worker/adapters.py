@@ -1,16 +1,19 @@
 """Reads a rank's slice of an adapter onto its device. This runs on the loader's thread, with no collective."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.formats.canonical import Changes, Rows
+from manylora.formats.canonical import Rows
 from manylora.kernels.interface import Cell, Kernels, Weight
 from manylora.layout import Layout
+from manylora.plan import Prepare
 from manylora.spec import modules_of
 from manylora.worker.groups import Group
+from manylora.worker.host_cache import HostCache
 from manylora.worker.slices import Entry, Field, SlicePlan, checked
 from manylora.worker.weights import Weights, bands
 
@@ -49,23 +52,32 @@ class AdapterSlice:
             self.memory.view(torch.float32)[self.norms.places] /= self.norms.squares.sqrt()
 
 
-def read_slice(changes: Changes, layout: Layout, kernels: Kernels, base: Weights) -> AdapterSlice:
-    plan = SlicePlan(changes, layout, kernels.dtype)
-    adapter = AdapterSlice(kernels.allocate(plan.size), plan.entries, changes.vocab_size)
+def read_slice(
+    command: Prepare, layout: Layout, kernels: Kernels, base: Weights, cache: HostCache, report: Callable[[], None]
+) -> AdapterSlice:
+    """`report` is called at every step forward."""
+    plan = SlicePlan(command.changes, layout, kernels.dtype)
+    adapter = AdapterSlice(kernels.allocate(plan.size), plan.entries, command.changes.vocab_size)
     with kernels.stream.staged(adapter.memory) as host:
-        for piece in plan.pieces:
-            piece.within(host).copy_(piece.read())
+        if (kept := cache.find(command.adapter_id)) is not None:
+            host.copy_(kept)
+        else:
+            for piece in plan.pieces:
+                piece.within(host).copy_(piece.read())
+                report()
+            cache.keep(command.adapter_id, host)
     for rows, span in plan.rows:
-        adapter.patches.setdefault(rows.module, []).append(_read_patch(rows, span, kernels))
+        adapter.patches.setdefault(rows.module, []).append(_read_patch(rows, span, kernels, report))
     if doras := [entry for entry in plan.entries.values() if Field.GAIN in entry.pieces]:
         adapter.norms = _row_norms(adapter, doras, layout, kernels, base)
     return adapter
 
 
-def _read_patch(rows: Rows, span: range, kernels: Kernels) -> Patch:
+def _read_patch(rows: Rows, span: range, kernels: Kernels, report: Callable[[], None]) -> Patch:
     weight = kernels.new_weight(len(span), rows.values.shape[1])
     for band in bands(weight):
         weight.write(band.start, checked(rows.values, kernels.dtype, span[band.start : band.stop]))
+        report()
     tokens = span if rows.tokens is None else rows.tokens[span.start : span.stop]
     return Patch(weight, kernels.stream.upload(np.array(tokens, np.int32)), rows.tokens is None)
 

@@ -1,5 +1,6 @@
 """The rank loop: carries out the controller's commands, in order."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,12 +12,12 @@ from manylora.kernels.select import select_kernels
 from manylora.layout import Layout
 from manylora.plan import (
     Allocate,
+    Busy,
     Commit,
     Evict,
     Load,
     Loaded,
     Measure,
-    Outputs,
     Prepare,
     Prepared,
     Progress,
@@ -26,10 +27,14 @@ from manylora.plan import (
 from manylora.worker.adapters import AdapterSlice, read_slice
 from manylora.worker.groups import Communicator
 from manylora.worker.host import free_bytes, usable_cores
+from manylora.worker.host_cache import HostCache
 from manylora.worker.measure import measure
 from manylora.worker.runner import Runner
 from manylora.worker.session import Session
+from manylora.worker.watch import Watch
 from manylora.worker.weights import WeightReader
+
+_REPORT_SECONDS = 0.25
 
 
 class Rank:
@@ -39,6 +44,7 @@ class Rank:
         self._replier = ThreadPoolExecutor(1, "manylora-outputs")  # waits for a step while the next is being queued
         self._prepared: dict[int, AdapterSlice] = {}
         self._slots: dict[int, int] = {}
+        self._busy_due = self._life_due = 0.0
 
     def serve(self, on_lost: Callable[[], None]) -> None:
         try:
@@ -51,21 +57,20 @@ class Rank:
     def _handle(self, command: object) -> None:
         match command:
             case Step():
-                outputs = self._runner.step(command)
-                if outputs and self._layout.tp_rank == 0:
-                    self._replier.submit(self._reply, outputs) if self._stream.is_asynchronous else self._reply(outputs)
+                self._step(command)
             case Prepare():
                 self._loader.submit(self._prepare, command)
             case Commit(adapter_id, slot):
                 self._prepared[adapter_id].finish(self._peers.group)
                 self._runner.tables.install(slot, self._prepared.pop(adapter_id))
                 self._slots[adapter_id] = slot
-            case Evict(adapter_id):
-                self._evict(adapter_id)
+            case Evict():
+                self._evict(command)
             case Load():
                 self._load(command)
             case Allocate():
                 self._runner.allocate(command)
+                self._host_cache = HostCache(command.host_bytes)
                 if self._stream.is_asynchronous:
                     self._runner.warm_up(self._report_life, record=True)
                 self._session.send(Ready())
@@ -74,14 +79,27 @@ class Rank:
             case _:
                 raise TypeError(f"unknown command {command!r}")
 
-    def _reply(self, outputs: Callable[[], Outputs]) -> None:
+    def _step(self, step: Step) -> None:
+        self._watch.begin_step()
+        outputs = self._runner.step(step)
+        self._watch.pause()
+        replies: list[Callable[[], object]] = [outputs] if outputs else []
+        if time.monotonic() > self._busy_due:
+            self._busy_due, spans, self._watch.spans = time.monotonic() + _REPORT_SECONDS, self._watch.spans, []
+            replies.append(lambda: Busy(self._layout.stage, sum(span() for span in spans)))
+        for reply in replies if self._layout.tp_rank == 0 else ():
+            self._replier.submit(self._reply, reply) if self._stream.is_asynchronous else self._reply(reply)
+
+    def _reply(self, make: Callable[[], object]) -> None:
         try:
-            self._session.send(outputs())
+            self._session.send(make())
         except Exception as error:  # a GPU reports a kernel's fault to whoever waits for it
             self._session.report(error)
 
     def _report_life(self) -> None:
-        self._session.send(Progress(len(self._layout.layers)))
+        if time.monotonic() > self._life_due:
+            self._life_due = time.monotonic() + _REPORT_SECONDS
+            self._session.send(Progress(len(self._layout.layers)))
 
     def _load(self, load: Load) -> None:
         options, rank = load.options, self._session.rank
@@ -89,10 +107,12 @@ class Rank:
         device, threads = torch.device(load.devices[rank]), min(load.threads[rank], usable_cores())
         kernels, warnings = select_kernels(options.backend, device, getattr(torch, options.dtype), threads)
         self._kernels, self._stream, self._peers = kernels, kernels.stream, self._connect(load, layout, kernels)
+        self._watch, self._loader_kernels = Watch(kernels.stream), self._loader.submit(kernels.in_background)
+        self._session.last_collective = self._watch.last_collective
         self._weights = WeightReader(load.tensors, layout, kernels).read(
             lambda done: self._session.send(Progress(done))
         )
-        self._runner = Runner(self._weights, layout, options, kernels, self._peers)
+        self._runner = Runner(self._weights, layout, options, kernels, self._watch.around(self._peers))
         if self._stream.is_asynchronous:  # what is free after this is free for good: torch keeps the scratch memory
             self._runner.allocate(Allocate(1, options.max_model_len or load.spec.max_positions))
             self._runner.warm_up(self._report_life, record=False)
@@ -103,6 +123,7 @@ class Rank:
                 block_bytes=self._runner.block_bytes,
                 free_bytes=free_bytes(device, options.gpu_memory_utilization),
                 warnings=tuple(warnings),
+                free_host_bytes=free_bytes(torch.device("cpu"), 1),
             )
         )
 
@@ -111,14 +132,17 @@ class Rank:
         error = None
         try:
             with torch.inference_mode(), self._stream.aside():
-                adapter = read_slice(command.changes, self._layout, self._kernels.in_background(), self._weights)
+                kernels = self._loader_kernels.result()
+                adapter = read_slice(command, self._layout, kernels, self._weights, self._host_cache, self._report_life)
             self._prepared[command.adapter_id] = adapter
         except Exception as fault:
             error = str(fault) if isinstance(fault, ManyLoraError) else f"{self._layout.describe()}: {fault!r}"
         self._session.send(Prepared(command.adapter_id, error))
 
-    def _evict(self, adapter_id: int) -> None:
-        self._prepared.pop(adapter_id, None)
+    def _evict(self, command: Evict) -> None:
+        self._prepared.pop(adapter_id := command.adapter_id, None)
+        if not command.may_return:
+            self._loader.submit(self._host_cache.drop, adapter_id)
         if adapter_id in self._slots:
             adapter, wait = self._runner.tables.clear(self._slots.pop(adapter_id)), self._stream.mark()
             # Queued steps may still read it. The loader lets go of it after those, and before it loads the next.

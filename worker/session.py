@@ -59,6 +59,7 @@ class Probe:
 class Status:
     is_computing: bool  # neither idle nor, as far as its stack shows, waiting for a peer
     stack: str
+    last_collective: str
 
 
 class Session:
@@ -69,6 +70,7 @@ class Session:
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._lost = threading.Event()
         self._is_busy = False
+        self.last_collective: Callable[[], str] = lambda: "none"
         self.send(Hello(token, code_version(), rank, socket.gethostname(), os.getpid()))
 
     def send(self, message: object) -> None:
@@ -105,7 +107,7 @@ class Session:
                 if isinstance(message, Probe):
                     stack = traceback.extract_stack(sys._current_frames()[main_thread], limit=6)
                     waits = any(frame.filename.endswith(_PEER_MODULES) for frame in stack)
-                    self.send(Status(self._is_busy and not waits, "".join(stack.format())))
+                    self.send(Status(self._is_busy and not waits, "".join(stack.format()), self.last_collective()))
                 elif isinstance(message, Parcel):
                     self._parcels.put(message)
                 else:

@@ -52,6 +52,7 @@ class EngineFlags:
     host_cache_bytes: Annotated[int | None, _flag("Room for adapters in each rank's host memory.")] = None
     step_timeout: Annotated[float | None, _flag("Seconds after which a rank counts as hung.")] = None
     start_timeout: Annotated[float | None, _flag("Seconds that a rank may take to join.")] = None
+    max_restarts: Annotated[int | None, _flag("How often in ten minutes failed ranks are started again.")] = None
     enforce_eager: Annotated[bool, _flag("Do not record and replay steps.", "--enforce-eager")] = False
     revision: Annotated[str | None, _flag("The model's branch, tag or commit on the hub.")] = None
     tokenizer: Annotated[str | None, _flag("A tokenizer other than the model's.")] = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from manylora.async_llm import Call, adapter_or_languages
+from manylora.async_llm import Call
 from manylora.engine import Engine
 from manylora.errors import ManyLoraError
 from manylora.fields import flag
@@ -34,7 +34,7 @@ def _read(engine: Engine, visit: Visit) -> tuple[list[Any], list[SamplingParams]
         raise ManyLoraError(
             f"there are {len(prompts)} prompts and {len(given)} SamplingParams; give one, or one per prompt"
         )
-    adapter = adapter_or_languages(engine, values.get("adapter"), values.get("language_task_uids"))
+    adapter = engine.jobs.choose(values.get("adapter"), values.get("language_task_uids"))
     return prompts, params, adapter, flag("stream", values.get("stream", False))
 
 
