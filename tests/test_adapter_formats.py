@@ -208,7 +208,7 @@ def whole_state(model, adapter):
 @pytest.mark.parametrize("name", [".default", "", ".chat"])
 def test_params_p(serves, engine, llama, lora, tmp_path, name):
     state = {key.replace(".default", name): t for key, t in whole_state(llama, lora).items() if "lora_" in key}
-    torch.save(state, tmp_path / "params.p")
+    torch.save({key: torch.nn.Parameter(t) for key, t in state.items()} if name else state, tmp_path / "params.p")
     with pytest.raises(ManyLoraError, match=r"--alpha .* used 32"):
         engine.add_adapter("a", tmp_path / "params.p")
     serves(Described(tmp_path, alpha=8), lora)

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 
 import foreign
 import numpy as np
@@ -284,7 +285,7 @@ def test_nothing_is_left_of_an_output_that_fails(llama, lora, tmp_path, monkeypa
     # The check of the output catches a writer's faults.
     fused, single = to_hf._fused, to_trtllm.single
     monkeypatch.setattr(to_hf, "_fused", lambda *arguments: (band.flip(0) for band in fused(*arguments)))
-    monkeypatch.setattr(to_trtllm, "single", lambda lora: to_trtllm.replace(single(lora), scale=2))
+    monkeypatch.setattr(to_trtllm, "single", lambda lora: replace(single(lora), scale=2))
     for attempt in (lambda: merge(llama, lora, out), lambda: convert(lora, out, "trtllm")):
         with pytest.raises(ManyLoraError, match="differs from its source"):
             attempt()

@@ -4,7 +4,6 @@ import io
 import json
 import struct
 import threading
-import warnings
 import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -67,8 +66,7 @@ def open_pickle(member: Member) -> dict[str, LazyTensor]:
             if storages is None and member.size > MAX_UNZIPPED_PICKLE_BYTES:
                 raise ValueError("it is over 1 GiB, and has no index; save it again as safetensors")
             handle.seek(0)
-            with _loading, torch.serialization.safe_globals([io.BytesIO]), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module="torch")
+            with _loading, torch.serialization.safe_globals([io.BytesIO]):
                 state = torch.load(handle, "cpu" if storages is None else "meta", weights_only=True)
         except Exception as error:  # torch raises many kinds, and its advice is to run the file's code
             cause = " ".join(str(error).split())[:200]

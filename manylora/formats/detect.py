@@ -25,7 +25,7 @@ _MARKS = {
     trtllm.CONFIG_FILE: "trtllm",
     trtllm.WEIGHTS_FILE: "trtllm",
 }
-_LONE_FILES = ("params.p", "params-last.p", "adapter_model.*", "*.nemo", "*.gguf")
+_RESULTS = ("params.p", "params-last.p", peft.WEIGHTS_FILE, "adapter_model.bin")
 _ADAPTER_SUFFIXES = (".gguf", ".nemo", ".p")
 
 
@@ -126,13 +126,17 @@ def _open_adapterhub(folder: Path) -> Stored:
 
 
 def _lone_file(folder: Path) -> Path:
-    for pattern in _LONE_FILES:
-        if len(files := [file for file in folder.glob(pattern) if file.is_file()]) == 1:
-            return files[0]
-    if not (names := sorted(entry.name for entry in folder.iterdir())):
+    """A training run's result, or else the only weights that the folder has."""
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    weights = [entry for entry in entries if entry.is_dir() or entry.suffix in WEIGHT_SUFFIXES]
+    results = [folder / name for name in _RESULTS] + weights * (len(weights) == 1)
+    if found := next((file for file in results if file.is_file()), None):
+        return found
+    if not entries:
         raise ManyLoraError(f"{folder} is empty; expected a model or an adapter")
     raise NothingToOpenError(
-        f"{folder} is not one model or adapter: it holds {some(names, 4)}. `manylora inspect` says what each of them is"
+        f"{folder} is not one model or adapter: it holds {some((entry.name for entry in entries), 4)}. "
+        "`manylora inspect` says what each of them is"
     )
 
 

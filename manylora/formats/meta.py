@@ -132,6 +132,6 @@ def to_config(params: Fields, rows: int, facts: Described) -> dict[str, Any]:
             f"{params.origin} sets use_scaled_rope, but does not record the factor. Give --rope-factor 8 for Llama 3.1 "
             "and 3.3, or 32 for Llama 3.2's 1B and 3B, as transformers has them; Meta's own code uses 8 for all (in "
             "Python, Described(path, rope_factor=...))",
-            "--rope-factor 8|32",
+            "--rope-factor FACTOR",
         )
     return config | ({"rope_scaling": SCALING | {"factor": factor}} if is_scaled else {})

@@ -34,7 +34,8 @@ _MLP = {
     "gate": "router",
 }
 _BLOCKS = {**dict.fromkeys(("self_attn", "attn", "self_attention"), _ATTENTION), "mlp": _MLP, "block_sparse_moe": _MLP}
-_ENDS = {"embed_tokens": "embedding", "wte": "embedding", "word_embeddings": "embedding", "lm_head": "head"}
+UNGATED_NAMES = ("c_fc", "dense_h_to_4h")  # Nemotron's MLP has no gate either, but it has Llama's names
+END_NAMES = {"embed_tokens": "embedding", "wte": "embedding", "word_embeddings": "embedding", "lm_head": "head"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def _module(path: str) -> Module:
         name = _BLOCKS.get(found["block"], {}).get(found["name"], "")
         return int(found["layer"]), f"{name}.{int(found['expert'])}" if name and found["expert"] else name
     layer = re.search(r"\.(\d{1,9})\.", path)
-    return int(layer[1]) if layer else None, _ENDS.get(unwrapped(path), "")
+    return int(layer[1]) if layer else None, END_NAMES.get(unwrapped(path), "")
 
 
 def survey(tensors: dict[str, LazyTensor]) -> tuple[list[Factors], list[LazyTensor]]:

@@ -1,7 +1,6 @@
 """TensorRT-LLM's runtime LoRA tensors: a table of (module id, layer, rank), and a padded row of weights for each."""
 
 import math
-import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -63,8 +62,7 @@ def has_one_qkv_order(spec: ModelSpec) -> bool:
 def _open_array(path: Path) -> LazyTensor:
     """As a matrix, without the batch axis."""
     member = Member.whole(path)
-    with member.open() as handle, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with member.open() as handle:
         try:
             is_first_version = np.lib.format.read_magic(handle) == (1, 0)
             read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
@@ -154,7 +152,7 @@ def _bind(rows: list[Row], model: Checkpoint, facts: Described) -> Adapter:
             f"{fused.weights.label} does not record the order of its rows. Give --qkv-order interleaved if it was "
             "converted from NeMo or Falcon, or --qkv-order blocks if it holds all of Q, then K, then V (in Python, "
             "Described(path, qkv_order=...))",
-            "--qkv-order interleaved|blocks",
+            "--qkv-order ORDER",
         )
     changes = bind_loras(loras, spec, spec.num_kv_heads if facts.qkv_order == "interleaved" else 1)
     for name in {lora.module[1] for lora in changes.loras if not spec.num_experts}:
@@ -174,7 +172,7 @@ def _gate_first(lora: Lora, row: Row, facts: Described) -> Lora:
         raise UnrecordedError(
             f"{row.weights.label} does not record which half comes first. Give --gate-up-order up-first, or "
             "gate-first if swap_gate_up_proj_lora_b_weight was off (in Python, Described(path, gate_up_order=...))",
-            "--gate-up-order up-first|gate-first",
+            "--gate-up-order ORDER",
         )
     if facts.gate_up_order == "gate-first":
         return lora
@@ -192,6 +190,6 @@ def _with_magnitude(lora: Lora, model: Checkpoint, facts: Described) -> Lora:
         raise UnrecordedError(
             f"{lora.magnitude.label} seems to hold DoRA's raw magnitudes, where TensorRT-LLM expects them divided by "
             "the norms. Give --dora-values raw or normalized (in Python, Described(path, dora_values=...))",
-            "--dora-values raw|normalized",
+            "--dora-values raw",
         )
     return replace(lora, magnitude=lora.magnitude.with_values(values * norms))

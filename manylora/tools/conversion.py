@@ -5,10 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
-from manylora.errors import ManyLoraError, show, some
+from manylora.errors import ManyLoraError, some
 from manylora.fields import choice
 from manylora.formats import peft
 from manylora.formats.canonical import Changes, Checkpoint, Lora
@@ -17,14 +14,15 @@ from manylora.formats.described import Described
 from manylora.formats.detect import find_source, open_path, open_stored
 from manylora.formats.files import Source
 from manylora.formats.names import sites_of
+from manylora.formats.peft_survey import END_NAMES
 from manylora.formats.stored import PeftState, Stored
 from manylora.formats.tensors import LazyTensor
 from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_tokenizer_files
 from manylora.tools import to_gguf, to_peft, to_trtllm
 from manylora.tools.base import open_base
+from manylora.tools.checks import Differences, compare_loras, count_values
 from manylora.tools.merging import MODEL_FORMATS, write_model
 from manylora.tools.output import (
-    Differences,
     OnProgress,
     Progress,
     Streamed,
@@ -36,8 +34,6 @@ from manylora.tools.output import (
 )
 
 ADAPTER_FORMATS = ("peft", "trtllm", "gguf")
-_PROBES = 16
-_MOST_LOSS = 0.05  # of any one module. Rounding both factors to bfloat16 loses about 0.003
 
 
 @dataclass(frozen=True)
@@ -79,30 +75,8 @@ def convert(
         raise ManyLoraError(f"--shards is for whole models, and {to} is a format for adapters")
 
     stored, model = open_stored(replace(facts, path=path)), open_base(base) if base else None
-    is_outline = model is None and stored.outline is not None
-    model = stored.outline() if stored.outline and is_outline else model
-    if stored.format == "adapterhub":
-        raise ManyLoraError(f"{path} holds bottleneck layers, which {to} cannot hold; serve the adapter as it is")
-    if not model and (to == "gguf" or not stored.as_peft):
-        raise ManyLoraError(f"converting {stored.format} to {to} needs the base model's sizes; give --base")
-    state = stored.as_peft(model) if stored.as_peft else None
-    if model and not state:
-        changes = stored.bind(model).changes
-        state = to_peft.state_of(changes, model, str(path)) if words or to == "peft" else None
-    if state:
-        state = to_peft.without(state, words) if words else state
-        changes = peft.make_adapter(state.tensors, state.config, model).changes if model else Changes(vocab_size=0)
-    if state and to == "peft":
-        beside = (path if path.is_dir() else path.parent) if stored.as_peft and not words else None
-        export = _to_peft(state, changes, model, dtype or (None if stored.as_peft else stored.dtype), beside)
-    elif model:
-        export = _to_factors(
-            to, changes, model, dtype or stored.dtype, facts.qkv_order if stored.format != "trtllm" else None
-        )
-    else:
-        assert state is not None
-        export = _to_trtllm_without_base(state, dtype or stored.dtype)
-
+    qkv_order = None if stored.format == "trtllm" else facts.qkv_order  # for that source, it describes the input
+    export = _plan(stored, path, model, to, dtype, words, qkv_order)
     progress = Progress(2 * export.values, on_progress)
     with staged(target, 2 * export.values, force=force, is_file=to == "gguf") as place:
         export.write(place, progress)
@@ -121,8 +95,37 @@ def convert(
     )
 
 
+def _plan(
+    stored: Stored, path: Path, model: Checkpoint | None, to: str, dtype: str | None, drop: list[str], order: str | None
+) -> _Export:
+    """Parts are dropped from PEFT's form, which every LoRA has."""
+    if stored.format == "adapterhub":
+        raise ManyLoraError(f"{path} holds bottleneck layers, which {to} cannot hold; serve the adapter as it is")
+    model = model or (stored.outline() if stored.outline else None)
+    changes = None
+    if stored.as_peft and (model or not (to == "gguf" or order)):
+        state = stored.as_peft(model)
+    elif model:
+        changes, dtype = stored.bind(model).changes, dtype or stored.dtype
+        if to != "peft" and not drop:
+            return _to_factors(to, changes, model, dtype, order)
+        state = to_peft.state_of(changes, model, str(path))
+    else:
+        raise ManyLoraError(f"converting {path} to {to} needs the base model's sizes; give --base")
+    state = to_peft.without(state, drop) if drop else state
+    if drop or not changes:
+        changes = peft.make_adapter(state.tensors, state.config, model).changes if model else None
+    if to == "peft":
+        keeps_tokenizer = stored.as_peft and not END_NAMES.keys() & drop
+        beside = (path if path.is_dir() else path.parent) if keeps_tokenizer else None
+        return _to_peft(to_peft.as_saved(state, model), changes, model, dtype, beside)
+    if model and changes:
+        return _to_factors(to, changes, model, dtype or stored.dtype, order)
+    return _to_trtllm_without_base(state, dtype or stored.dtype)
+
+
 def _to_peft(
-    state: PeftState, changes: Changes, model: Checkpoint | None, dtype: str | None, beside: Path | None
+    state: PeftState, changes: Changes | None, model: Checkpoint | None, dtype: str | None, beside: Path | None
 ) -> _Export:
     def write(folder: Path, progress: Progress) -> None:
         to_peft.write_peft(folder, state, dtype, progress)
@@ -135,12 +138,12 @@ def _to_peft(
     def compare(folder: Path, progress: Progress) -> Differences:
         differences, written, stored = Differences(), open_tensors(folder / peft.WEIGHTS_FILE), open_stored(folder)
         for name, tensor in state.tensors.items():
-            both = (Streamed.copying(each, None).bands() for each in (written[to_peft.saved_key(name)], tensor))
+            both = (Streamed.copying(each, None).bands() for each in (written[name], tensor))
             for found, exact in zip(*both, strict=True):
-                _add(differences, found, exact.float(), name)
+                differences.add_close(found, exact.float(), name)
                 progress.advance(found.numel())
-        if model:  # which also checks the config
-            _compare_loras(changes.loras, stored.bind(model).changes.loras, progress)
+        if model and changes:  # which also checks the config
+            compare_loras(changes.loras, stored.bind(model).changes.loras, progress)
         return differences
 
     return _Export(write, compare, sum(math.prod(tensor.shape) for tensor in state.tensors.values()))
@@ -164,28 +167,34 @@ def _to_factors(to: str, changes: Changes, model: Checkpoint, dtype: str, qkv_or
     _refuse_loss(to, lost, changes.loras)
     if changes.vocab_size != spec.vocab_size:
         raise ManyLoraError(f"{to} cannot hold the adapter's smaller vocabulary; give --drop embed_tokens,lm_head")
-    if to == "gguf":
-        write = lambda file, progress: to_gguf.write_gguf(file, changes.loras, spec, dtype, progress)  # noqa: E731
-    else:
-        rows = to_trtllm.rows_with_base(changes.loras, model, qkv_order)
-        write = lambda folder, progress: to_trtllm.write_trtllm(folder, rows, dtype, progress)  # noqa: E731
+
+    def write(place: Path, progress: Progress) -> None:
+        if to == "gguf":
+            to_gguf.write_gguf(place, changes.loras, spec, dtype, progress)
+        else:
+            to_trtllm.write_trtllm(place, to_trtllm.rows_with_base(changes.loras, model, qkv_order), dtype, progress)
 
     def compare(place: Path, progress: Progress) -> Differences:
         stored = open_stored(Described(place, qkv_order=qkv_order, dora_values="normalized"))
-        return _compare_loras(changes.loras, stored.bind(model).changes.loras, progress)
+        return compare_loras(changes.loras, stored.bind(model).changes.loras, progress)
 
-    return _Export(write, compare, sum(map(_count, changes.loras)))
+    return _Export(write, compare, sum(map(count_values, changes.loras)))
 
 
 def _to_trtllm_without_base(state: PeftState, dtype: str) -> _Export:
     loras, others = to_trtllm.loras_without_base(state)
     _refuse_loss("trtllm", [(tensor, to_peft.drop_word(tensor.name)) for tensor in others], loras)
-    has_qkv = any(lora.module[1] == "attn_qkv" for lora in loras)
+    names = {lora.module[1] for lora in loras}
+    notes = {
+        "attn_qkv keeps the source's order of rows. With --base it is put in TensorRT-LLM's.": "attn_qkv" in names,
+        "up_proj was taken for a gated MLP's. For Nemotron, give --base.": {"mlp_gate", "mlp_h_to_4h"} & names
+        == {"mlp_gate"},
+    }
     return _Export(
         lambda folder, progress: to_trtllm.write_trtllm(folder, to_trtllm.rows_without_base(loras), dtype, progress),
-        lambda folder, progress: _compare_loras(loras, to_trtllm.read_without_base(folder, loras), progress),
-        sum(map(_count, loras)),
-        ("attn_qkv keeps the source's order of rows. With --base it is put in TensorRT-LLM's.",) * has_qkv,
+        lambda folder, progress: compare_loras(loras, to_trtllm.read_without_base(folder, loras), progress),
+        sum(map(count_values, loras)),
+        tuple(note for note, applies in notes.items() if applies),
     )
 
 
@@ -199,37 +208,3 @@ def _refuse_loss(to: str, lost: list[tuple[LazyTensor, str]], loras: Sequence[Lo
         )
     if not loras:
         raise ManyLoraError(f"the adapter has no LoRA factors, which are all that {to} holds")
-
-
-def _count(lora: Lora) -> int:
-    return sum(math.prod(term.a.shape) + math.prod(term.b.shape) for term in lora.terms)
-
-
-def _add(differences: Differences, found: Tensor, exact: Tensor, name: str) -> None:
-    if not torch.dist(found.float(), exact) <= _MOST_LOSS * exact.norm():
-        raise ManyLoraError(
-            f"{show(name)} differs from its source by over {_MOST_LOSS:.0%} when read back, so nothing was kept. "
-            "If its values are too small for float16, use --storage-type bfloat16 or float32"
-        )
-    differences.add(found, exact, exact)
-
-
-def _compare_loras(source: Sequence[Lora], written: Sequence[Lora], progress: Progress) -> Differences:
-    """By what they compute, since a format may hold the same update in other factors."""
-    differences, sides = Differences(), [{lora.module: lora for lora in loras} for loras in (written, source)]
-    for module, some_lora in (sides[0] | sides[1]).items():
-        (term, *_), pair = some_lora.terms, [side.get(module) for side in sides]
-        inputs = torch.randn(term.a.shape[1], _PROBES, generator=torch.Generator().manual_seed(0))
-        inputs /= inputs.norm(dim=0)
-        found, exact = (
-            sum(
-                (t.b.read().float() @ (t.a.read().float() @ inputs) * t.scale for t in (lora.terms if lora else ())),
-                torch.zeros(term.b.shape[0], _PROBES),
-            )
-            for lora in pair
-        )
-        _add(differences, found, exact, term.a.name)
-        found, exact = (lora.magnitude.read().float() if lora and lora.magnitude else torch.zeros(1) for lora in pair)
-        _add(differences, found, exact, term.a.name)
-        progress.advance(_count(some_lora))
-    return differences

@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, ManyLoraWarning
@@ -13,10 +13,12 @@ from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import Described, UnrecordedError
 from manylora.formats.detect import NothingToOpenError, find_source, open_path
 from manylora.formats.files import WEIGHT_SUFFIXES, Source, reading
+from manylora.formats.peft_survey import UNGATED_NAMES
 from manylora.formats.stored import Entry, Stored
 from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS, read_tokenizer_files
 from manylora.tools.base import open_base
-from manylora.tools.output import in_units, size_of
+from manylora.tools.findings import FileInfo, Inspection, ModuleInfo
+from manylora.tools.output import size_of
 
 MAX_LISTED = 200
 _MODEL_FORMATS = {"hf": "Hugging Face's format", "meta": "Meta's format", "nemo": "NeMo's format"}
@@ -34,113 +36,42 @@ _TRAINING_FILES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModuleInfo:
-    name: str
-    trtllm_id: int | None
-    trtllm_name: str | None
-    layers: list[int]
-    ranks: list[int]
-    scales: list[float]  # empty if they are not recorded
-
-
-@dataclass(frozen=True, kw_only=True)
-class FileInfo:
-    name: str
-    description: str
-    size: int
-    use: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Inspection:
-    path: str
-    kind: str  # "adapter", "model" or "folder"
-    format: str | None = None
-    description: str
-    size: int  # on disk, in bytes
-    dtype: str | None = None
-    modules: tuple[ModuleInfo, ...] = ()
-    other_tensors: tuple[str, ...] = ()
-    trained_on: str | None = None
-    fits: bool | None = None  # None if there is no base, or if it cannot be told yet
-    problem: str | None = None  # why it does not fit, or what has to be stated first
-    files: tuple[FileInfo, ...] = ()
-    notes: tuple[str, ...] = ()
-    next_command: str | None = None
-
-    def __str__(self) -> str:
-        lines = [f"{self.path} is {self.description} ({', '.join(filter(None, (self.dtype, in_units(self.size))))})."]
-        if self.modules:
-            lines.append(f"\nIt adapts {len(self.modules)} module{'s' * (len(self.modules) > 1)}, or kinds of matrix:")
-            lines += _table([("module", "TensorRT-LLM id", "layers", "rank", "scale"), *map(_row, self.modules)])
-        if self.other_tensors:
-            more = f" and {len(self.other_tensors) - 4} more" * (len(self.other_tensors) > 4)
-            lines.append(f"It also holds {', '.join(self.other_tensors[:4])}{more}.")
-        if self.files:
-            lines.append("\nIts files:")
-            lines += _table([(f.name, in_units(f.size), "USE THIS: " * f.use + f.description) for f in self.files])
-        lines += ["", *[f"It was trained on {self.trained_on}."] * bool(self.trained_on), *self.notes]
-        if self.fits is not None:
-            lines.append("It fits the base." if self.fits else f"It does not fit the base: {self.problem}")
-        elif self.problem:
-            lines.append(f"{self.problem}.")
-        return "\n".join([*lines, *[f"Next: {self.next_command}"] * bool(self.next_command)]).rstrip()
-
-
-def _row(module: ModuleInfo) -> tuple[str, ...]:
-    layers, is_run = module.layers, len(module.layers) > 2 and module.layers[-1] - module.layers[0] < len(module.layers)
-    return (
-        module.name,
-        "none" if module.trtllm_id is None else f"{module.trtllm_id} ({module.trtllm_name})",
-        f"{layers[0]}-{layers[-1]}" if is_run else ", ".join(map(str, layers)) or "-",
-        ", ".join(map(str, module.ranks)),
-        ", ".join(f"{scale:g}" for scale in module.scales) or "unknown",
-    )
-
-
-def _table(rows: list[tuple[str, ...]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
 def inspect(path: Source, base: Source | None = None) -> Inspection:
     """Reads headers, and only such weights as checking against the base needs."""
     found, facts = find_source(path, "path")
     model = open_base(base) if base else None
     with reading(found):
         try:
-            result = _describe(found, facts, model, base)
+            own = _describe(found, facts, model, base)
         except NothingToOpenError:
-            result = None
-        if not found.is_dir() or (result and result.format not in ("raw", "trainer") and not _is_training(found)):
-            assert result is not None
-            return result
-        return _with_files(found, facts, result, model, base)
-
-
-def _is_training(folder: Path) -> bool:
-    return (folder / "trainer_state.json").exists() or any(folder.glob("checkpoint-*"))
+            return _with_files(found, facts, None, model, base)
+        is_training = (
+            own.format in ("raw", "trainer") or any(found.glob("checkpoint-*")) or any(found.glob("trainer_*"))
+        )
+        return _with_files(found, facts, own, model, base) if found.is_dir() and is_training else own
 
 
 def _describe(path: Path, facts: Described, model: Checkpoint | None, base: Source | None) -> Inspection:
-    flags: list[str] = []
     try:
         opened = open_path(path, facts)
     except UnrecordedError as error:  # Meta's factor changes nothing that is reported
-        opened, flags = open_path(path, replace(facts, rope_factor=8)), error.flags.split()
-        return replace(_model(path, facts, opened, flags), problem=str(error))
-    return (
-        _adapter(path, facts, opened, model, base) if isinstance(opened, Stored) else _model(path, facts, opened, flags)
-    )
+        found = _describe(path, replace(facts, rope_factor=8), model, base)
+        command = str(found.next_command).replace("--rope-factor 8", error.flags)
+        return replace(found, problem=str(error), next_command=command)
+    return _adapter(path, facts, opened, model, base) if isinstance(opened, Stored) else _model(path, facts, opened)
 
 
-def _model(path: Path, facts: Described, model: Checkpoint | Stored, flags: list[str]) -> Inspection:
-    assert isinstance(model, Checkpoint)
+def _stated(facts: Described) -> list[str]:
+    """As flags for the next command."""
+    stated = {f"--{name.replace('_', '-')}": value for name, value in vars(facts).items() if value and name != "path"}
+    return [word for flag, value in stated.items() for word in ([flag] if value is True else [flag, str(value)])]
+
+
+def _model(path: Path, facts: Described, model: Checkpoint) -> Inspection:
     spec = model.spec
     count = sum(math.prod(t.shape) for key, t in model.tensors.items() if key[1] != "head" or not spec.tied_head)
     has_tokenizer = bool(model.tokenizer or read_tokenizer_files(model.folder))
-    flags = flags + ["--tokenizer", model.tokenizer_name or "TOKENIZER"] * (not has_tokenizer)
+    flags = ["--tokenizer", model.tokenizer_name or "TOKENIZER"] * (not has_tokenizer)
     sizes = (
         f"It has {count:,} parameters: {spec.num_layers} layers of width {spec.hidden_size}, {spec.num_heads} "
         f"attention heads with {spec.num_kv_heads} for keys and values, {spec.vocab_size:,} tokens and "
@@ -154,12 +85,12 @@ def _model(path: Path, facts: Described, model: Checkpoint | Stored, flags: list
         size=size_of(path),
         dtype=model.dtype,
         notes=(sizes, *model.notes, *["It has no tokenizer."] * (not has_tokenizer)),
-        next_command=shlex.join(["manylora", "generate", str(facts), "Hello", *flags]),
+        next_command=shlex.join(["manylora", "generate", str(facts), "Hello", *_stated(facts), *flags]),
     )
 
 
 def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | None, base: Source | None) -> Inspection:
-    fits, problem, flags = None, None, ["--alpha", f"{facts.alpha:g}"] if facts.alpha else []
+    fits, problem, flags = None, None, _stated(facts)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ManyLoraWarning)
         try:
@@ -200,7 +131,7 @@ def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | N
 def _modules(stored: Stored, model: Checkpoint | None) -> tuple[ModuleInfo, ...]:
     groups: dict[tuple[str, int | None], list[Entry]] = {}
     for entry in stored.entries:
-        is_gated = model.spec.gated if model else entry.name not in ("c_fc", "dense_h_to_4h")
+        is_gated = model.spec.gated if model else entry.name not in UNGATED_NAMES
         id_ = trtllm.module_id(entry.module[1], is_gated=is_gated)
         if stored.format == "trtllm":
             id_ = [theirs for theirs, _ in trtllm.MODULES].index(entry.name)
@@ -240,15 +171,11 @@ def _with_files(
     if not own and not usable:
         raise ManyLoraError(f"{folder} holds no model and no adapter, only {', '.join(f.name for f in files[:4])}")
     checkpoints = [name for name in usable if re.fullmatch(r"(checkpoint|params)-\d+(\.p)?", name)]
-    finals = [name for name in usable if name not in checkpoints and (folder / name).is_file()]
-    chosen = min(finals, key=lambda name: name != "params.p") if finals else checkpoints[-1] if checkpoints else None
-    listed = tuple(replace(file, use=file.name == chosen and bool(own or checkpoints)) for file in files)
+    finals = [name for name in usable if re.fullmatch(r"params(-last)?\.p|(adapter_|pytorch_)?model\.\w+", name)]
+    chosen = finals[0] if finals else checkpoints[-1] if checkpoints and not own else None
+    listed = tuple(replace(file, use=file.name == chosen) for file in files)
     notes = (f"Only the first {MAX_LISTED} of {len(entries):,} entries are listed.",) * (len(entries) > MAX_LISTED)
-    if own or (chosen and checkpoints):
-        best = usable[chosen] if chosen and (finals or not own) else own
-        assert best is not None
-        if own and own.format == "trainer" and not checkpoints:
-            best = own
+    if best := usable[chosen] if chosen else own:
         what = f"a training run's output, with {best.description}" if checkpoints else best.description
         return replace(
             best, path=str(facts), description=what, size=size_of(folder), files=listed, notes=best.notes + notes

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from manylora.errors import ManyLoraError, show, warn
 from manylora.fields import choice, integer, number
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
@@ -16,9 +14,9 @@ from manylora.formats.detect import open_adapter, open_model
 from manylora.formats.files import Source
 from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_tokenizer_files
 from manylora.formats.vocabularies import MODEL_FILE, loadable
+from manylora.tools.checks import compare_models
 from manylora.tools.merged import Merged
 from manylora.tools.output import (
-    Differences,
     OnProgress,
     Progress,
     Written,
@@ -87,14 +85,14 @@ def write_model(
     merged = Merged(model, adapter.changes if adapter else Changes(vocab_size=model.spec.vocab_size), dtype)
     writer = MODEL_FORMATS[to](merged, dtype or model.dtype, None if shards is None else integer("shards", shards))
     progress = Progress(2 * sum(math.prod(merged.shape(key)) for key in merged.keys), on_progress)
-    notes = [*model.notes, *notes]
+    notes = [*(model.notes if model.format != to else ()), *notes]
     if merged.spec.vocab_size != model.spec.vocab_size:
         notes.append(f"The vocabulary went from {model.spec.vocab_size:,} to {merged.spec.vocab_size:,} tokens.")
     if merged.spec.tied_head != model.spec.tied_head:
         notes.append("The head is no longer tied to the embedding, since they now differ.")
     with staged(target, writer.size, force=force) as folder:
         notes += _write_tokenizer(folder, model, adapter, to) + writer.write(folder, progress)
-        differences = _compare(merged, open_model(Described(folder)), progress, of_update=adapter is not None)
+        differences = compare_models(merged, open_model(Described(folder)), progress, of_update=adapter is not None)
         size = size_of(folder)
     progress.finish()
     if differences.loss > _NOTABLE_LOSS:
@@ -130,24 +128,3 @@ def _write_tokenizer(folder: Path, model: Checkpoint, adapter: Adapter | None, t
     if adapter and not own and adapter.changes.vocab_size > model.spec.vocab_size:
         notes.append("The adapter has no tokenizer for its new tokens, so the base's was brought.")
     return notes
-
-
-def _compare(merged: Merged, written: Checkpoint, progress: Progress, *, of_update: bool) -> Differences:
-    """Rounding is all that may differ."""
-    differences = Differences()
-    for key in merged.keys:
-        tensor = written.tensors[key].require(merged.shape(key), "the source calls for {}")
-        dtype, is_changed = getattr(torch, tensor.dtype), merged.is_changed(key)
-        for rows in merged.bands(key):
-            found, exact = tensor.read(rows), merged.read(key, rows)
-            progress.advance(found.numel())
-            if of_update and not is_changed and torch.equal(found, exact):
-                continue
-            # A sum may be ordered otherwise in a band of another size, and then round the other way.
-            limits, exact = torch.finfo(dtype), exact.float()
-            slack = max(exact.abs().max().item(), limits.tiny) * max(limits.eps, 1e-5)
-            if not (found.float() - exact).abs_().max() <= slack:
-                raise ManyLoraError(f"{show(tensor.name)} differs from its source when read back; nothing was kept")
-            if key[1] != "head" or not merged.spec.tied_head:
-                differences.add(found, exact, exact - merged.original(key, rows) if of_update else exact)
-    return differences

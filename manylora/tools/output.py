@@ -55,21 +55,6 @@ class Written:
         return "\n".join([wrote, checked, *self.notes])
 
 
-class Differences:
-    def __init__(self) -> None:
-        self.largest = self._squares = self._reference = 0.0
-
-    def add(self, written: Tensor, exact: Tensor, reference: Tensor | None) -> None:
-        difference = written.float() - exact
-        self.largest = max(self.largest, difference.abs().max().item())
-        self._squares += difference.square_().sum().item()
-        self._reference += 0 if reference is None else reference.float().square().sum().item()
-
-    @property
-    def loss(self) -> float:
-        return math.sqrt(self._squares / self._reference) if self._reference else 0.0
-
-
 class Progress:
     def __init__(self, total: int, report: OnProgress | None) -> None:
         self._done, self._total, self._report = 0, total, report

@@ -49,9 +49,11 @@ class MetaWriter:
                 torch.save(state, file)
             del state
             shutil.rmtree(place)
-        if (factor := self._params.get("rope_scaling_factor", 8)) != 8:
-            return [f"This model's rotary scaling factor is {factor:g}. Meta's own code ignores that, and uses 8."]
-        return []
+        factor, context = self._params.get("rope_scaling_factor", 8), self._merged.spec.max_positions
+        return [
+            f"Meta's format has no context length; this model's is {context} (--context-length).",
+            *[f"Its rotary scaling factor is {factor:g}. Meta's own code ignores that, and uses 8."] * (factor != 8),
+        ]
 
     def _spill(self, key: TensorKey, places: list[Path], progress: Progress) -> list[int]:
         """Returns a shard's shape."""

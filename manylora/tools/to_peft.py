@@ -13,7 +13,7 @@ from manylora.families import FAMILIES
 from manylora.fields import Fields
 from manylora.formats import peft
 from manylora.formats.canonical import Changes, Checkpoint
-from manylora.formats.names import sites_of
+from manylora.formats.names import sites_of, unwrapped
 from manylora.formats.peft_keys import split_key
 from manylora.formats.peft_survey import model_path, survey
 from manylora.formats.stored import PeftState
@@ -106,13 +106,23 @@ def without(state: PeftState, words: Sequence[str]) -> PeftState:
     return PeftState(kept, Fields(config, state.config.origin))
 
 
+def as_saved(state: PeftState, model: Checkpoint | None) -> PeftState:
+    """Under the keys that save_pretrained would give. PEFT loads no tensor whose prefix is another."""
+    sites, tensors = sites_of(model.spec) if model else {}, {}
+    for name, tensor in state.tensors.items():
+        key = re.sub(r"\.default\b", "", model_path(name)).replace("lm_head.0.", "lm_head.")
+        key = re.sub(r"(lora_magnitude_vector|weight_m_wdecomp)\.weight$", "lora_magnitude_vector", key)
+        if site := sites.get(unwrapped(path := split_key(key)[0])):
+            key = site.path + key.removeprefix(path)
+        if tensors.setdefault(_PREFIX + key, tensor) is not tensor:
+            raise ManyLoraError(f"{tensor.label} repeats another tensor of the file")
+    task = "SEQ_2_SEQ_LM" if model and model.spec.encoder_layers else "CAUSAL_LM"
+    return PeftState(
+        tensors, Fields({"task_type": task, "inference_mode": True, **state.config.values}, state.config.origin)
+    )
+
+
 def write_peft(folder: Path, state: PeftState, dtype: str | None, progress: Progress) -> None:
-    tensors = {saved_key(name): Streamed.copying(tensor, dtype) for name, tensor in state.tensors.items()}
+    tensors = {name: Streamed.copying(tensor, dtype) for name, tensor in state.tensors.items()}
     write_safetensors(folder / peft.WEIGHTS_FILE, tensors, progress)
-    write_json(folder / peft.CONFIG_FILE, {"task_type": "CAUSAL_LM", "inference_mode": True, **state.config.values})
-
-
-def saved_key(name: str) -> str:
-    """As save_pretrained writes it."""
-    name = re.sub(r"\.default\b", "", model_path(name)).replace("lm_head.0.", "lm_head.")
-    return _PREFIX + re.sub(r"(lora_magnitude_vector|weight_m_wdecomp)\.weight$", "lora_magnitude_vector", name)
+    write_json(folder / peft.CONFIG_FILE, state.config.values)

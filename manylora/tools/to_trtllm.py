@@ -1,7 +1,7 @@
 """Writes TensorRT-LLM's two runtime tensors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.errors import ManyLoraError, show
+from manylora.errors import ManyLoraError
 from manylora.formats import trtllm
 from manylora.formats.canonical import Checkpoint, Lora, Term
 from manylora.formats.derived import row_norms
 from manylora.formats.peft_config import LoraConfig
 from manylora.formats.peft_keys import split_key
-from manylora.formats.peft_survey import survey
+from manylora.formats.peft_survey import UNGATED_NAMES, survey
 from manylora.formats.stored import PeftState, parts_of, shape_of
 from manylora.formats.tensors import LazyTensor, raw_bytes
 from manylora.spec import Module
@@ -90,19 +90,17 @@ def loras_without_base(state: PeftState) -> tuple[list[Lora], list[LazyTensor]]:
     }.items():
         if needs_base:
             raise ManyLoraError(f"converting an adapter with {what} needs its base model; give --base")
-    gates, loras = {pair.module[0] for pair in pairs if pair.module[1] == "gate"}, []
+    loras = []
     for pair in pairs:
         (layer, name), a, b = pair.module, pair.a, pair.b
         if not can_hold(pair.module):
             others += [a, b]
             continue
-        if pair.path.endswith(".up_proj") and layer not in gates:  # Llama's is 7, and Nemotron's, with no gate, is 5
-            raise ManyLoraError(f"TensorRT-LLM's id for {show(a.name)} depends on the base model; give --base")
         a.require((max(a.shape[0], 1), max(a.shape[1], 1)), "a factor needs at least {}")
         b.require((max(b.shape[0], 2), a.shape[0]), "its lora_A calls for {}")
         if name == "gate_up":
             b = LazyTensor.joining(b.unfuse([b.shape[0] // 2] * 2, 1)[::-1], 0)
-        id_ = trtllm.module_id(name, is_gated=layer in gates)
+        id_ = trtllm.module_id(name, is_gated=not pair.path.endswith(UNGATED_NAMES))
         assert id_ is not None
         loras.append(Lora((layer, trtllm.MODULES[id_][0]), (Term(a, b, config.scale(pair.path, a.shape[0])),)))
     for tensor in others:
@@ -133,7 +131,12 @@ def write_trtllm(folder: Path, rows: Sequence[Row], dtype: str, progress: Progre
         header = {"descr": _DESCRIPTIONS[dtype], "fortran_order": False, "shape": (1, len(rows), width)}
         np.lib.format.write_array_header_1_0(file, header)
         for row in rows:
-            factors = replace(row.factors, b=row.factors.b * row.factors.scale)
-            parts = [factors.a, factors.b, *([row.gains()] if row.gains else []), torch.zeros(width - row.size)]
+            factors = row.factors
+            parts = [
+                factors.a,
+                factors.b * factors.scale,
+                *([row.gains()] if row.gains else []),
+                torch.zeros(width - row.size),
+            ]
             file.write(raw_bytes(rounded(torch.cat([part.flatten() for part in parts]), dtype, factors.name)))
             progress.advance(row.size)

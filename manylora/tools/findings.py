@@ -1,0 +1,75 @@
+"""What `inspect` finds, as data and in words."""
+
+from dataclasses import dataclass
+
+from manylora.tools.output import in_units
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleInfo:
+    name: str
+    trtllm_id: int | None
+    trtllm_name: str | None
+    layers: list[int]
+    ranks: list[int]
+    scales: list[float]  # empty if they are not recorded
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileInfo:
+    name: str
+    description: str
+    size: int
+    use: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    path: str
+    kind: str  # "adapter", "model" or "folder"
+    format: str | None = None
+    description: str
+    size: int  # on disk, in bytes
+    dtype: str | None = None
+    modules: tuple[ModuleInfo, ...] = ()
+    other_tensors: tuple[str, ...] = ()
+    trained_on: str | None = None
+    fits: bool | None = None  # None if there is no base, or if it cannot be told yet
+    problem: str | None = None  # why it does not fit, or what has to be stated first
+    files: tuple[FileInfo, ...] = ()
+    notes: tuple[str, ...] = ()
+    next_command: str | None = None
+
+    def __str__(self) -> str:
+        lines = [f"{self.path} is {self.description} ({', '.join(filter(None, (self.dtype, in_units(self.size))))})."]
+        if self.modules:
+            lines.append(f"\nIt adapts {len(self.modules)} module{'s' * (len(self.modules) > 1)}, or kinds of matrix:")
+            lines += _table([("module", "TensorRT-LLM id", "layers", "rank", "scale"), *map(_row, self.modules)])
+        if self.other_tensors:
+            more = f" and {len(self.other_tensors) - 4} more" * (len(self.other_tensors) > 4)
+            lines.append(f"It also holds {', '.join(self.other_tensors[:4])}{more}.")
+        if self.files:
+            lines.append("\nIts files:")
+            lines += _table([(f.name, in_units(f.size), "USE THIS: " * f.use + f.description) for f in self.files])
+        lines += ["", *[f"It was trained on {self.trained_on}."] * bool(self.trained_on), *self.notes]
+        if self.fits is not None:
+            lines.append("It fits the base." if self.fits else f"It does not fit the base: {self.problem}")
+        elif self.problem:
+            lines.append(f"{self.problem}.")
+        return "\n".join([*lines, *[f"Next: {self.next_command}"] * bool(self.next_command)]).rstrip()
+
+
+def _row(module: ModuleInfo) -> tuple[str, ...]:
+    layers, is_run = module.layers, len(module.layers) > 2 and module.layers[-1] - module.layers[0] < len(module.layers)
+    return (
+        module.name,
+        "none" if module.trtllm_id is None else f"{module.trtllm_id} ({module.trtllm_name})",
+        f"{layers[0]}-{layers[-1]}" if is_run else ", ".join(map(str, layers)) or "-",
+        ", ".join(map(str, module.ranks)),
+        ", ".join(f"{scale:g}" for scale in module.scales) or "unknown",
+    )
+
+
+def _table(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
