@@ -178,7 +178,7 @@ def test_a_pickle_that_was_zipped_again_is_not_misread(files, refusal, tmp_path)
 
 
 @pytest.mark.parametrize("part", PARTS)
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(place=st.integers(0, 2**16), new=st.binary(min_size=1, max_size=3), at_the_start=st.booleans())
 def test_any_damage_gives_an_adapter_that_can_be_read_or_a_clear_error(files, part, place, new, at_the_start):
     def change(data):

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import foreign
 import numpy as np
@@ -11,7 +12,16 @@ import pytest
 import seq2seq
 import torch
 from foreign import GROUPED, make_family, run_meta, weights_of
-from tiny import TOLERANCE, edit_tensors, expected_distributions, make_adapter, make_tokenizer, prompts, reference
+from tiny import (
+    TOLERANCE,
+    edit_json,
+    edit_tensors,
+    expected_distributions,
+    make_adapter,
+    make_tokenizer,
+    prompts,
+    reference,
+)
 from transformers import AutoTokenizer
 
 from manylora import LLM, ManyLoraError, ManyLoraWarning, convert, inspect, merge
@@ -193,6 +203,22 @@ def test_merging_a_weighted_mix(run, zoo, tmp_path):
     assert run("merge", zoo.model, f"{one}:0.7", f"{five}:-0.5", "-o", tmp_path / "out")[0] == 0
     assert_close(distributions(tmp_path / "out"), distributions(zoo.model, ((one, 0.7), (five, -0.5))))
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == zoo.tokenizer.chat_template
+
+
+def test_a_merged_model_ends_at_its_adapters_end_of_text(zoo, tmp_path):
+    make_tokenizer(adapter := zoo.copy("one", tmp_path))
+    edit_json(adapter / "tokenizer_config.json", eos_token="ab")
+    generation = json.loads((merge(zoo.model, adapter, tmp_path / "out").path / "generation_config.json").read_text())
+    assert generation["eos_token_id"] == zoo.tokenizer.convert_tokens_to_ids(["<end>", "ab"])
+
+
+def test_bottleneck_layers_are_neither_merged_nor_converted(tmp_path):
+    recorded = Path(__file__).with_name("adapterhub") / "t5"
+    adapter = min((recorded / "adapters").iterdir())
+    assert inspect(adapter, recorded / "model").fits
+    for attempt in (lambda: merge(recorded / "model", adapter, tmp_path), lambda: convert(adapter, tmp_path, "peft")):
+        with pytest.raises(ManyLoraError, match="bottleneck"):
+            attempt()
 
 
 def test_the_reported_rounding_is_the_real_one(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 from manylora.errors import ManyLoraError
 from manylora.formats.archives import Member
-from manylora.formats.files import Source, find_path, parse_json
+from manylora.formats.files import Source, find_path, parse_json, read_json
 from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS, TokenizerFiles, read_tokenizer_files
 
 MODEL_FILE, _SETTINGS_FILE = "tokenizer.model", "tokenizer_config.json"
@@ -30,7 +30,7 @@ def open_tokenizer(source: Source) -> TokenizerFiles:
     if (files := read_tokenizer_files(folder)) is None:
         raise ManyLoraError(f"{folder} holds no tokenizer")
     if (folder / "config.json").exists():  # it names the class where the tokenizer's own files do not
-        return TokenizerFiles(folder, files.contents, Member.whole(folder / "config.json").read())
+        return TokenizerFiles(folder, files.contents, json.dumps(read_json(folder / "config.json").values).encode())
     return bare_tokenizer(folder / MODEL_FILE) if files.contents.keys() == {MODEL_FILE} else files
 
 

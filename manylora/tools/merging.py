@@ -11,9 +11,10 @@ from manylora.formats.canonical import Adapter, Changes, Checkpoint
 from manylora.formats.derived import mix
 from manylora.formats.described import Described
 from manylora.formats.detect import open_adapter, open_model
-from manylora.formats.files import Source
+from manylora.formats.files import Source, read_json
 from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_tokenizer_files
-from manylora.formats.vocabularies import MODEL_FILE, loadable
+from manylora.formats.vocabularies import MODEL_FILE, loadable, special_ids
+from manylora.text import Tokenizer
 from manylora.tools.checks import compare_models
 from manylora.tools.merged import Merged
 from manylora.tools.output import (
@@ -24,6 +25,7 @@ from manylora.tools.output import (
     size_of,
     staged,
     storage_dtype,
+    write_json,
 )
 from manylora.tools.to_hf import HfWriter
 from manylora.tools.to_meta import MetaWriter
@@ -91,7 +93,7 @@ def write_model(
     if merged.spec.tied_head != model.spec.tied_head:
         notes.append("The head is no longer tied to the embedding, since they now differ.")
     with staged(target, writer.size, force=force) as folder:
-        notes += _write_tokenizer(folder, model, adapter, to) + writer.write(folder, progress)
+        notes += writer.write(folder, progress) + _write_tokenizer(folder, model, adapter, to)
         differences = compare_models(merged, open_model(Described(folder)), progress, of_update=adapter is not None)
         size = size_of(folder)
     progress.finish()
@@ -117,6 +119,14 @@ def _write_tokenizer(folder: Path, model: Checkpoint, adapter: Adapter | None, t
     if not (files := own or base):
         return [f"The model has no tokenizer to bring. --tokenizer {model.tokenizer_name or 'NAME'} adds one."]
     contents = files.contents if to == "meta" else loadable(files)
+    if (
+        to == "hf" and files is model.tokenizer and "tokenizer.json" not in contents
+    ):  # which is all that most programs read
+        contents = contents | {"tokenizer.json": Tokenizer(files, b"{}").backend.backend_tokenizer.to_str().encode()}
+    if to == "hf" and own and (ends := special_ids(own).get("eos_token_id")) != special_ids(base).get("eos_token_id"):
+        file = folder / "generation_config.json"  # as when it is served, the adapter's own end of text ends an answer
+        ends = list(dict.fromkeys([*model.eos_token_ids, *(ends or ())]))
+        write_json(file, {**(read_json(file).values if file.exists() else {}), "eos_token_id": ends})
     template = (adapter.chat_template or "").encode() if adapter else b""
     if base and not template and b'"chat_template"' not in contents.get("tokenizer_config.json", b""):
         template = contents.get(TEMPLATE_FILE) or base.contents.get(TEMPLATE_FILE, b"")

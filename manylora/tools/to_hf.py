@@ -79,13 +79,15 @@ def _tensors(merged: Merged) -> dict[str, Streamed]:
 
 def _with_shared_table(merged: Merged, tensors: dict[str, Streamed]) -> dict[str, Streamed]:
     """An encoder and its decoder have one embedding, and BART's head has its bias under another name."""
-    if not merged.is_like_embedding(f"{ENCODER}embedding"):
+    base, table = merged.model.tensors, f"{ENCODER}embedding"
+    if base[None, table, "weight"] == base[None, "embedding", "weight"] and not merged.is_like_embedding(table):
         raise ManyLoraError("the encoder's embed_tokens and the decoder's would differ, and transformers shares them")
     sides = [name for name in tensors if name.endswith("embed_tokens.weight")]
     tensors[re.sub(r"(en|de)coder\.embed_tokens", "shared", sides[0])] = tensors[sides[0]]
     if bias := tensors.pop("lm_head.bias", None):
         tensors["final_logits_bias"] = replace(bias, shape=(1, *bias.shape))
-    return {name: tensor for name, tensor in tensors.items() if name not in sides or not merged.spec.tied_head}
+    is_shared = merged.spec.tied_head and merged.is_like_embedding(table)
+    return {name: tensor for name, tensor in tensors.items() if name not in sides or not is_shared}
 
 
 def _fused(merged: Merged, site: Site, kind: str) -> Iterator[Tensor]:
