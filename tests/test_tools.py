@@ -292,6 +292,8 @@ def test_existing_files_are_replaced_only_with_force(llama, lora, tmp_path):
     convert(llama, out, "hf", force=True)
     names = ["config.json", "generation_config.json", "model.safetensors", "notes.txt"]
     assert sorted(file.name for file in out.iterdir()) == names
+    convert(lora, out, "trtllm", force=True)
+    assert {file.name for file in out.iterdir()} > set(names)
     for attempt in (lambda: merge(out, lora, out, force=True), lambda: convert(out, out, "meta", force=True)):
         with pytest.raises(ManyLoraError, match="would replace the input"):
             attempt()

@@ -1,11 +1,13 @@
 """An adapter's files, opened but not yet tied to a model; and tying plain LoRA factors to one."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from manylora.errors import ManyLoraError, show
 from manylora.fields import Fields
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Term
+from manylora.formats.names import sites_of
 from manylora.formats.peft_keys import FOR_THIS_MODEL
 from manylora.formats.tensors import LazyTensor
 from manylora.spec import ModelSpec, Module, modules_of
@@ -43,6 +45,13 @@ class Stored:
     # Some formats can be converted without their base: they hold PEFT's own keys, or they describe the base.
     as_peft: Callable[[Checkpoint | None], PeftState] | None = None
     outline: Callable[[], Checkpoint] | None = None
+
+
+@functools.lru_cache(8)
+def fused_names(spec: ModelSpec) -> dict[str, str]:
+    """For each of our modules that transformers' model holds in one matrix with others, the name of the whole."""
+    firsts = {site.name for site in sites_of(spec).values() if len(site.modules) > 1}
+    return {part: whole for whole, parts in FUSED.items() if parts[0] in firsts for part in parts}
 
 
 def parts_of(module: Module, spec: ModelSpec) -> list[Module]:

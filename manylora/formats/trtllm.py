@@ -12,8 +12,7 @@ from manylora.formats.archives import Member
 from manylora.formats.canonical import Adapter, Checkpoint, Lora, Term
 from manylora.formats.derived import row_norms
 from manylora.formats.described import Described, UnrecordedError
-from manylora.formats.names import sites_of
-from manylora.formats.stored import Entry, Stored, bind_loras, shape_of
+from manylora.formats.stored import Entry, Stored, bind_loras, fused_names, shape_of
 from manylora.formats.tensors import LazyTensor
 from manylora.spec import ModelSpec, Module
 
@@ -49,14 +48,9 @@ def module_id(name: str, *, is_gated: bool = True) -> int | None:
     return next((index for index, (_, ours) in enumerate(MODULES) if ours == kind + ".0" * bool(dot)), None)
 
 
-def is_fused(spec: ModelSpec, name: str) -> bool:
-    """Whether transformers' model holds this module and its successors in one matrix."""
-    return any(site.name == name and len(site.modules) > 1 for site in sites_of(spec).values())
-
-
 def has_one_qkv_order(spec: ModelSpec) -> bool:
     """Both orders are the same with one KV head, and a model that itself stores blocks was never trained in groups."""
-    return spec.num_kv_heads == 1 or (is_fused(spec, "q") and spec.qkv_groups == 1)
+    return spec.num_kv_heads == 1 or ("q" in fused_names(spec) and spec.qkv_groups == 1)
 
 
 def _open_array(path: Path) -> LazyTensor:
@@ -140,7 +134,7 @@ def _bind(rows: list[Row], model: Checkpoint, facts: Described) -> Adapter:
         raise ManyLoraError(f"{facts} does not say which of an encoder-decoder model's stacks it is for; use PEFT's")
     for row in rows:
         name = MODULES[row.id][1]
-        if row.id == FIRST_MLP_INPUT and (not spec.gated or (is_fused(spec, "gate") and row.layer not in unfused)):
+        if row.id == FIRST_MLP_INPUT and (not spec.gated or ("gate" in fused_names(spec) and row.layer not in unfused)):
             name = "gate_up"
         elif row.id == SECOND_MLP_INPUT and not spec.gated:
             name = "gate"  # which the model lacks

@@ -4,6 +4,7 @@ import math
 import re
 import shlex
 import warnings
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -181,12 +182,14 @@ def _with_files(
             best, path=str(facts), description=what, size=size_of(folder), files=listed, notes=best.notes + notes
         )
     adapters = [each for each in usable.values() if each.kind == "adapter"]
+    kinds = Counter(each.kind for each in usable.values())
+    counts = [f"{count} {kind}{'s' * (count > 1)}" for kind, count in sorted(kinds.items())]
     misfit = next((each for each in adapters if each.fits is False), None)
     command = ["manylora", "serve", str(base or "MODEL"), "--adapters", str(facts)]
     return Inspection(
         path=str(facts),
         kind="folder",
-        description=f"a folder of {len(adapters)} adapters and {len(usable) - len(adapters)} models",
+        description=f"a folder of {' and '.join(counts)}",
         size=size_of(folder),
         fits=False if misfit else True if adapters and all(each.fits for each in adapters) else None,
         problem=next((each.problem for each in (misfit, *adapters) if each and each.problem), None),

@@ -26,11 +26,11 @@ from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS
 OnProgress = Callable[[int, int], None]  # the work done, and all of it
 _SHORT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # as TensorRT-LLM's older scripts spell them
 # An earlier output's files, which a loader would take for part of the new one.
-_STALE = (
-    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json", "model.lora_*.npy"),
-    *("consolidated.*.pth", "params.json", "generation_config.json", *TOKENIZER_PATTERNS),
-)
-_CONFIGS = ("config.json", "params.json", "adapter_config.json", "model.lora_config.npy")
+_OF_ADAPTERS = ("adapter_model.*", "adapter_config.json", "model.lora_*.npy")
+_OF_MODELS = ("model*.safetensors*", "pytorch_model*.bin*", "consolidated.*.pth", "generation_config.json")
+_MODEL_CONFIGS = ("config.json", "params.json")
+_STALE = (*_OF_ADAPTERS, *_OF_MODELS, *_MODEL_CONFIGS, *TOKENIZER_PATTERNS)
+_CONFIGS = (*_MODEL_CONFIGS, "adapter_config.json", "model.lora_config.npy")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +145,8 @@ def free_target(target: Source, sources: Iterable[Source | None], *, force: bool
         for source in (Path(os.path.realpath(os.path.expanduser(each))) for each in sources if each):  # noqa: PTH111
             if path == source or (path == source.parent and any(map(source.match, _STALE))):
                 raise ManyLoraError(f"the output {path} would replace the input {source}; choose another place")
+        if blocker := next((parent for parent in path.parents if parent.is_file()), None):
+            raise ManyLoraError(f"{blocker} is a file, so it cannot hold the output; choose another place")
         if path.exists() and not (path.is_dir() or (file_name and path.is_file())):
             raise ManyLoraError(f"{path} exists and is not a {'file' if file_name else 'folder'}; choose another place")
         if path.exists() and not force and (path.is_file() or any(path.iterdir())):
@@ -189,7 +191,9 @@ def staged(target: Path, size: int, *, force: bool, is_file: bool = False) -> It
 
 def _move_into(new: Path, folder: Path) -> None:
     """The folder may be a mount point, and hold the user's other files. It has no config until it is whole again."""
-    stale = {file for pattern in _STALE for file in folder.glob(pattern)}
+    is_model, has_model = (any((place / name).exists() for name in _MODEL_CONFIGS) for place in (new, folder))
+    patterns = _STALE if is_model else _OF_ADAPTERS if has_model else (*_OF_ADAPTERS, *TOKENIZER_PATTERNS)
+    stale = {file for pattern in patterns for file in folder.glob(pattern)}
     for file in sorted(stale, key=lambda file: file.name not in _CONFIGS):
         with suppress(IsADirectoryError):
             file.unlink()

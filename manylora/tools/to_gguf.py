@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from manylora.errors import ManyLoraError
-from manylora.formats import gguf_lora, trtllm
+from manylora.formats import gguf_lora
 from manylora.formats.canonical import Lora
-from manylora.formats.stored import parts_of, shape_of
+from manylora.formats.stored import fused_names, parts_of, shape_of
 from manylora.spec import ModelSpec, Module
 from manylora.tools.factors import Factors, fused, stacked
 from manylora.tools.output import Progress, rounded
@@ -22,11 +22,9 @@ def can_hold(module: Module, spec: ModelSpec) -> bool:
 
 def _by_name(loras: Sequence[Lora], spec: ModelSpec) -> dict[str, tuple[Module, Factors]]:
     by_module, theirs = {lora.module: lora for lora in loras}, {ours: name for name, ours in gguf_lora.NAMES.items()}
-    wholes = dict.fromkeys("qkv", "qkv") if trtllm.is_fused(spec, "q") else {}
-    wholes |= dict.fromkeys(("gate", "up"), "gate_up") if trtllm.is_fused(spec, "gate") else {}
     tensors = {}
     for layer, own in by_module:
-        kind, is_expert, _ = wholes.get(own, own).partition(".")
+        kind, is_expert, _ = fused_names(spec).get(own, own).partition(".")
         name = theirs[f"{kind}.0" if is_expert else kind.replace("gate_up", "up")]
         if (name := f"{'' if layer is None else f'blk.{layer}.'}{name}.weight") in tensors:
             continue

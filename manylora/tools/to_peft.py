@@ -108,7 +108,7 @@ def without(state: PeftState, words: Sequence[str]) -> PeftState:
 
 def as_saved(state: PeftState, model: Checkpoint | None) -> PeftState:
     """Under the keys that save_pretrained would give. PEFT loads no tensor whose prefix is another."""
-    sites, tensors = sites_of(model.spec) if model else {}, {}
+    sites, tensors = sites_of(model.spec) if model else {}, dict[str, LazyTensor]()
     for name, tensor in state.tensors.items():
         key = re.sub(r"\.default\b", "", model_path(name)).replace("lm_head.0.", "lm_head.")
         key = re.sub(r"(lora_magnitude_vector|weight_m_wdecomp)\.weight$", "lora_magnitude_vector", key)

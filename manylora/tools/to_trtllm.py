@@ -16,7 +16,7 @@ from manylora.formats.derived import row_norms
 from manylora.formats.peft_config import LoraConfig
 from manylora.formats.peft_keys import split_key
 from manylora.formats.peft_survey import UNGATED_NAMES, survey
-from manylora.formats.stored import PeftState, parts_of, shape_of
+from manylora.formats.stored import PeftState, fused_names, parts_of, shape_of
 from manylora.formats.tensors import LazyTensor, raw_bytes
 from manylora.spec import Module
 from manylora.tools.factors import Factors, fused, interleaved, magnitudes, single, stacked
@@ -45,9 +45,10 @@ def can_hold(module: Module) -> bool:
 def rows_with_base(loras: Sequence[Lora], model: Checkpoint, qkv_order: str | None) -> list[Row]:
     """Q, K and V are fused only on request, or where the model fuses them and no reader can mistake their order."""
     spec, by_module = model.spec, {lora.module: lora for lora in loras}
-    fuses_qkv = qkv_order or (trtllm.is_fused(spec, "q") and trtllm.has_one_qkv_order(spec))
-    wholes = dict.fromkeys("qkv", "qkv") if fuses_qkv else {}
-    wholes |= dict.fromkeys(("gate", "up"), "gate_up") if trtllm.is_fused(spec, "gate") else {}
+    wholes = {
+        part: whole for part, whole in fused_names(spec).items() if whole != "qkv" or trtllm.has_one_qkv_order(spec)
+    }
+    wholes |= dict.fromkeys("qkv", "qkv") if qkv_order else {}
     rows: dict[tuple[int, int], Row] = {}
     for layer, own in by_module:
         name = wholes.get(own, own)

@@ -147,6 +147,7 @@ def parse(config: Fields, vocab_size: int, *, renormalize_router: bool) -> tuple
     spec = replace(
         nearest,
         num_kv_heads=kv_heads,
+        qkv_groups=kv_heads if family in ("falcon", "gpt_bigcode") else 1,
         head_size=head_size,
         attention_scales=(head_size**-0.5,) * layers,
         max_positions=positions,

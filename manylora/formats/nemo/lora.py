@@ -73,7 +73,15 @@ def open_lora(path: Path, config: Fields, weights: Weights) -> Stored:
         return Adapter(changes=bind_loras(loras, spec, spec.num_kv_heads))
 
     def outline() -> Checkpoint:
-        return Checkpoint(spec=parse(config, 1, renormalize_router=True)[0], tensors={}, dtype="float32")
+        try:
+            spec, _ = parse(
+                replace(config, values={"encoder_seq_length": 1, **config.values}), 1, renormalize_router=True
+            )
+        except ManyLoraError as error:
+            raise ManyLoraError(
+                f"{error}. With --base, the adapter's own description of its base is not needed"
+            ) from None
+        return Checkpoint(spec=spec, tensors={}, dtype="float32")
 
     return Stored(
         format="nemo",

@@ -77,10 +77,8 @@ def open_base(path: Path, members: dict[str, Member], config: Fields, weights: W
         tokenizer=tokenizer,
         tokenizer_name=str(own.get("type")) if own.get("library") == "huggingface" and own.get("type") else None,
         format="nemo",
-        notes=(
-            f"Its weights are in {weights.storage} storage.",
-            *[f"The last {padded.vocab_size - size} rows of its vocabulary are padding."] * (size < padded.vocab_size),
-        ),
+        notes=(f"The last {padded.vocab_size - size} rows of its vocabulary are padding.",)
+        * (size < padded.vocab_size),
     )
 
 
@@ -123,13 +121,11 @@ def _tokenizer(path: Path, members: dict[str, Member], own: Fields, spec: ModelS
 
 def _vocab_size(config: Fields, tokenizer: TokenizerFiles | None, *tables: LazyTensor) -> int:
     """Without the padding: the rows that round the tokenizer's size up, or else the zeros that an import added."""
-    rows = tables[0].shape[0]
-    unit = config.integer("make_vocab_size_divisible_by", 128)
-    stated = config.integer("override_vocab_size", rows + 1)
-    if (size := stated if stated <= rows else count_tokens(tokenizer) if tokenizer else rows) < rows:
-        sizes = {config.integer("tensor_model_parallel_size", 1), 1, 2, 4, 8}  # training's TP may not be the config's
-        if any(rows == size + -size % (unit * tp) for tp in sizes):
-            return size
+    rows, unit = tables[0].shape[0], config.integer("make_vocab_size_divisible_by", 128)
+    known = config.integer("override_vocab_size", count_tokens(tokenizer) if tokenizer else 0, low=0)
+    sizes = {config.integer("tensor_model_parallel_size", 1), 1, 2, 4, 8}  # training's TP may not be the config's
+    if any(rows == known + -known % (unit * tp) for tp in sizes):
+        return known
     last = range(max(rows - _MOST_PADDING, 0), rows)
     used = (tables[0].read(last).any(1) | tables[1].read(last).any(1)).nonzero()
-    return last.start + 1 + int(used[-1]) if len(used) else rows
+    return max(last.start + 1 + int(used[-1]), min(known, rows)) if len(used) else rows

@@ -29,7 +29,6 @@ Shards = dict[tuple[int | None, str], list[LazyTensor]]  # by global layer and t
 @dataclass(frozen=True)
 class Weights:
     shards: Shards
-    storage: str
     assumed_layers: int | None = None  # the count that pipeline stages were numbered by, if the config has none
 
 
@@ -42,7 +41,7 @@ def open_weights(path: Path, members: dict[str, Member], config: Fields) -> Weig
         fields = parse_json(described.read(), described.label)
         storage = fields.choice("sharded_backend", storage, ("zarr", "torch_dist"))
     opened = (open_zarr if storage == "zarr" else open_torch_dist)(f"{path}/{top}", inner, _NOT_WEIGHTS)
-    return Weights({key: [tensor] for each in opened for key, tensor in _unstacked(each).items()}, storage)
+    return Weights({key: [tensor] for each in opened for key, tensor in _unstacked(each).items()})
 
 
 def _open_ranks(path: Path, members: dict[str, Member], config: Fields) -> Weights:
@@ -79,7 +78,7 @@ def _open_ranks(path: Path, members: dict[str, Member], config: Fields) -> Weigh
         if len(parts) != tp and (layer is not None or len(parts) % tp):
             raise ManyLoraError(f"{parts[0].label} has {len(parts)} shards; expected one for each of {tp} TP ranks")
         del parts[tp:]  # a tied embedding is at both ends of the pipeline
-    return Weights(shards, "pickle", layers if runs > 1 and config.get("num_layers") is None else None)
+    return Weights(shards, layers if runs > 1 and config.get("num_layers") is None else None)
 
 
 def _unstacked(tensor: Chunked) -> dict[tuple[int | None, str], LazyTensor]:
