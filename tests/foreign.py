@@ -111,11 +111,13 @@ GGUF_NAMES = {"q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "o_pro
 GGUF_NAMES |= {"gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_down"}
 
 
-def write_gguf(file, adapter, kind="F32", **strings):
+def write_gguf(file, adapter, kind="F32", architecture="llama", others=None):
     factors, scale = factors_of(adapter)
-    writer, kind = gguf.GGUFWriter(file, "llama"), gguf.GGMLQuantizationType[kind]
-    for key, value in ({"general.type": "adapter", "adapter.type": "lora"} | strings).items():
-        writer.add_string(key, value)
+    writer, kind = gguf.GGUFWriter(file, architecture), gguf.GGMLQuantizationType[kind]
+    writer.add_string("general.type", "adapter")
+    writer.add_string("adapter.type", "lora")
+    for name, values in (others or {}).items():
+        writer.add_tensor(name, values.numpy())
     writer.add_float32("adapter.lora.alpha", scale * len(next(iter(factors.values()))[0]))
     for (layer, path), (a, b) in factors.items():
         name = GGUF_NAMES[path.split(".")[-1]]

@@ -188,6 +188,14 @@ def test_gguf(serves, llama, lora, tmp_path):
         assert ours.fields[key].contents() == theirs.fields[key].contents()
 
 
+def test_ggufs_norms_hold_whole_gains(tmp_path):
+    model = make_family(tmp_path / "gemma", "gemma", **GROUPED, head_dim=6, num_hidden_layers=1)
+    adapter = make_adapter(tmp_path / "adapter", model, target_modules=["v_proj"], modules_to_save=["input_layernorm"])
+    gain = weights_of(adapter)["base_model.model.model.layers.0.input_layernorm.weight"] + 1
+    file = foreign.write_gguf(tmp_path / "a.gguf", adapter, "F32", "gemma", {"blk.0.attn_norm.weight": gain})
+    assert_same_in_peft(model, convert(file, tmp_path / "peft", "peft", base=model).path, adapter)
+
+
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0"])
 def test_ggufs_types(llama, tmp_path, kind):
     adapter = make_adapter(tmp_path / "wide", llama, r=32, target_modules=["v_proj"], layers_to_transform=[1])

@@ -25,6 +25,7 @@ from transformers import AutoTokenizer
 from manylora import LLM, Described, ManyLoraError, convert
 from manylora.formats.detect import open_model
 from manylora.text import Tokenizers
+from manylora.worker import shipping
 
 SHARDED = {"tp": 2, "pp": 2, "launcher": "threads"}
 TEXT = "the quick  Grüße, 12 🙂\n"
@@ -48,7 +49,6 @@ NEMOTRON |= {"tokenizer": {"library": "sentencepiece", "model": None}, "virtual_
 # Its family in transformers and that one's fields; NeMo's fields; the storage.
 NEMO = {
     "llama": ("llama", GROUPED, NEMO_LLAMA, "torch_dist"),
-    "legacy llama": ("llama", GROUPED, NEMO_LLAMA | {"mcore_gpt": False}, {"tp": 2, "pp": 1, "legacy": True}),
     "mistral": ("mistral", GROUPED | {"sliding_window": 9}, NEMO_LLAMA | {"window_size": [9, 0]}, {"tp": 2, "pp": 2}),
     "mixtral": (
         "mixtral",
@@ -140,6 +140,19 @@ def test_a_nemo_models_own_tokenizer_shows_its_padding_and_its_end(llama, pieces
     assert AutoTokenizer.from_pretrained(tmp_path / "hf").encode(TEXT) == expected
 
 
+def test_a_legacy_nemo_model_with_a_separate_up_matrix_and_gpt_2s_tokenizer(llama, tmp_path):
+    state = foreign.megatron_state(llama)
+    for name in [name for name in state if name.endswith("fc1.weight")]:
+        state[name], state[name.replace("fc1", "fc1_2")] = state[name]
+    words = make_tokenizer(tmp_path / "words")
+    files = {"a_vocab.json": json.dumps(words.get_vocab()).encode(), "b_merges.txt": b"#version: 0.2\n"}
+    own = {"library": "megatron", "vocab_file": "nemo:a_vocab.json", "merge_file": "nemo:b_merges.txt"}
+    config = NEMO_LLAMA | {"activation": "swiglu", "tokenizer": own}
+    with LLM(write_nemo(tmp_path / "a.nemo", config, foreign.rank_files(state, 2, 1, legacy=True) | files)) as llm:
+        assert_scores(llm, None, llama)
+        assert llm.generate(TEXT, sampled(1))[0].prompt_token_ids == words.encode(TEXT)
+
+
 def test_a_nemo_model_that_only_names_its_tokenizer(llama, tmp_path):
     config = NEMO_LLAMA | {"tokenizer": {"library": "huggingface", "type": "org/words"}}
     file = write_nemo(tmp_path / "a.nemo", config, foreign.rank_files(foreign.megatron_state(llama), 1, 1))
@@ -179,7 +192,8 @@ def test_a_nemo_model_that_transformers_has_no_family_for_is_served_but_not_conv
 
 
 @pytest.mark.parametrize(("shards", "embedding_axis"), [(1, 1), (2, 1), (4, 0)])
-def test_metas_shards_are_served_at_any_tp(llama, pieces, tmp_path, shards, embedding_axis):
+def test_metas_shards_are_served_at_any_tp(llama, pieces, tmp_path, shards, embedding_axis, monkeypatch):
+    monkeypatch.setattr(shipping, "is_here", lambda _: shards != 2)  # those shards are sent to the ranks
     folder = write_meta(tmp_path / "7B", llama, shards, embedding_axis)
     (tmp_path / "tokenizer.model").write_bytes(pieces)
     with LLM(folder / "consolidated.00.pth" if shards == 1 else folder, tp=3, pp=2, launcher="threads") as llm:
