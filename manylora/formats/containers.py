@@ -1,5 +1,6 @@
 """Files of named tensors: safetensors, and torch.save's two formats."""
 
+import argparse
 import io
 import json
 import struct
@@ -66,12 +67,14 @@ def open_pickle(member: Member) -> dict[str, LazyTensor]:
             if storages is None and member.size > MAX_UNZIPPED_PICKLE_BYTES:
                 raise ValueError("it is over 1 GiB, and has no index; save it again as safetensors")
             handle.seek(0)
-            with _loading, torch.serialization.safe_globals([io.BytesIO]):
+            with _loading, torch.serialization.safe_globals([io.BytesIO, argparse.Namespace]):
                 state = torch.load(handle, "cpu" if storages is None else "meta", weights_only=True)
         except Exception as error:  # torch raises many kinds, and its advice is to run the file's code
             cause = " ".join(str(error).split())[:200]
             if "Weights only load failed" in cause:
-                cause = "it holds more than tensors, and manylora runs no code from a file"
+                raise ManyLoraError(
+                    f"{member.label} holds more than tensors, or is damaged; manylora runs no code from a file"
+                ) from None
             raise ManyLoraError(
                 f"{member.label} is truncated or is not a file of tensors: {cause or repr(error)}"
             ) from None
@@ -96,8 +99,9 @@ def _storages(handle: BinaryIO) -> dict[int, int]:
 
 
 def _flattened(state: Any, label: str) -> dict[str, torch.Tensor]:
-    if isinstance(state, dict) and isinstance(state.get("state_dict"), dict):  # beside Lightning's counters
-        state = state["state_dict"]
+    for key in ("state_dict", "model"):  # beside Lightning's or fairseq's settings and counters
+        if isinstance(state, dict) and isinstance(state.get(key), dict):
+            state = state[key]
     tensors, pending = {}, [("", state, 0)]
     for name, value, depth in pending:
         if isinstance(value, dict) and depth < _MAX_NESTING and len(pending) + len(value) < MAX_MEMBERS:
