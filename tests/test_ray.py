@@ -17,6 +17,7 @@ from tiny import assert_matches, prompts, sampled
 
 from manylora import ManyLoraError
 from manylora.cluster import ray_launcher
+from manylora.cluster.ray_session import ray_session
 from manylora.worker.process import RankActor
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -70,8 +71,8 @@ def test_a_rank_that_never_joins_is_named(zoo, monkeypatch, fate, message):
 
 
 def test_an_address_must_be_that_of_the_cluster_in_use(zoo):
-    with zoo.engine(launcher="auto", address=ray.get_runtime_context().gcs_address) as llm:
-        assert llm.ranks[0].pid != os.getpid()
+    with ray_session(current := ray.get_runtime_context().gcs_address):
+        assert ray.get_runtime_context().gcs_address == current
     with pytest.raises(ManyLoraError, match=r"address is 127\.0\.0\.1:1, but this process is connected to"):
         zoo.engine(launcher="auto", address="127.0.0.1:1")
 

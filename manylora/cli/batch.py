@@ -43,7 +43,7 @@ def batch(
             help="The model's own languages, by position: one for all requests, or one for each.",
         ),
     ] = None,
-    further_uids: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    further_uids: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="UID")] = None,
     drain_timeout: Annotated[float, typer.Option(help="Seconds for the requests under way after SIGTERM.")] = 30,
     default_adapter: Annotated[str | None, _default("The adapter's name.")] = None,
     max_tokens: Annotated[int | None, _default("The longest answer.")] = None,
