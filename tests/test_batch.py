@@ -213,7 +213,7 @@ def test_lines_that_the_engine_failed_are_done_again(on_own_engine, llm, target,
     with monkeypatch.context() as patch:
         patch.setattr(Runner, "step", lambda *arguments: 1 / 0 if target.read_text() else step(*arguments))
         write(target.with_name("in.jsonl"), [{"prompt": [1], "max_tokens": 20, "ignore_eos": True}] * 9)
-        status, messages = on_own_engine("--max-batch-size=1")
+        status, messages = on_own_engine("--max-batch-size=1", "--max-restarts=0")
     assert status == 1
     assert f"again to go on from line {len(read(target)) + 1}" in messages
     assert on_own_engine()[0] == 0
