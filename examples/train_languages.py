@@ -17,10 +17,40 @@ MODEL = "google-t5/t5-small"
 LANGUAGES = {"french": "French", "german": "German"}
 STEPS, BATCH, SENTENCES = 120, 12, 360
 
-PLACES = "station hotel museum bank market airport hospital library bridge school beach church park office".split()
-THINGS = "book ticket key letter bicycle coat map apple window computer newspaper table bag camera".split()
+PLACES = [
+    "station",
+    "hotel",
+    "museum",
+    "bank",
+    "market",
+    "airport",
+    "hospital",
+    "library",
+    "bridge",
+    "school",
+    "beach",
+    "church",
+    "park",
+    "office",
+]
+THINGS = [
+    "book",
+    "ticket",
+    "key",
+    "letter",
+    "bicycle",
+    "coat",
+    "map",
+    "apple",
+    "window",
+    "computer",
+    "newspaper",
+    "table",
+    "bag",
+    "camera",
+]
 PEOPLE = ["my sister", "the teacher", "our neighbour", "the driver", "his father", "the doctor", "a student"]
-QUALITIES = "old new small large quiet expensive beautiful cheap famous next".split()
+QUALITIES = ["old", "new", "small", "large", "quiet", "expensive", "beautiful", "cheap", "famous", "next"]
 FORMS = [
     "Where is the {quality} {place}?",
     "How far is the {place} from here?",

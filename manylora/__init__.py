@@ -7,10 +7,29 @@ from manylora.errors import ManyLoraError, ManyLoraWarning
 from manylora.params import SamplingParams
 from manylora.results import Output, Piece, RankInfo, Result
 
-__all__ = ["LLM", "ManyLoraError", "ManyLoraWarning", "Output", "Piece", "RankInfo", "Result", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "Described",
+    "ManyLoraError",
+    "ManyLoraWarning",
+    "Output",
+    "Piece",
+    "RankInfo",
+    "Result",
+    "SamplingParams",
+    "connect",
+    "convert",
+    "inspect",
+    "merge",
+]
 
 if TYPE_CHECKING:
+    from manylora.async_llm import AsyncLLM
+    from manylora.client import connect
+    from manylora.formats.described import Described
     from manylora.llm import LLM
+    from manylora.tools import convert, inspect, merge
 else:
     _MODULES = {
         "LLM": "llm",

@@ -13,7 +13,6 @@ from manylora.cluster.registry import Registration, Registry
 from manylora.cluster.startup import OnProgress, deploy
 from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import Adapter, Checkpoint
-from manylora.formats.fairseq import languages_of
 from manylora.formats.files import Source
 from manylora.layout import Layout
 from manylora.options import Options
@@ -43,7 +42,7 @@ class Engine:
         layouts = [Layout(spec, options.tp, options.pp, rank, split) for rank in range(options.world_size)]
         self.registry = Registry(model, layouts, options.dtype, None if isinstance(adapters, Mapping) else adapters)
         named = [self.registry.open(*item) for item in adapters.items()] if isinstance(adapters, Mapping) else []
-        for language in languages_of(model).items():  # loaded on first use, as there may be very many
+        for language in model.languages.items():  # loaded on first use, as there may be very many
             self.registry.publish(self.registry.open(*language))
 
         deployment = deploy(model, options, layouts, on_progress)

@@ -12,7 +12,6 @@ from manylora.cluster.registry import Registration, Registry
 from manylora.errors import ManyLoraError, show
 from manylora.fields import integer
 from manylora.formats.canonical import Checkpoint
-from manylora.formats.fairseq import languages_of
 from manylora.grammar import compile_format
 from manylora.params import Adapters, ModelDefaults, SamplingParams, with_defaults
 from manylora.text import TextStream, Tokenizer, Tokenizers
@@ -77,7 +76,7 @@ class JobMaker:
 
     def language(self, uid: object) -> str:
         """The name of the adapter at this position among the model's own."""
-        if not (names := list(languages_of(self._model))):
+        if not (names := list(self._model.languages)):
             raise ManyLoraError("language_task_uids is for models that hold their own languages; name an adapter")
         if isinstance(uid, bool) or not isinstance(uid, Integral) or not 0 <= int(uid) < len(names):
             known = ", ".join(f"{index} ({name})" for index, name in enumerate(names))

@@ -13,7 +13,7 @@ from manylora.errors import ManyLoraError, show, warn
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.files import Source, read_json
 from manylora.formats.tokenizer_files import TokenizerFiles, read_chat_template, read_tokenizer_files
-from manylora.formats.vocabularies import loadable, open_tokenizer
+from manylora.formats.vocabularies import holds_tokenizer, loadable, open_tokenizer
 
 _UNFINISHED = "\ufffd"  # what a decoder makes of the first bytes of a character
 _CONTEXT_TOKENS = 4  # decoders drop a text's leading space, so a token is decoded after some that came before it
@@ -72,22 +72,24 @@ class Tokenizers:
     def __init__(self, model: Checkpoint, chosen: Source | None, chat_template: Source | None) -> None:
         """A tokenizer that the user has chosen serves all adapters too."""
         folder, self._model = model.folder if chosen is None else None, model
-        self._files = model.tokenizer or read_tokenizer_files(folder) if chosen is None else open_tokenizer(chosen)
+        self._files, self._chosen = model.tokenizer or read_tokenizer_files(folder), chosen
+        if chosen is not None:
+            self._files = open_tokenizer(chosen) if holds_tokenizer(chosen) else None
         self._chat_template = None if chat_template is None else read_chat_template(chat_template)
         has_config = folder is not None and (folder / "config.json").exists()
         self._config = json.dumps(read_json(folder / "config.json").values if folder and has_config else {}).encode()
-        self._adapters_bring_their_own = chosen is None
         self._loaded: weakref.WeakKeyDictionary[TokenizerFiles, Tokenizer | str] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def find(self, adapter: Adapter | None) -> Tokenizer | ManyLoraError:
         """The error is for the caller to raise, and only if it needs text."""
-        files = (adapter.tokenizer if adapter and self._adapters_bring_their_own else None) or self._files
+        files = (adapter.tokenizer if adapter and self._chosen is None else None) or self._files
         if files is None:
             model = self._model
+            place = self._chosen or model.folder or model.names[0]
             hint = f" (it was trained with {show(model.tokenizer_name)})" if model.tokenizer_name else ""
             return ManyLoraError(
-                f"{model.folder or model.names[0]} holds no tokenizer{hint}; name one with --tokenizer (in Python, "
+                f"{place} holds no tokenizer{hint}; name one with --tokenizer (in Python, "
                 "tokenizer=...), or give token ids"
             )
         if files not in self._loaded:
@@ -128,6 +130,8 @@ class TextStream:
     def add(self, tokens: list[int], *, is_last: bool, may_stop: bool = True) -> str:
         """The text that is now certain."""
         new = self._decode_more(tokens, is_last)
+        if not self._stop:
+            return new
         text = self._held + new
         # The stop string that ends first wins, and it must end in the new text.
         starts = [(text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stop if may_stop]

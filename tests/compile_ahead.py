@@ -54,6 +54,11 @@ class Compiling(TritonKernels):
         for argument in arguments[:1]:  # the output, which Python may go on to use as indices
             argument.view(-1)[:4096].zero_()
 
+    def linear(self, out, x, linear, routing):
+        """Without cuBLAS's part."""
+        if routing is not None:
+            self._adapt(out, x, linear.cell, linear, routing, len(x))
+
     def add(self, *arguments):
         pass
 
@@ -98,7 +103,6 @@ def describe(compiled):
 
 
 if __name__ == "__main__":
-    torch.mm = torch.addmm = lambda *arguments, out: out  # cuBLAS's part
     DenseWeight.write = lambda *arguments: None
     report = {}
     for capability in map(int, sys.argv[1:]):

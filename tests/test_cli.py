@@ -8,6 +8,8 @@ import venv
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from manylora import SamplingParams
 
@@ -81,3 +83,13 @@ def test_an_installed_copy_runs_on_the_c_kernels(zoo, tmp_path, source):
     done = call(tmp_path / "env/bin/manylora", "generate", zoo.model, "hi", "--adapters", zoo.folder, cwd=tmp_path)
     assert "cpu kernels" in done.stderr
     assert "wide" in done.stdout
+
+
+def test_what_a_file_does_not_record_is_a_flag(zoo, llm, run, tmp_path):
+    torch.save(load_file(zoo.adapters["three"] / "adapter_model.safetensors"), tmp_path / "params.p")
+    command = ["generate", zoo.model, "a", "--adapters", tmp_path, "--max-tokens", 5, "--raw", "--json"]
+    assert "--alpha" in run(*command)[2]
+    (expected,) = llm.generate("a", SamplingParams(max_tokens=5, temperature=0), "three")
+    assert json.loads(run(*command, "--alpha", 6)[1].splitlines()[1])["token_ids"] == expected.outputs[0].token_ids
+    with zoo.engine(tokenizer=tmp_path) as engine:  # which holds none, and that matters only for text
+        assert engine.add_adapter("a", tmp_path / "params.p", alpha=6) == expected.adapter_version

@@ -30,7 +30,11 @@ def make(tmp_path_factory):
                 "all": {"target_modules": "all-linear"},
                 "cross": {"target_modules": r".*(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)|lm_head", "r": 17},
                 "dora": {"target_modules": ["o", "wo"] if is_t5 else ["out_proj", "fc2"], "use_dora": True},
-                "late": {"target_modules": ["q" if is_t5 else "q_proj"], "modules_to_save": ["final_layer_norm"]},
+                "late": {
+                    "target_modules": ["q" if is_t5 else "q_proj"],
+                    "modules_to_save": ["final_layer_norm"],
+                    "layers_to_transform": [1],
+                },
             }
             adapters = {kind: seq2seq.make_adapter(root / kind, model, **options) for kind, options in kinds.items()}
             made[name] = model, adapters

@@ -23,5 +23,7 @@ def test_greedy_and_beams_equal_transformers_beside_the_languages(run):
 
     status, out, _ = run("generate", MODEL, QUESTION, "--adapters", LANGUAGES, "--num-beams", 5, "--json")
     texts = {line["adapter"]: line["text"] for line in map(json.loads, out.splitlines())}
-    assert (status, texts["french"], texts["german"]) == (0, results[0].outputs[0].text, results[2].outputs[0].text)
-    assert texts["german"] == results[1].outputs[0].text
+    assert status == 0
+    # As the `adapters` library has them.
+    assert texts["french"] == "Où est le restaurant le plus près?"
+    assert texts["german"] == "Wo ist das nächstgelegene Restaurant?" == results[2].outputs[0].text

@@ -81,7 +81,7 @@ def test_closing_a_stream_frees_its_request(llm):
     next(pieces)
     pieces.close()
     llm.score(prompts(2))
-    assert llm._engine.controller.pool.free == llm._controller.pool.size
+    assert llm._engine.controller.pool.free == llm._engine.controller.pool.size
 
 
 def test_chat(zoo, llm):

@@ -1,8 +1,8 @@
 """Reading a file that only the controller's node can see. cluster/shipping.py is the other end."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from manylora.errors import ManyLoraError
@@ -58,8 +58,8 @@ class ReachableFile:
 
 def is_here(file: "File") -> bool:
     try:
-        with Path(file.path).open("rb", buffering=0) as found:
-            return file.opened_as(Path(file.path), found.fileno()) == file
+        status = os.stat(file.path)  # noqa: PTH116 (a Path costs more than the call)
+        return (status.st_size, status.st_mtime_ns) == file.version and os.access(file.path, os.R_OK)
     except OSError:
         return False
 

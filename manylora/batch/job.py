@@ -37,6 +37,7 @@ class Settings:
     revision: str | None
     tokenizer: str | None
     chat_template: str | None
+    facts: Mapping[str, Any]  # what the files do not record
     sampling: Mapping[str, Any]
     default_adapter: str | None
     language_task_uids: list[int]
@@ -112,7 +113,7 @@ class Batch:
             "--default-adapter": settings.default_adapter,
             "--language-task-uids": settings.language_task_uids or None,
             "--pad-id": settings.pad_id,
-            **{f"--{name.replace('_', '-')}": value for name, value in settings.sampling.items()},
+            **{f"--{name.replace('_', '-')}": value for name, value in {**settings.facts, **settings.sampling}.items()},
             **{f"adapter {name}": fingerprint(source) for name, source in sources.items() if name in used},
         }
         return {name: value for name, value in identity.items() if value is not None}

@@ -3,18 +3,26 @@
 import signal
 import sys
 import warnings
-from importlib import import_module, metadata, util
+from importlib import metadata
 from typing import Annotated
 
 import typer
 
+from manylora.cli import batch, convert, doctor, generate, inspect, merge, serve
 from manylora.cli.console import report
 from manylora.errors import ManyLoraError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _name in ("generate", "batch", "serve", "inspect", "convert", "merge", "doctor"):
-    if util.find_spec(f"manylora.cli.{_name}"):
-        app.command()(getattr(import_module(f"manylora.cli.{_name}"), _name))
+for _command in (
+    generate.generate,
+    batch.batch,
+    serve.serve,
+    inspect.inspect,
+    convert.convert,
+    merge.merge,
+    doctor.doctor,
+):
+    app.command()(_command)
 
 
 def _print_version(wanted: bool) -> None:

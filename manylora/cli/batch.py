@@ -9,7 +9,8 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from manylora.cli.console import messages, plain, report
-from manylora.cli.engine import EngineFlags, start_engine, with_engine_flags
+from manylora.cli.engine import EngineFlags, start_engine
+from manylora.cli.flags import with_flags
 from manylora.errors import ManyLoraError, show, warn
 from manylora.fields import number
 from manylora.params import SamplingParams
@@ -26,7 +27,7 @@ def _default(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="For requests that do not say")
 
 
-@with_engine_flags
+@with_flags
 def batch(
     engine: EngineFlags,
     source: Annotated[Path, typer.Option("--input", "-i", help="JSON Lines, ours or OpenAI's; or .npy token ids.")],
@@ -74,6 +75,7 @@ def batch(
         served_model_name=served_model_name,
         folder=engine.adapters,
         sources=engine.sources,
+        facts=engine.facts,
         sampling=sampling,
         default_adapter=default_adapter,
         language_task_uids=all_uids,

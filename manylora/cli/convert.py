@@ -6,10 +6,11 @@ import typer
 
 from manylora.cli import described
 from manylora.cli.console import plain
+from manylora.cli.flags import with_flags
 from manylora.errors import ManyLoraError
 
 
-@described.with_described_flags
+@with_flags
 def convert(
     facts: described.DescribedFlags,
     source: Annotated[str, typer.Option("--in-file", "--input", "-i", help="An adapter or a model, in any format.")],

@@ -1,10 +1,8 @@
 """The flags that state what a file does not record, and others that the file commands share."""
 
-import functools
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -34,7 +32,7 @@ Shards = Annotated[int | None, typer.Option(help="How many files of weights a mo
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DescribedFlags:
     """Each applies to those of a command's files that lack it."""
 
@@ -46,22 +44,14 @@ class DescribedFlags:
     context_length: ContextLength = None
     renormalize_router: RenormalizeRouter = False
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        """Those that were given."""
+        values = {name: getattr(self, name) for name in DescribedFlags.__dataclass_fields__}
+        return {name: value for name, value in values.items() if value is not None and value is not False}
+
     def describe(self, source: str, tokenizer: str | None = None) -> Described:
-        return Described(source, tokenizer=tokenizer, **asdict(self))
-
-
-def with_described_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's first parameter, a DescribedFlags, by the flags themselves."""
-    flags = list(inspect.signature(DescribedFlags).parameters.values())
-    parameters = [*list(inspect.signature(command).parameters.values())[1:], *flags]
-
-    @functools.wraps(command, assigned=("__name__", "__doc__"))
-    def run(**values: Any) -> None:
-        command(DescribedFlags(**{each.name: values.pop(each.name) for each in flags}), **values)
-
-    run.__dict__["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
+        return Described(source, tokenizer=tokenizer, **self.facts)
 
 
 @contextmanager

@@ -1,8 +1,5 @@
 """The flags that start an engine, and starting it."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +7,7 @@ import typer
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from manylora.cli.console import messages, plain
+from manylora.cli.described import DescribedFlags
 from manylora.errors import ManyLoraError, show
 
 if TYPE_CHECKING:
@@ -26,9 +24,9 @@ Backend = Annotated[str, _flag("auto, cpu, triton or reference.")]
 Interface = Annotated[str | None, _flag("The one that ranks talk over, such as ib0.")]
 
 
-@dataclass(frozen=True)
-class EngineFlags:
-    """But for `adapter`, these are LLM's arguments."""
+@dataclass(frozen=True, kw_only=True)
+class EngineFlags(DescribedFlags):
+    """But for `adapter`, its own fields are LLM's arguments."""
 
     model: Annotated[str, typer.Argument(help="A hub id or a path.", show_default=False)]
     adapters: Annotated[str | None, _flag("A folder of adapters.", metavar="DIR")] = None
@@ -74,23 +72,11 @@ class EngineFlags:
         return sources
 
 
-def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's first parameter, an EngineFlags, by the flags themselves."""
-    model, *flags = inspect.signature(EngineFlags).parameters.values()
-    parameters = [model, *list(inspect.signature(command).parameters.values())[1:], *flags]
-
-    @functools.wraps(command, assigned=("__name__", "__doc__"))
-    def run(**values: Any) -> None:
-        command(EngineFlags(**{each.name: values.pop(each.name) for each in (model, *flags)}), **values)
-
-    run.__dict__["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
-
-
 def start_engine(flags: EngineFlags) -> "LLM":
-    folder, named = flags.adapters, {name: source for name, source in flags.sources.items() if source}
-    options = {name: value for name, value in asdict(flags).items() if name not in ("adapters", "adapter")}
+    folder = flags.describe(flags.adapters) if flags.adapters else None
+    named = {name: flags.describe(source) for name, source in flags.sources.items() if source}
+    others = ("model", "adapters", "adapter", *DescribedFlags.__dataclass_fields__)
+    options = {name: value for name, value in asdict(flags).items() if name not in others}
     columns = (TextColumn("Loading"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=messages) as progress:
         from manylora.llm import LLM
@@ -98,7 +84,8 @@ def start_engine(flags: EngineFlags) -> "LLM":
         task = progress.add_task("", total=None)
         try:
             llm = LLM(
-                adapters=folder or named,
+                flags.describe(flags.model),
+                folder or named,
                 on_progress=lambda done, total: progress.update(task, completed=done, total=total),
                 **options,
             )

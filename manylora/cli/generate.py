@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.table import Table
 
 from manylora.cli.console import messages, plain
-from manylora.cli.engine import EngineFlags, start_engine, with_engine_flags
+from manylora.cli.engine import EngineFlags, start_engine
+from manylora.cli.flags import with_flags
 from manylora.errors import ManyLoraError
 from manylora.params import SamplingParams
 from manylora.results import Result
@@ -19,7 +20,7 @@ _MOST_FROM_FOLDER = 32
 _NARROWEST_COLUMN = 18
 
 
-@with_engine_flags
+@with_flags
 def generate(
     engine: EngineFlags,
     prompts: Annotated[list[str], typer.Argument(help="Each is answered by the base and by every adapter.")],

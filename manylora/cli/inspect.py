@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from manylora.cli.console import plain
-from manylora.cli.described import DescribedFlags, Tokenizer, with_described_flags
+from manylora.cli.described import DescribedFlags, Tokenizer
+from manylora.cli.flags import with_flags
 
 
-@with_described_flags
+@with_flags
 def inspect(
     facts: DescribedFlags,
     path: Annotated[str, typer.Argument(help="A file, a folder or a hub id.", show_default=False)],

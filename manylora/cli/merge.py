@@ -7,10 +7,11 @@ import typer
 
 from manylora.cli import described
 from manylora.cli.console import plain
+from manylora.cli.flags import with_flags
 from manylora.errors import ManyLoraError, show
 
 
-@described.with_described_flags
+@with_flags
 def merge(
     facts: described.DescribedFlags,
     model: Annotated[str, typer.Argument(help="A hub id or a path, in any format.", show_default=False)],

@@ -11,14 +11,15 @@ from typing import Annotated
 import typer
 
 from manylora.cli.console import messages
-from manylora.cli.engine import EngineFlags, start_engine, with_engine_flags
+from manylora.cli.engine import EngineFlags, start_engine
+from manylora.cli.flags import with_flags
 from manylora.errors import ManyLoraError
 from manylora.fields import choice
 from manylora.server.logs import log, logging_to_stderr
 from manylora.server.settings import Settings
 
 
-@with_engine_flags
+@with_flags
 def serve(
     engine: EngineFlags,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",

@@ -24,6 +24,7 @@ class Checkpoint:
     config: Mapping[str, Any] | None = None  # as transformers would describe the model, if it can
     tokenizer: TokenizerFiles | None = None  # of a format that does not keep transformers' files in `folder`
     tokenizer_name: str | None = None  # the hub id that the files give in place of a tokenizer
+    languages: Mapping[str, "Adapter"] = field(default_factory=dict)  # its own adapters, in the order of their ids
     format: str = "hf"
     notes: tuple[str, ...] = ()  # what was assumed where the files are silent
 

@@ -13,7 +13,7 @@ from manylora.formats.described import Described, described
 from manylora.formats.files import WEIGHT_SUFFIXES, Source, find_path, read_json, reading
 from manylora.formats.stored import Stored
 from manylora.formats.tensors import commonest_type
-from manylora.formats.vocabularies import open_tokenizer
+from manylora.formats.vocabularies import holds_tokenizer, open_tokenizer
 
 # What a folder holds is told by the first of these that it has.
 _MARKS = {
@@ -32,7 +32,7 @@ _ADAPTER_SUFFIXES = (".gguf", ".nemo", ".p")
 def open_model(source: Source, revision: str | None = None, tokenizer: Source | None = None) -> Checkpoint:
     """`tokenizer` is the user's, which shows where a vocabulary's padding starts and which token ends a text."""
     path, facts = find_source(source, "model", revision)
-    facts = replace(facts, tokenizer=tokenizer) if tokenizer else facts
+    facts = replace(facts, tokenizer=tokenizer) if tokenizer and holds_tokenizer(tokenizer) else facts
     opened = open_path(path, facts, prefers_model=True)
     if isinstance(opened, Stored):
         raise ManyLoraError(f"{path} holds an adapter, not a model; give its base as the model")
@@ -82,7 +82,7 @@ def open_path(path: Path, facts: Described, *, prefers_model: bool = False) -> C
 def _open_folder(folder: Path, facts: Described, prefers_model: bool) -> Checkpoint | Stored:
     kind, has_weights = _mark(folder), hf.has_weights(folder)
     if kind is None and fairseq.recognises(folder):
-        return replace(fairseq.open_model(folder), format="fairseq")
+        return fairseq.open_model(folder)
     if prefers_model and kind == "peft" and (folder / "config.json").exists():
         kind = "hf"
     if kind == "peft" and adapterhub.recognises(folder):

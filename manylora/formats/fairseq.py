@@ -6,8 +6,7 @@ It is read as fairseq left it (config.ini and model.pt), or as TensorRT-LLM's co
 import configparser
 import math
 import re
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from manylora.formats.containers import open_tensors
 from manylora.formats.files import MAX_JSON_BYTES, read_json, reading
 from manylora.formats.hf_names import name_tensors
 from manylora.formats.names import unwrapped
-from manylora.formats.tensors import LazyTensor
+from manylora.formats.tensors import LazyTensor, commonest_type
 from manylora.spec import ModelSpec
 
 _SIDES = ("encoder", "decoder")
@@ -46,15 +45,6 @@ _CONVERTED_NAMES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Multilingual(Checkpoint):
-    languages: dict[str, Adapter]
-
-
-def languages_of(model: Checkpoint) -> dict[str, Adapter]:
-    return model.languages if isinstance(model, Multilingual) else {}
-
-
 def recognises(folder: Path) -> bool:
     return (folder / "config.ini").is_file() or all((folder / side / "config.json").is_file() for side in _SIDES)
 
@@ -68,15 +58,15 @@ def open_model(folder: Path) -> Checkpoint:
         found["lm_head.weight"] = head
     adapters = {language: _take_language(folder, found, spec, language) for language in languages}
     tensors = name_tensors(folder, spec, [replace(tensor, name=name) for name, tensor in found.items()])
-    ((dtype, _),) = Counter(tensor.dtype for tensor in tensors.values() if len(tensor.shape) == 2).most_common(1)
-    return Multilingual(
+    return Checkpoint(
         folder=folder,
         names=(str(folder),),
         spec=spec,
         tensors=tensors,
-        dtype="float32" if dtype == "float64" else dtype,
+        dtype=commonest_type(tensors.values()),
         eos_token_ids=(_START_AND_END,),
         languages=adapters,
+        format="fairseq",
     )
 
 

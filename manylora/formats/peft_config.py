@@ -76,7 +76,7 @@ class LoraConfig:
             return False
         if isinstance(targets, str):
             return site.layer is not None if targets.lower() == "all-linear" else self._selects("target_modules", path)
-        in_layers = path in targets or not self._layers or site.layer in self._layers
+        in_layers = path in targets or not self._layers or site.number in self._layers
         return in_layers and self._selects("target_modules", path)
 
     def may_target(self, site: Site) -> bool:

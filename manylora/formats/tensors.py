@@ -24,20 +24,20 @@ class File:
     version: tuple[int, int]  # its size and modification time when its header was read
 
     @classmethod
-    def opened_as(cls, path: Path, descriptor: int) -> "File":
+    def opened_as(cls, path: Path | str, descriptor: int) -> "File":
         status = os.fstat(descriptor)
         return cls(str(path), (status.st_size, status.st_mtime_ns))
 
     def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
         """The file is not mapped: one that shrinks must give an error, not a crash."""
-        with reading(self.path), Path(self.path).open("rb", buffering=0) as file:
+        with reading(self.path), open(self.path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than a read)
             missing = 0
             for target, offset in pieces:
                 done = 0
                 while done < len(target) and (count := os.preadv(file.fileno(), [target[done:]], offset + done)):
                     done += count
                 missing += len(target) - done
-            if missing or File.opened_as(Path(self.path), file.fileno()) != self:
+            if missing or File.opened_as(self.path, file.fileno()) != self:
                 raise ManyLoraError(f"{self.path} has changed since it was opened; load it again")
 
 

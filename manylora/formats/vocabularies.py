@@ -21,6 +21,12 @@ _SPECIAL |= {7: "end_header_id", 8: "eom_id", 9: "eot_id", 10: "python_tag"}
 _ENDS = (1, 8, 9)
 
 
+def holds_tokenizer(source: Source) -> bool:
+    """The engine misses one only when text is used."""
+    path = find_path(source, "tokenizer", None, TOKENIZER_PATTERNS)
+    return path.is_file() or read_tokenizer_files(path) is not None
+
+
 def open_tokenizer(source: Source) -> TokenizerFiles:
     """One that the user names: a hub id, a folder, or a file in one."""
     path = find_path(source, "tokenizer", None, TOKENIZER_PATTERNS)
