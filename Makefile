@@ -11,7 +11,7 @@ demo: $(VENV)/.run
 		--adapters examples/adapters --pp 2
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
 	if command -v nvidia-smi >/dev/null; then $(MAKE) test-gpu; fi
 
 # These two install nothing, so they work with no network: in .venv if it is there, else with $(PYTHON) as it is.

@@ -1,5 +1,6 @@
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +10,9 @@ if not os.environ.get("MANYLORA_TEST_GPU"):  # then all runs on the CPU, Triton 
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing, and test processes share the cores
 
+_USING_RAY = ("test_ray", "test_doctor", "test_real_model", "test_exit", "test_gpu_placement")
+_LONG = ("test_hosts", "test_triton_compiles", "test_adapter_kinds", "test_families")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -17,9 +21,13 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """Triton's interpreter patches its whole language again for every call between kernels. Once per module will do."""
-    from triton.runtime.interpreter import InterpretedFunction
+    """Triton's interpreter patches its whole language again for every call between kernels. Once per module will do.
 
+    It also works out whether each integer operation overflows, and outside its debug mode drops the answer.
+    """
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
     call, patched = InterpretedFunction.__call__, set()
 
     def call_once_patched(self, *arguments, **constants):
@@ -71,10 +79,11 @@ def run(monkeypatch, capsys):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, a file's tests stay together with their fixtures, and all that use Ray share one cluster."""
+    """Under xdist, a file's tests stay together with their fixtures, and all that use Ray share one cluster.
+
+    The long groups go first, so that no process is left to finish one of them alone.
+    """
     for item in items:
-        uses_ray = item.path.stem.startswith(
-            ("test_ray", "test_doctor", "test_real_model", "test_exit", "test_gpu_placement")
-        )
-        alone = item.nodeid if item.path.stem == "test_triton_compiles" else item.path.stem
-        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else alone.replace("]", "")))
+        name = "ray" if item.path.stem.startswith(_USING_RAY) else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(item.nodeid.replace("]", "") if "triton_compiles" in name else name))
+    items.sort(key=lambda item: not item.path.stem.startswith((*_USING_RAY, *_LONG)))

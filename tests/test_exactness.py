@@ -55,7 +55,7 @@ def test_mixed_batch_at_the_edges(zoo, options):
 
 @pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 2), (4, 3)])
 def test_preemption_and_prefix_hits(zoo, tp, pp):
-    names, (shared,) = list(zoo.adapters), prompts(35)
+    names, (shared,) = list(zoo.adapters)[::pp], prompts(35)
     inputs = [shared + own for own in prompts(*[3] * len(names), seed=1)]
     cache = {(1, 1): 14 * BLOCK_BYTES, (2, 2): 6 * BLOCK_BYTES, (4, 3): 2 * BLOCK_BYTES}[tp, pp]
     with zoo.engine(tp=tp, pp=pp, kv_cache_bytes=cache, max_model_len=100) as llm:

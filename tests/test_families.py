@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from seq2seq import CONFIGS
 from tiny import (
     TOLERANCE,
     VOCAB,
@@ -75,7 +76,7 @@ def family(request, tmp_path_factory):
 
 
 def test_no_family_is_left_out():
-    assert {variant.split()[0] for variant in VARIANTS} == FAMILIES.keys()
+    assert {variant.split()[0] for variant in VARIANTS} | {family for family, _ in CONFIGS.values()} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("ranks", [1, 2], ids="tp and pp {}".format)

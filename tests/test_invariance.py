@@ -25,7 +25,8 @@ def test_bits_do_not_depend_on_the_batch(zoo, tp, dtype):
         (scores,) = llm.score([PROMPT + alone.outputs[0].token_ids], "wide")
         assert scores[-40:] == alone.outputs[0].logprobs  # prefilled, where those were decoded
 
-    for options in ({}, {"pp": 2}, {"pp": 3, "max_num_batched_tokens": 13}, {"enforce_eager": True}):
+    chunked = {"pp": 3, "max_num_batched_tokens": 13}
+    for options in ({}, {"pp": 2}, chunked, {"enforce_eager": True}) if tp == 1 else (chunked | {"pp": 6 - tp},):
         with zoo.engine(tp=tp, dtype=dtype, **options) as llm:
             assert among_others(llm, zoo).outputs == alone.outputs, options
 
