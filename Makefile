@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS)
 
 .PHONY: demo test test-gpu lint format bench bench-gpu
 
@@ -39,10 +40,10 @@ bench: $(VENV)/.dev
 # torch goes in first, so that nothing else pulls in another build of it.
 $(VENV)/.run: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip show --quiet torch 2>/dev/null || $(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip show --quiet torch 2>/dev/null || $(INSTALL) "$(TORCH)"
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.run
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import seq2seq
 from fake_cuda import FakeCuda
 from test_families import build
 from tiny import assert_matches, make_adapter, make_model, prompts, sampled
@@ -78,6 +79,20 @@ def test_experts_replay_in_the_middle_of_a_pipeline(tmp_path, monkeypatch):
         cuda.counts.clear()
         assert_matches(llm.generate(prompts(2), sampled(3), "a")[0], model, adapter)
     assert cuda.counts["replays"] == 4
+
+
+def test_an_encoder_with_beams_beside_a_row_that_runs_ahead(tmp_path, monkeypatch):
+    sizes = {"num_layers": 1, "num_decoder_layers": 1, "num_heads": 1}
+    model, cuda = seq2seq.make_model(tmp_path / "t5", "t5", **sizes), FakeCuda(monkeypatch)
+    adapter = seq2seq.make_adapter(tmp_path / "a", model, target_modules=["k"])
+    options = [{"max_tokens": 3, "num_beams": 2}, {"max_tokens": 5}]
+    with LLM(
+        model, {"a": adapter}, **SMALL | {"max_batch_size": 3, "max_num_batched_tokens": 3, "max_model_len": 5}
+    ) as llm:
+        results = llm.generate(prompts(5, 2), list(map(seq2seq.params_of, options)), ["a", None])
+    assert cuda.counts["replays"] >= 4
+    for result, own in zip(results, options, strict=True):
+        seq2seq.assert_generates(result, seq2seq.reference(model, adapter if result.adapter else None), own)
 
 
 def test_the_whole_engine_in_float16(one_layer):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import seq2seq
 import torch
 import torch.distributed as dist
 from test_adapter_kinds import Kinds
@@ -95,3 +96,14 @@ def test_the_kernels_under_compute_sanitizer():
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # so that every tensor has its own bounds
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[-3000:]
+
+
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_an_encoder_decoder_model_with_beams(tmp_path, name):
+    model = seq2seq.make_model(tmp_path / name, name)
+    adapter = seq2seq.make_adapter(tmp_path / "a", model, target_modules="all-linear")
+    options = [{"max_tokens": 20, "num_beams": 4, "n": 2}, {"max_tokens": 30}]
+    with LLM(model, {"a": adapter}, kv_cache_bytes=1 << 24, max_model_len=96) as llm:
+        results = llm.generate(prompts(70, 9), list(map(seq2seq.params_of, options)), ["a", None])
+    for result, own in zip(results, options, strict=True):
+        seq2seq.assert_generates(result, seq2seq.reference(model, adapter if result.adapter else None), own)
