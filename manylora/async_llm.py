@@ -1,12 +1,12 @@
-"""The engine, as asyncio programs use it. Nothing here makes the event loop wait, and no request holds a thread."""
+"""The engine, as asyncio programs use it. Nothing here makes the event loop wait, and no job holds a thread."""
 
 import asyncio
 import contextlib
 import functools
 from collections import deque
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from manylora.cluster.jobs import Event, Job
 from manylora.engine import Engine
@@ -16,6 +16,16 @@ from manylora.llm import LLM
 from manylora.params import Adapters, Messages, Params, Prompts
 from manylora.requests import as_conversations, as_prompts
 from manylora.results import Piece, RankInfo, Result
+
+T = TypeVar("T")
+
+# Finding an adapter may wait for its files. A crowd that asks for one would take all of asyncio's few threads.
+_makers = ThreadPoolExecutor(1024, "manylora-jobs")  # each is started only when the others are busy
+
+
+async def make_off_loop(make: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """For whatever makes jobs."""
+    return await asyncio.wrap_future(_makers.submit(make, *arguments, **options))
 
 
 class _Courier:
@@ -106,7 +116,7 @@ class AsyncLLM:
         self, prompts: Prompts, sampling_params: Params = None, adapter: Adapters = None
     ) -> AsyncGenerator[Piece, None]:
         call, make = Call(self._engine), self._engine.jobs.generations
-        jobs = await asyncio.to_thread(make, as_prompts(prompts), sampling_params, adapter, call, streamed=True)
+        jobs = await make_off_loop(make, as_prompts(prompts), sampling_params, adapter, call, streamed=True)
         async with contextlib.aclosing(call.run(jobs)) as batches:
             async for pieces in batches:
                 for piece in pieces:
@@ -116,7 +126,7 @@ class AsyncLLM:
         self, prompts: Prompts, adapter: Adapters = None, *, targets: Prompts | None = None
     ) -> list[list[float]]:
         call = Call(self._engine)
-        jobs = await asyncio.to_thread(self._engine.jobs.scorings, as_prompts(prompts), adapter, call, targets)
+        jobs = await make_off_loop(self._engine.jobs.scorings, as_prompts(prompts), adapter, call, targets)
         await call.finish(jobs)
         return [job.logprobs for job in jobs]
 
@@ -153,6 +163,6 @@ class AsyncLLM:
 
     async def _generate(self, prompts: list[Any], params: Params, adapter: Adapters) -> list[Result]:
         call = Call(self._engine)
-        jobs = await asyncio.to_thread(self._engine.jobs.generations, prompts, params, adapter, call, streamed=False)
+        jobs = await make_off_loop(self._engine.jobs.generations, prompts, params, adapter, call, streamed=False)
         await call.finish(jobs)
         return [job.result() for job in jobs]

@@ -46,6 +46,44 @@ def test_the_key_guards_all_but_health(llm):
             assert complete(server.url, {"Authorization": header}).status_code == status
 
 
+def test_health_waits_for_no_body(llm):
+    with serving(llm, api_key="secret") as server, socket.socket() as client:
+        client.settimeout(60)
+        client.connect(("127.0.0.1", httpx.URL(server.url).port))
+        client.sendall(b"GET /health HTTP/1.1\r\nHost: here\r\nContent-Length: 1000000\r\n\r\n")
+        assert client.recv(12) == b"HTTP/1.1 200"
+
+
+def test_a_crowd_that_waits_for_an_adapters_files_holds_up_nobody_else(llm, monkeypatch):
+    registry, is_written, waiting = llm._engine.registry, threading.Event(), []
+    find, crowd = registry.find, 33  # more than asyncio's own threads, on any machine
+
+    def find_slowly(name):
+        waiting.append(name)
+        assert is_written.wait(60)
+        return find(name)
+
+    monkeypatch.setattr(registry, "find", find_slowly)
+    with serving(llm) as server, ThreadPoolExecutor(crowd) as pool:
+        answers = [pool.submit(complete, server.url, model="one", max_tokens=1) for _ in range(crowd)]
+        try:
+            wait_until(lambda: len(waiting) == crowd)
+            assert complete(server.url).status_code == 200
+        finally:
+            is_written.set()
+        assert {answer.result().status_code for answer in answers} == {200}
+
+
+def test_a_client_cannot_fill_the_log(llm, caplog):
+    caplog.set_level("INFO", "manylora")
+    with serving(llm) as server:
+        assert complete(server.url, seed=[[[["a" * 150] * 6] * 6] * 6]).status_code == 400
+    (error,) = [record.fields["error"] for record in caplog.records if record.message == "request"]
+    assert error.startswith("seed is")
+    assert "expected a whole number" in error
+    assert len(error) < 5000
+
+
 def test_a_full_queue_answers_429_until_there_is_room(llm, monkeypatch):
     with serving(llm, max_pending=3) as server, ThreadPoolExecutor() as pool:
         with held_steps(monkeypatch):
@@ -93,6 +131,8 @@ def test_adapters_load_only_from_the_named_folders(zoo, tmp_path):
 
         for path in (outside, "link", "../allowed-not/one", "someone/hub-id", "one\0", tmp_path / "absent"):
             assert load(path).status_code == 403
+        assert len({load(f"../{name}/../allowed").status_code for name in ("allowed-not", "absent")}) == 1
+        assert load("one/../" * 1000 + "one").status_code == 403
         assert "base model's name" in load("one", "tiny").text
         assert http.post(f"{server.url}/v1/load_lora_adapter", content="{}").status_code == 415
         assert load("one").json()["adapter_version"] == (first := check("one"))
@@ -103,6 +143,23 @@ def test_adapters_load_only_from_the_named_folders(zoo, tmp_path):
         for status in (200, 404):
             assert http.post(f"{server.url}/v1/unload_lora_adapter", json={"lora_name": "new"}).status_code == status
         assert complete(server.url, model="new").status_code == 404
+
+
+def test_a_name_that_is_being_loaded_is_taken(zoo, monkeypatch):
+    with zoo.engine(adapters=None) as llm, serving(llm, adapter_folders=(zoo.folder.resolve(),)) as server:
+        install, rivals = llm._engine.install, []
+
+        def load(path):
+            return http.post(f"{server.url}/v1/load_lora_adapter", json={"lora_name": "new", "lora_path": path})
+
+        def install_after_a_rival(adapters):
+            monkeypatch.undo()
+            rivals.append(load("five"))
+            install(adapters)
+
+        monkeypatch.setattr(llm._engine, "install", install_after_a_rival)
+        assert load("one").status_code == 200
+        assert "load_inplace" in rivals[0].text
 
 
 def test_metrics(zoo):

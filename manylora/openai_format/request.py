@@ -1,7 +1,7 @@
 """A request's body, checked. A field is honoured or refused, never ignored."""
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from manylora.params import SamplingParams
 from manylora.requests import Conversation, as_prompts
 
 MAX_ANSWERS = 16384  # prompts times n
+MAX_NAMED_TOKENS = 1 << 21  # in logit_bias and stop_token_ids, of which every answer has a copy
 MAX_TOP_LOGPROBS = 100
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 256  # each is looked for at every step, while other requests wait
 
@@ -64,7 +65,7 @@ def parse_request(body: object, *, chat: bool, base_names: Collection[str]) -> R
         prompts = as_prompts(prompt)
         sampling.setdefault("max_tokens", max(16, integer("min_tokens", values.get("min_tokens", 0), 0)))
     params = sampling_params(sampling if generates else sampling | {"max_tokens": 1})
-    check_answers(len(prompts) * (params.n or 1))
+    count_answers([params] * len(prompts))
     if integer("best_of", values.get("best_of", params.n or 1)) != (params.n or 1):
         raise ManyLoraError(f"best_of is {values['best_of']}, but only best_of equal to n is supported; see num_beams")
     if stream and echo and (params.logprobs is not None or not generates):
@@ -118,6 +119,18 @@ def sampling_params(fields: object) -> SamplingParams:
 def check_answers(count: int) -> None:
     if count > MAX_ANSWERS:
         raise ManyLoraError(f"the request asks for {count} answers; expected at most {MAX_ANSWERS}, so split it")
+
+
+def count_answers(params: Sequence[SamplingParams]) -> int:
+    """From each prompt's parameters. Refuses a request that multiplies out to too much."""
+    check_answers(count := sum(each.n or 1 for each in params))
+    named = sum((each.n or 1) * (len(each.logit_bias or ()) + len(each.stop_token_ids or ())) for each in params)
+    if named > MAX_NAMED_TOKENS:
+        raise ManyLoraError(
+            f"logit_bias and stop_token_ids have {named} token ids over the request's {count} answers; expected at "
+            f"most {MAX_NAMED_TOKENS}, so split it"
+        )
+    return count
 
 
 def _is_whole(value: object) -> bool:

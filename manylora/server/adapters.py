@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
@@ -14,12 +15,14 @@ from manylora.server import schemas
 from manylora.server.calls import Service
 from manylora.server.gate import json_response
 
+_LONGEST_PATH = 4096  # as in Linux. Resolving one takes time that grows with the square of its length
+
 
 def confined(path: str, folders: tuple[Path, ...]) -> Path:
     """With links followed. A refusal is the same whether or not the path exists."""
-    for start in (*folders, Path()):
-        try:
-            found = Path(os.path.realpath(start / path, strict=True))
+    for start in (*folders, Path()) if len(path) <= _LONGEST_PATH else ():
+        try:  # strictness alone would show whether X exists, in X/../allowed
+            found = Path(os.path.realpath(os.path.realpath(start / path), strict=True))
         except (OSError, ValueError):
             continue
         if any(found.is_relative_to(folder) for folder in folders):
@@ -29,6 +32,7 @@ def confined(path: str, folders: tuple[Path, ...]) -> Path:
 
 def adapter_routes(service: Service) -> APIRouter:
     router, settings = APIRouter(), service.settings
+    loading, lock = list[str](), threading.Lock()  # names that are taken, though not yet registered
 
     def read(request: Request, texts: tuple[str, ...], *others: str) -> dict[str, str]:
         if not settings.adapter_folders:
@@ -50,11 +54,14 @@ def adapter_routes(service: Service) -> APIRouter:
             raise ManyLoraError(f"lora_name is {show(name)}, which is the base model's name; choose another")
 
         def load() -> str:
-            if not replaces and name in service.llm.adapters:
-                raise ManyLoraError(f"there is an adapter named {show(name)}; set load_inplace to true to replace it")
-            adapter = service.engine.registry.open(name, confined(values["lora_path"], settings.adapter_folders))
-            service.engine.install([adapter])
-            return adapter.version
+            with lock:
+                if not replaces and (name in loading or name in service.llm.adapters):
+                    raise ManyLoraError(f"an adapter is named {show(name)}; set load_inplace to true to replace it")
+                loading.append(name)
+            try:
+                return service.llm.add_adapter(name, confined(values["lora_path"], settings.adapter_folders))
+            finally:
+                loading.remove(name)
 
         version = request.state.visit.fields["adapter_version"] = await asyncio.wrap_future(service.loads.submit(load))
         return json_response({"id": name, "object": "model", "adapter_version": version})

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from manylora.async_llm import Call
+from manylora.async_llm import Call, make_off_loop
 from manylora.cluster.jobs import Event, Generation, Job, Scoring
 from manylora.engine import Engine
 from manylora.llm import LLM
@@ -84,7 +84,7 @@ class Answering(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = _TimedCall(self._service.engine, is_streamed=self._is_streamed)
         with self._service.admit(self._answers):
-            work = await asyncio.to_thread(self._prepare, call)
+            work = await make_off_loop(self._prepare, call)
             try:
                 if self._is_streamed:
                     await self._stream(call, work, send)

@@ -80,10 +80,12 @@ class Gate:
             await send(message)
 
         try:
-            if scope["path"] != "/health":
+            if scope["path"] == "/health":  # anyone may ask, so no body is kept
+                await self._app(scope, receive, send_with_id)
+            else:
                 self._check_key(headers)
-            visit.body = await self._read(headers, receive)
-            await self._answer_while_wanted(scope, receive, send_with_id)
+                visit.body = await self._read(headers, receive)
+                await self._answer_while_wanted(scope, receive, send_with_id)
         except Exception as fault:
             if not isinstance(fault, ManyLoraError):
                 logger.exception("internal error", extra={"fields": {"request_id": visit.id}})

@@ -9,10 +9,17 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 logger = logging.getLogger("manylora.server")
+_END_CHARACTERS = 2000  # what is kept of each end of a long text
 
 
 def log(message: str, level: int = logging.INFO, **fields: object) -> None:
-    logger.log(level, message, extra={"fields": fields})
+    logger.log(level, message, extra={"fields": {name: _shortened(value) for name, value in fields.items()}})
+
+
+def _shortened(value: object) -> object:
+    if isinstance(value, str) and len(value) > 2 * _END_CHARACTERS:
+        return f"{value[:_END_CHARACTERS]}...{value[-_END_CHARACTERS:]}"
+    return value
 
 
 class _Lines(logging.Formatter):

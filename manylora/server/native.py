@@ -10,7 +10,7 @@ from manylora.async_llm import Call
 from manylora.engine import Engine
 from manylora.errors import ManyLoraError
 from manylora.fields import flag
-from manylora.openai_format.request import check_answers, given_fields, sampling_params
+from manylora.openai_format.request import check_answers, count_answers, given_fields, sampling_params
 from manylora.params import SamplingParams
 from manylora.requests import as_conversations, as_prompts
 from manylora.server import schemas
@@ -50,7 +50,7 @@ def native_routes(service: Service) -> APIRouter:
     @router.post("/generate", openapi_extra=schemas.GENERATE)
     async def generate(request: Request) -> Response:
         prompts, params, adapter, is_streamed = await asyncio.to_thread(_read, service.engine, request.state.visit)
-        check_answers(answers := sum(each.n or 1 for each in params))
+        answers = count_answers(params)
 
         def prepare(call: Call) -> Work:
             made = jobs.generations(prompts, params, adapter, call, streamed=True)
