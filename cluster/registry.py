@@ -149,27 +149,25 @@ class Registry:
             return known
         if entry is None:
             return self._find_stack(name)
-        with self._opening[hash(name) % len(self._opening)]:
-            return self._read_entry(name, entry)
-
-    def _read_entry(self, name: str, entry: Path) -> Registration:
-        """A new or changed one. While it is unreadable, the version that the ranks hold goes on serving."""
-        assert self._folder is not None
-        old, files = self._from_folder.get(name), None
-        old = None if old is None or old.is_retired else old
         try:
             files = wait_until_quiet(entry)
-            if old and old.files == files:
-                return old
-            facts = self._folder.source
-            new = self.open(name, replace(facts, path=entry) if isinstance(facts, Described) else entry)
-            if state_of(entry) != files:
-                raise ManyLoraError(f"{entry} changed while it was being read; ask again once it is complete")
+            with self._opening[hash(name) % len(self._opening)]:
+                return self._read_entry(name, entry, files)
         except ManyLoraError as error:
-            if not old or not old.is_resident:
+            if not known or known.is_retired or not known.is_resident:
                 raise
-            _log.warning("%s. Version %s goes on serving", error, old.version)
-            return old
+            _log.warning("%s. Version %s goes on serving", error, known.version)
+            return known
+
+    def _read_entry(self, name: str, entry: Path, files: State) -> Registration:
+        """A new or changed one, unless another thread has just read it."""
+        assert self._folder is not None
+        if (known := self._from_folder.get(name)) and known.files == files and not known.is_retired:
+            return known
+        facts = self._folder.source
+        new = self.open(name, replace(facts, path=entry) if isinstance(facts, Described) else entry)
+        if state_of(entry) != files:
+            raise ManyLoraError(f"{entry} changed while it was being read; ask again once it is complete")
         with self._lock:
             if name not in self._named and name not in self._removed:
                 self._drop(name)

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from manylora.errors import ManyLoraError, some
+from manylora.errors import ManyLoraError
 from manylora.text import Tokenizer
 
 MAX_SCHEMA_CHARACTERS = 1 << 20
@@ -60,12 +60,6 @@ def compile_format(
 ) -> Constraint:
     """For a type of json_object or json_schema. The first call for a tokenizer takes about a second."""
     is_schema = response_format["type"] == "json_schema"
-    fields = ("type", "json_schema") if is_schema else ("type",)
-    if others := [name for name, value in response_format.items() if name not in fields and value is not None]:
-        raise ManyLoraError(
-            f"response_format has {some(others)}, which its type does not take; a schema goes in "
-            '{"type": "json_schema", "json_schema": {"schema": {...}}}'
-        )
     try:
         schema = dict(response_format["json_schema"]["schema"]) if is_schema else {"type": "object"}
         schema.pop("x-guidance", None)  # llguidance's own options, which are ours to choose

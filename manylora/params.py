@@ -77,7 +77,13 @@ def _response_format(name: str, value: Any) -> dict[str, Any]:
     """As at OpenAI."""
     if not isinstance(value, Mapping):
         raise ManyLoraError(f'{name} is {show(value)}; expected a dict such as {{"type": "json_object"}}')
-    if choice(f"the type in {name}", value.get("type"), ("text", "json_object", "json_schema")) == "json_schema":
+    kind = choice(f"the type in {name}", value.get("type"), ("text", "json_object", "json_schema"))
+    if others := [key for key, each in value.items() if key not in ("type", kind) and each is not None]:
+        raise ManyLoraError(
+            f"{name} has {some(others)}, which its type does not take; a schema goes in "
+            '{"type": "json_schema", "json_schema": {"schema": {...}}}'
+        )
+    if kind == "json_schema":
         inner = value.get("json_schema")
         if not isinstance(inner, Mapping) or not isinstance(inner.get("schema"), Mapping):
             raise ManyLoraError(f'{name} is {show(value)}; expected "json_schema": {{"schema": {{...}}}} in it')

@@ -113,6 +113,7 @@ def test_openai_batch_files(batch, llm, source, target):
     )
     source.write_text("{\n" + source.read_text())
     flags = ("--served-model-name=base", "--max-tokens=30", "--seed=3")
+    assert "OpenAI's all do" in batch(*flags, "--default-adapter=five")[1]
     assert batch(*flags)[0] == 3
     target.write_text("".join(target.read_text().splitlines(keepends=True)[:2]))
     assert "2 answered and 5 failed" in batch(*flags)[1]

@@ -143,6 +143,7 @@ def test_unset_fields_take_the_generation_config(zoo, llm, tmp_path):
         ("ignore_eos", "no"),
         ("num_beams", 9999),
         ("early_stopping", "soon"),
+        ("response_format", {"type": "text", "json_schema": {"schema": {}}}),
         ("forced_bos_token_id", VOCAB),
     ],
     ids=lambda value: str(value)[:20],

@@ -78,7 +78,8 @@ class Plain(Dialect):
 
         def result() -> Record:
             outputs = [_answer(output) for output in jobs[0].result().outputs]
-            return {"id": self.id(entry), **outputs[0]} | ({"outputs": outputs} if len(outputs) > 1 else {})
+            version = {"adapter_version": own.version} if (own := jobs[0].adapter) else {}
+            return {"id": self.id(entry), **outputs[0], **version} | ({"outputs": outputs} if len(outputs) > 1 else {})
 
         return jobs, result
 
@@ -104,7 +105,7 @@ class OpenAi(Dialect):
             raise ManyLoraError("stream is true, but a batch writes whole answers; leave it out")
         given = {name.replace("_completion", "") for name, value in body.items() if value is not None}
         params = replace(request.params, **{name: value for name, value in self.defaults.items() if name not in given})
-        adapter = default_adapter if request.adapter is None else request.adapter
+        adapter = default_adapter if request.adapter is None else request.adapter  # one of the model's languages
         completion = Completion(replace(request, params=params, adapter=adapter), engine, events)
         return completion.jobs, lambda: self._record(entry, 200, completion.body(), None)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from manylora.batch.dialects import Record, dialect_of
+from manylora.batch.dialects import OpenAi, Record, dialect_of
 from manylora.batch.identity import fingerprint
 from manylora.batch.inputs import Entry, Input
 from manylora.batch.outputs import Output
@@ -34,6 +34,7 @@ class Settings:
     folder: str | None
     sources: Mapping[str, str | None]
     dtype: str
+    max_model_len: int | None
     revision: str | None
     tokenizer: str | None
     chat_template: str | None
@@ -80,6 +81,8 @@ class Batch:
         """Needs no engine, so that a mistake shows before the model has been loaded."""
         self._source, self._output, self._settings = source, output, settings
         dialect = dialect_of(next((entry for entry in source if entry.values), None))
+        if dialect is OpenAi and settings.default_adapter is not None:
+            raise ManyLoraError("--default-adapter is for lines that name none, and OpenAI's all do; leave it out")
         self._dialect = dialect(settings.sampling, settings.served_model_name or settings.model)
         self.tally, self._deadline = Tally(), float("inf")
         self._identity = self._survey()
@@ -107,6 +110,7 @@ class Batch:
             "the model": fingerprint(settings.model),
             "--served-model-name": settings.served_model_name,
             "--dtype": settings.dtype,
+            "--max-model-len": settings.max_model_len,
             "--revision": settings.revision,
             "--tokenizer": settings.tokenizer and fingerprint(settings.tokenizer),
             "--chat-template": settings.chat_template and fingerprint(settings.chat_template),

@@ -71,7 +71,10 @@ def batch(
     from manylora.batch.outputs import open_output
 
     settings = Settings(
-        **{name: getattr(engine, name) for name in ("model", "dtype", "revision", "tokenizer", "chat_template")},
+        **{
+            name: getattr(engine, name)
+            for name in ("model", "dtype", "max_model_len", "revision", "tokenizer", "chat_template")
+        },
         served_model_name=served_model_name,
         folder=engine.adapters,
         sources=engine.sources,
