@@ -99,7 +99,8 @@ class Controller:
             raise ManyLoraError("the engine has been closed")
 
         self._inbox.put(stop)
-        if threading.current_thread() is not self._thread:  # the garbage collector may call this on any thread
+        # The garbage collector may call this on any thread, and the controller's waits for the recovery's.
+        if threading.current_thread() not in (self._thread, self._recovery.thread):
             self._thread.join()
 
     def _later(self, action: Callable[[Job], None], jobs: Iterable[Job]) -> None:
@@ -146,6 +147,7 @@ class Controller:
                 pass
             case Reply(_, Outputs() as outputs):
                 self._deadlines.pop(_STEP, None)
+                self._recovery.confirm()
                 self._take_outputs(outputs)
             case Reply(_, Prepared() as prepared):
                 self._deadlines.pop(_LOAD, None)
@@ -183,8 +185,10 @@ class Controller:
         self._recovery.begin(self.deployment, cause)
         blamed, loading = self.scheduler.restart(), self.residency.blame()
         if loading and loading[1] >= _MOST_FAULTS:
+            self._recovery.explain(_MOST_FAULTS)
             self._give_up(loading[0], f"the ranks failed {_MOST_FAULTS} times while loading it. Last: {cause}")
         for job in {self._owners[group] for group in blamed if group.faults >= _MOST_FAULTS and group in self._owners}:
+            self._recovery.explain(_MOST_FAULTS)
             self._end(job, ManyLoraError(f"the ranks failed {_MOST_FAULTS} times on this request. Last: {cause}"))
 
     def _resume(self, deployment: Deployment | EngineError) -> None:
@@ -226,7 +230,7 @@ class Controller:
                     self._end(job)
 
     def _give_up(self, adapter: Registration, reason: str) -> None:
-        adapter.is_retired = True  # so that a folder's entry is read afresh next time
+        adapter.is_retired |= adapter.files is not None  # so that a folder's entry is read afresh next time
         for job in {job for job in self._owners.values() if job.adapter is adapter}:
             self._end(job, ManyLoraError(f"adapter {show(adapter.name)}: {reason}"))
 

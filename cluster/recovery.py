@@ -23,21 +23,31 @@ class Recovery:
         self._max_restarts, self._on_end = max_restarts, on_end
         self._attempts = deque[float]()
         self._is_abandoned = threading.Event()
-        self._thread: threading.Thread | None = None
+        self.thread: threading.Thread | None = None
         self._newest: Deployment | None = None
-        self.restarts = 0
+        self.restarts = self._explained = 0
 
     def begin(self, old: Deployment, cause: str) -> None:
         """Raises EngineError where there have been too many."""
         self._count_attempt(cause)
-        self._thread = threading.Thread(target=self._run, args=(old,), name="manylora-recovery", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._run, args=(old,), name="manylora-recovery", daemon=True)
+        self.thread.start()
+
+    def explain(self, restarts: int) -> None:
+        """The last so many seem to have been one request's or adapter's doing, and that has now been failed."""
+        self._explained += restarts
+
+    def confirm(self) -> None:
+        """A step has succeeded, so the machines are sound, and the restarts that were explained no longer count."""
+        for _ in range(min(self._explained, len(self._attempts))):
+            self._attempts.pop()
+        self._explained = 0
 
     def close(self) -> None:
         """Ends the ranks that it has started, or is starting."""
         self._is_abandoned.set()
-        if self._thread:
-            self._thread.join()
+        if self.thread:
+            self.thread.join()
         if self._newest:
             self._newest.ranks.close()
 

@@ -125,6 +125,7 @@ DEFAULT_MAX_TOKENS = 256
 class ModelDefaults(SamplingParams):
     """With what only a generation config can say. Its lengths count the decoder's prompt too."""
 
+    do_sample: bool = False
     min_length: int = 0
     max_length: int | None = None
     decoder_start_token_id: int | None = None
@@ -148,7 +149,7 @@ def with_defaults(
     filters = {"top_p": (params.top_p or 1) < 1, "top_k": (params.top_k or 0) > 0, "min_p": bool(params.min_p)}
     if params.temperature or any(filters.values()):
         chosen.setdefault("num_beams", 1)
-    elif has_encoder and params.seed is None and (params.n or 1) == 1 and defaults.temperature is None:
+    elif has_encoder and params.seed is None and (params.n or 1) == 1 and not getattr(defaults, "do_sample", False):
         chosen["temperature"] = 0
     merged = replace(defaults, **chosen)
     if (beams := merged.num_beams or 1) > 1:

@@ -40,7 +40,7 @@ def make_model(folder, name, **changes):
     return folder
 
 
-def make_adapter(folder, model, **options):
+def make_adapter(folder, model, saves_tables=False, **options):
     torch.manual_seed(sum(folder.name.encode()))
     config = LoraConfig(**{"r": 3, "lora_alpha": 6, "task_type": "SEQ_2_SEQ_LM"} | options)
     adapted = get_peft_model(AutoModelForSeq2SeqLM.from_pretrained(model), config)
@@ -48,7 +48,7 @@ def make_adapter(folder, model, **options):
         for name, parameter in adapted.named_parameters():
             if parameter.requires_grad and "lora_A" not in name:
                 parameter.add_(torch.randn_like(parameter) * 0.1)
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    adapted.save_pretrained(folder, save_embedding_layers=saves_tables and "auto")
     return folder
 
 

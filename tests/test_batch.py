@@ -45,8 +45,11 @@ def expected_results(llm):
     for request in REQUESTS:
         params = SamplingParams(**{k: v for k, v in request.items() if k in SamplingParams.__dataclass_fields__})
         method, prompt = (llm.chat, request["messages"]) if "messages" in request else (llm.generate, request["prompt"])
-        output = vars(method(prompt, params, request.get("adapter"))[0].outputs[0])
-        results.append({"id": request["id"]} | {name: output[name] for name in ("text", "token_ids", "finish_reason")})
+        (result,) = method(prompt, params, request.get("adapter"))
+        own = {name: getattr(result.outputs[0], name) for name in ("text", "token_ids", "finish_reason")}
+        results.append(
+            {"id": request["id"]} | own | ({"adapter_version": result.adapter_version} if result.adapter else {})
+        )
     return results
 
 

@@ -103,6 +103,15 @@ def test_the_generation_config_is_honoured(tmp_path):
         assert llm.generate(SOURCES[:1], SamplingParams(temperature=0.7))[0].outputs[0].score is None
 
 
+def test_a_temperature_alone_does_not_turn_sampling_on(tmp_path):
+    model = seq2seq.make_model(tmp_path / "flan", "flan")
+    edit_json(model / "generation_config.json", temperature=0.9, min_length=-1, _from_model_config=False)
+    adapter = seq2seq.make_adapter(tmp_path / "a", model, saves_tables=True, target_modules=["lm_head"])
+    with LLM(model, {"a": adapter}) as llm:
+        (result,) = llm.generate(SOURCES[0], SamplingParams(max_tokens=9, logprobs=0), "a")
+    assert_generates(result, reference(model, adapter), {"max_tokens": 9, "min_length": 0})
+
+
 def test_32_requests_of_5_beams_and_1024_tokens_each_way_under_preemption(tmp_path):
     sizes = {"d_model": 8, "max_position_embeddings": 1024, "encoder_layers": 1, "decoder_layers": 1}
     model = seq2seq.make_model(tmp_path, "bart", **sizes, encoder_attention_heads=1, decoder_attention_heads=1)

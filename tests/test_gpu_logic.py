@@ -89,7 +89,9 @@ def test_an_encoder_with_beams_beside_a_row_that_runs_ahead(tmp_path, monkeypatc
     with LLM(
         model, {"a": adapter}, **SMALL | {"max_batch_size": 3, "max_num_batched_tokens": 3, "max_model_len": 5}
     ) as llm:
+        cuda.counts.clear()
         results = llm.generate(prompts(5, 2), list(map(seq2seq.params_of, options)), ["a", None])
+    assert cuda.counts["captures"] == 0
     assert cuda.counts["replays"] >= 4
     for result, own in zip(results, options, strict=True):
         seq2seq.assert_generates(result, seq2seq.reference(model, adapter if result.adapter else None), own)

@@ -36,6 +36,14 @@ def test_all_kinds_and_stacks_in_one_batch(family, ranks):
             assert llm.score([source], name, targets=[output.token_ids]) == [output.logprobs]
 
 
+def test_a_stack_has_the_head_of_its_task():
+    with LLM(RECORDED / "untied" / "model", RECORDED / "untied" / "adapters") as llm:
+        rows = [
+            llm._engine.registry.find(f"headed+{task}").contents.changes.rows for task in ("seq_bn", "double_seq_bn")
+        ]
+    assert list(map(bool, rows)) == [False, True]  # the first was saved with the model's own, and the second with none
+
+
 def test_on_triton():
     with LLM(RECORDED / "bart" / "model", RECORDED / "bart" / "adapters", backend="triton") as llm:
         assert_as_recorded(llm, "bart", ["seq_bn_inv+seq_bn"])

@@ -73,10 +73,21 @@ def test_an_adapter_whose_load_keeps_killing_ranks_fails_alone(zoo, llm, monkeyp
         return 1 / 0 if isinstance(command, Prepare) and len(command.changes.loras) == 15 else handle(self, command)
 
     monkeypatch.setattr(rank.Rank, "_handle", maybe_failing)
+    with zoo.engine(max_restarts=3) as engine:
+        for _ in range(2):
+            with pytest.raises(ManyLoraError, match="'five': the ranks failed 3 times while loading it"):
+                engine.generate(prompts(5), sampled(), "five")
+            assert answers(engine.generate(prompts(5), sampled(), "one")) == expected
+
+
+def test_the_garbage_collector_may_close_an_engine_during_its_recovery(zoo, monkeypatch):
+    fail_steps(monkeypatch, lambda _: True)
     with zoo.engine() as engine:
-        with pytest.raises(ManyLoraError, match="'five': the ranks failed 3 times while loading it"):
-            engine.generate(prompts(5), sampled(), "five")
-        assert answers(engine.generate(prompts(5), sampled(), "one")) == expected
+        monkeypatch.setattr(recovery.gc, "collect", engine.close)
+        with pytest.raises(ManyLoraError, match="closed"):
+            engine.generate(prompts(5))
+        engine._engine.controller._thread.join(30)
+        assert not engine._engine.controller._thread.is_alive()
 
 
 def test_restarts_are_capped(zoo, monkeypatch):

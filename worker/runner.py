@@ -57,7 +57,8 @@ class Runner:
         """Compiles every kernel, and with `record` captures every bucket. Stages do this apart, TP ranks together."""
         most = min(self._max_rows, self._max_tokens)
         decodes = list({min(self._bucket(rows) or most, most) for rows in range(1, most + 1)})
-        self.tables.install(warmup.SLOT, warmup.empty_adapter(self._layout))
+        # Steps with bottlenecks are only compiled here. They are captured on first use, as they come in many forms.
+        self.tables.install(warmup.SLOT, warmup.empty_adapter(self._layout, with_bottlenecks=not record))
         for step in warmup.made_up_steps(
             decodes, self._max_tokens, self._max_rows, self._max_length, self._max_outputs
         ):

@@ -20,10 +20,10 @@ _SAMPLING = Sampling(prompt_length=1, temperature=1, top_k=2, top_p=0.5, logit_b
 _MIDDLING_PREFILLS = (2, 200)  # back ends have variants for few, some and many tokens
 
 
-def empty_adapter(layout: Layout) -> AdapterSlice:
+def empty_adapter(layout: Layout, *, with_bottlenecks: bool = False) -> AdapterSlice:
     """It changes nothing, but claims the model's ends and the bottlenecks, so that their kernels run too."""
     modules: list[Module] = [(None, "embedding"), (None, "head")]
-    for name in layout.spec.bottleneck_modules():
+    for name in layout.spec.bottleneck_modules() if with_bottlenecks else ():
         if name != "language" or layout.spec.language_norm:
             modules.append((None if "coupling" in name else layout.layers.start, name))
     entries = {cell: Entry(module) for module in modules if (cell := layout.cell(module))}

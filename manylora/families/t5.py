@@ -14,7 +14,8 @@ def _parse(config: Fields) -> ModelSpec:
     layers = encoder_layers + config.integer("num_decoder_layers", encoder_layers, high=MAX_LAYERS)
     kind = str(config.get("feed_forward_proj", "gated-gelu" if is_mt5 else "relu"))
     function = config.get("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
-    is_tied = config.flag("tie_word_embeddings", not is_mt5)
+    # transformers 5 writes that every T5 is tied, and tells the later kind apart by its unscaled outputs.
+    is_tied = not is_mt5 and config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True))
     buckets = config.integer("relative_attention_num_buckets", 32, low=4, high=2**16)
     return ModelSpec(
         family=config.get("model_type"),
@@ -29,7 +30,7 @@ def _parse(config: Fields) -> ModelSpec:
         head_size=config.integer("d_kv", 64, high=MAX_HEAD_SIZE),
         max_positions=_MAX_POSITIONS,
         tied_head=is_tied,
-        head_scale=hidden**-0.5 if not is_mt5 and config.flag("scale_decoder_outputs", is_tied) else 1,
+        head_scale=hidden**-0.5 if is_tied else 1,
         position_buckets=buckets,
         position_reach=config.integer("relative_attention_max_distance", 128, low=buckets // 2 + 1, high=2**20),
         attention_scales=(1,) * layers,

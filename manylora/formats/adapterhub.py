@@ -77,9 +77,9 @@ def open_adapter(folder: Path, model: Checkpoint) -> Adapter:
     if not bottlenecks:
         raise ManyLoraError(f"{file} holds no tensors, so the adapter would do nothing; save it again")
     changes = Changes(vocab_size=spec.vocab_size, bottlenecks=tuple(bottlenecks))
-    if (folder / "head_config.json").exists():
+    if has_head := (folder / "head_config.json").exists():
         changes = _with_head(changes, folder, model)
-    return Adapter(changes=changes, base_name=str(about.get("model_name", "")) or None)
+    return Adapter(changes=changes, has_head=has_head, base_name=str(about.get("model_name", "")) or None)
 
 
 def bottleneck_of(module: Module, tensors: list[LazyTensor], width: int, activation: str, scale: float) -> Bottleneck:
@@ -176,5 +176,5 @@ def stack(parts: list[tuple[str, Adapter]]) -> Adapter:
             raise ManyLoraError(f"{show(name)} has an invertible adapter, which only the first of a stack may have")
     (_, first), (_, second) = parts
     above = [replace(each, module=(each.module[0], each.module[1][:-1] + "1")) for each in second.changes.bottlenecks]
-    headed = second.changes if second.changes.rows or second.changes.offsets else first.changes
+    headed = second.changes if second.has_head else first.changes
     return Adapter(changes=replace(headed, bottlenecks=(*first.changes.bottlenecks, *above)))

@@ -112,5 +112,6 @@ class Changes:
 class Adapter:
     changes: Changes
     base_name: str | None = None
+    has_head: bool = False  # AdapterHub saved one with it, even if that equals the base's
     tokenizer: TokenizerFiles | None = None
     chat_template: str | None = None

@@ -34,14 +34,17 @@ def parse_generation_config(config: Fields) -> ModelDefaults:
     if ignored := [key for key, neutral in _NOT_APPLIED.items() if config.get(key, neutral) != neutral]:
         warn(f"{config.origin} sets {some(ignored)}, which manylora does not apply")
     values: dict[str, Any] = {ours: config.get(theirs) for theirs, ours in _OURS.items()}
-    if config.get("do_sample") is not None:
-        values["temperature"] = config.get("temperature", 1) if config.flag("do_sample", True) else 0
+    if not config.flag("do_sample", True):
+        values["temperature"] = 0
+    values["do_sample"] = config.flag("do_sample", False)
+    if values["do_sample"] and values["num_beams"] not in (None, 1):
+        warn(f"{config.origin} asks for beams that sample; manylora's beam search does not")
     if len(last := config.listed("forced_eos_token_id")) > 1:
         warn(f"{config.label('forced_eos_token_id')} has several tokens; manylora forces the first")
     values["forced_eos_token_id"] = next(iter(last), None)
     for key in ("min_length", "max_length", "decoder_start_token_id"):
         if config.get(key) is not None:
-            values[key] = config.integer(key, low=0)
+            values[key] = max(config.integer(key, low=-(2**31)), 0)  # trainers write -1 for no minimum
     try:
         return ModelDefaults(**values)
     except ManyLoraError as error:

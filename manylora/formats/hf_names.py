@@ -40,6 +40,8 @@ def _name_shared(found: dict[str, LazyTensor], spec: ModelSpec) -> None:
     if table := next((found[name] for name in names if name in found), None):
         found |= {name: found.get(name, table) for name in sides}
         found.pop("shared.weight", None)
+        if spec.position_buckets:  # transformers 5 ties any T5 whose file has no head
+            found.setdefault("lm_head.weight", table)
     if "head" in spec.biased:
         bias = found.pop("final_logits_bias", None) or LazyTensor.holding("", "", torch.zeros(1, spec.vocab_size))
         found["lm_head.bias"] = bias.require((1, spec.vocab_size), _BY_CONFIG).item(0)
