@@ -328,3 +328,58 @@ def test_inspecting_models_and_folders_of_adapters(run, zoo, llama, lora):
     assert (patterns["q_proj"], patterns["v_proj"]) == (([2], [4, 10]), ([4], [0.75]))
     status, output, _ = run("inspect", lora, "--base", zoo.model)
     assert (status, "It does not fit the base" in output) == (1, True)
+
+
+def test_one_shard_of_a_trainers_checkpoint_stands_for_all(llama, lora, tmp_path):
+    state, out = reference(llama, lora).state_dict(), tmp_path / "checkpoint-1"
+    files = {name: f"pytorch_model-0000{1 if '.0.' in name else 2}-of-00002.bin" for name in state}
+    out.mkdir()
+    for file in set(files.values()):
+        torch.save({name: values for name, values in state.items() if files[name] == file}, out / file)
+    (index := out / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    first = out / min(files.values())
+    assert inspect(first).modules[0].layers == inspect(lora).modules[0].layers != [0]
+    index.unlink()
+    with pytest.raises(ManyLoraError, match="index"):
+        inspect(first)
+
+
+def test_a_file_that_is_named_is_the_one_that_is_read(llama, lora, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    assert inspect(model / "model.safetensors").kind == "model"
+    with pytest.raises(ManyLoraError, match=r"model_tuned.*model\.safetensors"):
+        inspect(shutil.copy(model / "model.safetensors", model / "model_tuned.safetensors"))
+    found = inspect(lora / "adapter_model.safetensors")
+    assert (found.format, found.trained_on) == ("peft", str(llama))
+
+
+def test_inspect_finds_a_checkpoint_beside_a_result_that_is_unusable(lora, tmp_path):
+    out = shutil.copytree(lora, tmp_path / "out")
+    edit_tensors(out / "adapter_model.safetensors", lambda _: {})
+    with pytest.raises(ManyLoraError, match="holds no tensors"):
+        inspect(out)
+    shutil.copytree(lora, out / "checkpoint-7")
+    found = inspect(out)
+    assert [file.name for file in found.files if file.use] == ["checkpoint-7"]
+    assert "holds no tensors" in str(found)
+
+
+def test_a_base_with_no_weights_is_not_called_a_misfit(zoo, tmp_path):
+    adapter = make_adapter(tmp_path / "adapter", zoo.model, modules_to_save=["lm_head"])
+    found = inspect(adapter, zoo.model / "config.json")
+    assert (found.fits, "has no weights" in found.problem) == (None, True)
+    assert shlex.split(found.next_command)[2] == str(zoo.model)
+
+
+def test_a_merged_model_keeps_a_chat_template_that_only_its_base_has(zoo, tmp_path):
+    model, adapter = zoo.copy("tiny", tmp_path), zoo.copy("one", tmp_path)
+    (model / "chat_template.jinja").unlink()
+    edit_json(model / "tokenizer_config.json", chat_template="{{ 'old' }}")
+    make_tokenizer(adapter, template=None)
+    assert AutoTokenizer.from_pretrained(merge(model, adapter, tmp_path / "out").path).chat_template == "{{ 'old' }}"
+
+
+def test_a_misspelt_word_to_drop_is_named(lora, tmp_path):
+    with pytest.warns(ManyLoraWarning) as caught:
+        convert(lora, tmp_path / "out", "peft", drop="q_proj,k_prj")
+    assert "no tensors of 'k_prj'" in str(caught[0].message)

@@ -25,7 +25,7 @@ _MARKS = {
     trtllm.CONFIG_FILE: "trtllm",
     trtllm.WEIGHTS_FILE: "trtllm",
 }
-_RESULTS = ("params.p", "params-last.p", peft.WEIGHTS_FILE, "adapter_model.bin")
+RESULTS = ("params.p", "params-last.p", peft.WEIGHTS_FILE, "adapter_model.bin")
 _ADAPTER_SUFFIXES = (".gguf", ".nemo", ".p")
 
 
@@ -129,7 +129,7 @@ def _lone_file(folder: Path) -> Path:
     """A training run's result, or else the only weights that the folder has."""
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     weights = [entry for entry in entries if entry.is_dir() or entry.suffix in WEIGHT_SUFFIXES]
-    results = [folder / name for name in _RESULTS] + weights * (len(weights) == 1)
+    results = [folder / name for name in RESULTS] + weights * (len(weights) == 1)
     if found := next((file for file in results if file.is_file()), None):
         return found
     if not entries:
@@ -162,11 +162,10 @@ def _open_file(path: Path, facts: Described) -> Checkpoint | Stored:
         return meta.open_meta(folder, facts)
     if path.name == "model_weights.ckpt" and _mark(folder) == "nemo":
         return nemo.open_nemo(folder, facts)
-    tensors = open_tensors(path)
-    if (
-        not raw.holds_lora(tensors)
-        and (folder / "config.json").exists()
-        and path.name.startswith(("model", "pytorch_"))
-    ):
+    if path.stem == "adapter_model" and _mark(folder) == "peft":
+        return peft.open_peft(folder, path)
+    tensors = hf.open_weights_with(path) if path.match(hf.SHARDS) else open_tensors(path)
+    if not raw.holds_lora(tensors) and (folder / "config.json").exists():
+        hf.open_weights_with(path)  # or the folder's model would be read in its place
         return hf.open_hf(folder, facts)
     return raw.open_raw(path, tensors, facts)

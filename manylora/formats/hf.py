@@ -13,6 +13,7 @@ from manylora.formats.hf_names import name_tensors
 from manylora.formats.tensors import LazyTensor, commonest_type
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+SHARDS = "*model-0*-of-0*"
 
 
 def has_weights(folder: Path) -> bool:
@@ -49,6 +50,17 @@ def open_weights(folder: Path) -> list[LazyTensor]:
     others = sorted(path.name for pattern in ("*.bin", "*.pth", "*.safetensors") for path in folder.glob(pattern))
     found = f"; {some(others)} cannot be read in their place" if others else ""
     raise ManyLoraError(f"{folder / _WEIGHT_FILES[0]} is missing, and so are {_WEIGHT_FILES[1]} and an index{found}")
+
+
+def open_weights_with(file: Path) -> dict[str, LazyTensor]:
+    """A file that the user names stands for its folder's weights only if it is one of their files."""
+    tensors = open_weights(file.parent)
+    if file not in (files := {Path(tensor.source.path) for tensor in tensors}):
+        raise ManyLoraError(
+            f"{file} is not among its folder's weights, which are {some(sorted(each.name for each in files), 2)}. "
+            f"Give the folder for those, or put this file in another, as {' or '.join(_WEIGHT_FILES)} with its config"
+        )
+    return {tensor.name: tensor for tensor in tensors}
 
 
 def _open_shards(folder: Path, weight_map: Fields) -> list[LazyTensor]:

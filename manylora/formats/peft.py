@@ -25,9 +25,9 @@ _LORA_ROLES = {"A", "B", "magnitude", "lora bias"}
 _TABLES = ("embedding", "head")
 
 
-def open_peft(folder: Path) -> Stored:
+def open_peft(folder: Path, file: Path | None = None) -> Stored:
     config = LoraConfig(read_json(folder / CONFIG_FILE))
-    file = folder / WEIGHTS_FILE
+    file = file or folder / WEIGHTS_FILE
     if not file.exists() and file.with_suffix(".bin").exists():
         file = file.with_suffix(".bin")
     if not (tensors := open_tensors(file)):

@@ -2,10 +2,10 @@
 
 from typing import NoReturn
 
-from manylora.errors import ManyLoraError
 from manylora.families import parse_config
 from manylora.formats import hf, meta
 from manylora.formats.canonical import Checkpoint
+from manylora.formats.described import UnrecordedError
 from manylora.formats.detect import find_source, open_model
 from manylora.formats.files import Source, read_json
 from manylora.formats.tensors import LazyTensor
@@ -20,7 +20,9 @@ class _NoWeights(dict[TensorKey, LazyTensor]):
         return key in self._keys
 
     def __missing__(self, key: TensorKey) -> NoReturn:
-        raise ManyLoraError(f"this adapter depends on its base's {key[1]}, but {self._source} has no weights")
+        raise UnrecordedError(
+            f"this adapter depends on its base's {key[1]}, but {self._source} has no weights; give the whole model"
+        )
 
 
 def open_base(source: Source) -> Checkpoint:

@@ -8,11 +8,11 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from manylora.errors import ManyLoraError, ManyLoraWarning
+from manylora.errors import ManyLoraError, ManyLoraWarning, some
 from manylora.formats import trtllm
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import Described, UnrecordedError
-from manylora.formats.detect import NothingToOpenError, find_source, open_path
+from manylora.formats.detect import RESULTS, NothingToOpenError, find_source, open_path
 from manylora.formats.files import WEIGHT_SUFFIXES, Source, reading
 from manylora.formats.peft_survey import UNGATED_NAMES
 from manylora.formats.stored import Entry, Stored
@@ -42,13 +42,14 @@ def inspect(path: Source, base: Source | None = None) -> Inspection:
     found, facts = find_source(path, "path")
     model = open_base(base) if base else None
     with reading(found):
+        has_checkpoints = any(found.glob("checkpoint-*"))
         try:
             own = _describe(found, facts, model, base)
-        except NothingToOpenError:
-            return _with_files(found, facts, None, model, base)
-        is_training = (
-            own.format in ("raw", "trainer") or any(found.glob("checkpoint-*")) or any(found.glob("trainer_*"))
-        )
+        except ManyLoraError as error:
+            if isinstance(error, NothingToOpenError) or has_checkpoints:  # which may outlast a damaged result
+                return _with_files(found, facts, None, model, base)
+            raise
+        is_training = own.format in ("raw", "trainer") or has_checkpoints or any(found.glob("trainer_*"))
         return _with_files(found, facts, own, model, base) if found.is_dir() and is_training else own
 
 
@@ -66,6 +67,11 @@ def _stated(facts: Described) -> list[str]:
     """As flags for the next command."""
     stated = {f"--{name.replace('_', '-')}": value for name, value in vars(facts).items() if value and name != "path"}
     return [word for flag, value in stated.items() for word in ([flag] if value is True else [flag, str(value)])]
+
+
+def _runnable(base: Source | None) -> str:
+    """A config will do to check an adapter, but the next command needs the model."""
+    return str(Path(base).parent if base and Path(base).name == "config.json" else base or "MODEL")
 
 
 def _model(path: Path, facts: Described, model: Checkpoint) -> Inspection:
@@ -102,10 +108,10 @@ def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | N
             problem, flags = str(error), flags + error.flags.split()
         except ManyLoraError as error:
             fits, problem = False if model else None, str(error)
-    if model and problem and fits is None and not stored.records_scale:  # whether it fits does not depend on alpha
+    if model and not (stored.records_scale or facts.alpha):  # whether it fits does not depend on alpha
         trial = _describe(path, replace(facts, alpha=1), model, base)
         fits, problem = trial.fits, trial.problem or problem
-    source, named = str(facts), str(base or stored.base_name or "MODEL")
+    source, named = str(facts), _runnable(base or stored.base_name)
     command = ["generate", named, "Hello", "--adapter", f"tuned={source}", *flags]
     if stored.format in ("raw", "trainer"):
         command = ["merge", named, source, "-o", "merged", *flags]
@@ -170,9 +176,10 @@ def _with_files(
                 text = "a folder of other files" if isinstance(error, NothingToOpenError) else f"unusable: {error}"
         files.append(FileInfo(name=entry.name, description=text or "not weights", size=size_of(entry)))
     if not own and not usable:
-        raise ManyLoraError(f"{folder} holds no model and no adapter, only {', '.join(f.name for f in files[:4])}")
+        cause = next((f"; one is {file.description}" for file in files if file.description.startswith("unusable")), "")
+        raise ManyLoraError(f"{folder} holds no model and no adapter, only {some((f.name for f in files), 4)}{cause}")
     checkpoints = [name for name in usable if re.fullmatch(r"(checkpoint|params)-\d+(\.p)?", name)]
-    finals = [name for name in usable if re.fullmatch(r"params(-last)?\.p|(adapter_|pytorch_)?model\.\w+", name)]
+    finals = [name for name in (*RESULTS, "model.safetensors", "pytorch_model.bin") if name in usable]
     chosen = finals[0] if finals else checkpoints[-1] if checkpoints and not own else None
     listed = tuple(replace(file, use=file.name == chosen) for file in files)
     notes = (f"Only the first {MAX_LISTED} of {len(entries):,} entries are listed.",) * (len(entries) > MAX_LISTED)
@@ -185,7 +192,7 @@ def _with_files(
     kinds = Counter(each.kind for each in usable.values())
     counts = [f"{count} {kind}{'s' * (count > 1)}" for kind, count in sorted(kinds.items())]
     misfit = next((each for each in adapters if each.fits is False), None)
-    command = ["manylora", "serve", str(base or "MODEL"), "--adapters", str(facts)]
+    command = ["manylora", "serve", _runnable(base), "--adapters", str(facts)]
     return Inspection(
         path=str(facts),
         kind="folder",

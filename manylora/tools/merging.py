@@ -11,8 +11,8 @@ from manylora.formats.canonical import Adapter, Changes, Checkpoint
 from manylora.formats.derived import mix
 from manylora.formats.described import Described
 from manylora.formats.detect import open_adapter, open_model
-from manylora.formats.files import Source, read_json
-from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_tokenizer_files
+from manylora.formats.files import Source, parse_json, read_json
+from manylora.formats.tokenizer_files import TEMPLATE_FILE, TokenizerFiles, read_tokenizer_files
 from manylora.formats.vocabularies import MODEL_FILE, loadable, special_ids
 from manylora.text import Tokenizer
 from manylora.tools.checks import compare_models
@@ -114,22 +114,28 @@ def write_model(
     )
 
 
+def _chat_template(files: TokenizerFiles) -> Any:
+    """Older folders have it among the tokenizer's settings."""
+    if TEMPLATE_FILE in files.contents:
+        return files.contents[TEMPLATE_FILE].decode("utf-8-sig", "replace")
+    settings = files.contents.get("tokenizer_config.json", b"{}")
+    return parse_json(settings, f"{files.folder}: tokenizer_config.json").get("chat_template")
+
+
 def _write_tokenizer(folder: Path, model: Checkpoint, adapter: Adapter | None, to: str) -> list[str]:
     own, base = adapter.tokenizer if adapter else None, model.tokenizer or read_tokenizer_files(model.folder)
     if not (files := own or base):
         return [f"The model has no tokenizer to bring. --tokenizer {model.tokenizer_name or 'NAME'} adds one."]
     contents = files.contents if to == "meta" else loadable(files)
-    if (
-        to == "hf" and files is model.tokenizer and "tokenizer.json" not in contents
-    ):  # which is all that most programs read
+    if to == "hf" and files is model.tokenizer and "tokenizer.json" not in contents:  # most programs read only that
         contents = contents | {"tokenizer.json": Tokenizer(files, b"{}").backend.backend_tokenizer.to_str().encode()}
     if to == "hf" and own and (ends := special_ids(own).get("eos_token_id")) != special_ids(base).get("eos_token_id"):
         file = folder / "generation_config.json"  # as when it is served, the adapter's own end of text ends an answer
         ends = list(dict.fromkeys([*model.eos_token_ids, *(ends or ())]))
         write_json(file, {**(read_json(file).values if file.exists() else {}), "eos_token_id": ends})
     template = (adapter.chat_template or "").encode() if adapter else b""
-    if base and not template and b'"chat_template"' not in contents.get("tokenizer_config.json", b""):
-        template = contents.get(TEMPLATE_FILE) or base.contents.get(TEMPLATE_FILE, b"")
+    if own and base and not (template or _chat_template(own)) and isinstance(inherited := _chat_template(base), str):
+        template = inherited.encode()
     for name, data in (contents | ({TEMPLATE_FILE: template} if template else {})).items():
         (folder / name).write_bytes(data)
     notes = [f"Meta's code needs a {MODEL_FILE}, which the source lacks."] * (

@@ -82,8 +82,9 @@ def without(state: PeftState, words: Sequence[str]) -> PeftState:
         return any(f".{word}." in f".{name}." for word in words)
 
     kept = {name: tensor for name, tensor in state.tensors.items() if not is_dropped(name)}
+    if absent := [word for word in words if not any(f".{word}." in f".{name}." for name in state.tensors)]:
+        warn(f"the adapter has no tensors of {some(absent)} to drop")
     if not (dropped := [name for name in state.tensors if name not in kept]):
-        warn(f"the adapter has no tensors of {some(words)}, so nothing was dropped")
         return state
     if not kept:
         raise ManyLoraError(f"without {some(words)}, the adapter has no tensors left")
