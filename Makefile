@@ -5,15 +5,18 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS)
 
-.PHONY: demo test test-gpu lint format bench bench-gpu
+.PHONY: demo test test-cpu test-gpu lint format bench bench-gpu
 
 demo: $(VENV)/.run
 	$(BIN)/manylora generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a dog?" \
 		--adapters examples/adapters --pp 2
 
-test: lint
-	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
+test: lint test-cpu
 	if command -v nvidia-smi >/dev/null; then $(MAKE) test-gpu; fi
+
+# Three processes keep two cores busy, as the tests of Ray and Slurm often wait.
+test-cpu: $(VENV)/.dev
+	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder
 
 # These two install nothing, so they work with no network: in .venv if it is there, else with $(PYTHON) as it is.
 GPU_PYTHON = PYTHONPATH=$(CURDIR):$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON))

@@ -12,8 +12,16 @@ from manylora.errors import ManyLoraError
 @dataclass(frozen=True, slots=True)
 class _Beam:
     total: float  # of its tokens' log-probabilities, after penalties
-    samples: tuple[Sample, ...]
+    last: Sample | None
+    before: "_Beam | None"
     constraint: Constraint | None
+
+    def samples(self) -> list[Sample]:
+        found, beam = [], self
+        while beam.last and beam.before:
+            found.append(beam.last)
+            beam = beam.before
+        return found[::-1]
 
 
 class BeamSearch(Generation):
@@ -29,7 +37,7 @@ class BeamSearch(Generation):
         # So many that enough go on, even if every beam's best continuations all end it.
         count = self._width * max(2, 1 + len(self._stop_token_ids))
         self._rules = replace(self._sampling(0), temperature=0, candidates=count)
-        self._beams = {self._add_group(scheduler, self._width, self._rules): _Beam(0, (), self._constraint)}
+        self._beams = {self._add_group(scheduler, self._width, self._rules): _Beam(0, None, None, self._constraint)}
         self._heard: dict[Sequence, Sample] = {}
         self._finished: list[tuple[float, _Beam]] = []
 
@@ -63,7 +71,7 @@ class BeamSearch(Generation):
         going_on: list[tuple[Sequence, _Beam]] = []
         for place, (total, logprob, token, parent) in enumerate(options[: self._rules.candidates]):
             before, sample = self._beams[parent], Sample(int(token), logprob, self._heard[parent].top_logprobs, None)
-            beam = _Beam(total, (*before.samples, sample), before.constraint)
+            beam = _Beam(total, sample, before, before.constraint)
             if not self._ends(parent, sample.token, length):
                 going_on.append((parent, beam))
                 if len(going_on) == self._width:
@@ -106,7 +114,8 @@ class BeamSearch(Generation):
             scheduler.finish(loser)
         self._beams = {}
         for sequence, beam in going_on:
-            token = beam.samples[-1].token
+            assert beam.last is not None
+            token = beam.last.token
             if sequence in self._beams:
                 sequence = scheduler.fork(sequence, len(sequence.tokens), self._rules)
                 sequence.tokens.pop()
@@ -119,7 +128,7 @@ class BeamSearch(Generation):
     def _answer(self) -> None:
         for index, (score, beam) in enumerate(self._finished[: self.params.n or 1]):
             answer = Answer(index, self._new_stream(self._start), score=score)
-            for sample in beam.samples:
+            for sample in beam.samples():
                 self._extend(answer, sample)
             self.answers.append(answer)
             self._send(answer, answer.text, 0)

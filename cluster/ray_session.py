@@ -17,10 +17,11 @@ from ray._private import ray_constants, services
 from manylora.errors import ManyLoraError
 
 # Our actors use neither the object store nor ready-made workers, so a local cluster starts small.
+# Ray would also run them at so low a priority that any other busy process starves them.
 _LOCAL: dict[str, Any] = {
     "include_dashboard": False,
     "object_store_memory": 256 << 20,
-    "_system_config": {"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+    "_system_config": {"enable_worker_prestart": False, "prestart_worker_first_driver": False, "worker_niceness": 0},
 }
 _LONGEST_TEMP_FOLDER = 40  # bytes: Ray's sockets lie 65 deeper, and a socket's path has 107 at most
 _REACH_SECONDS = 10

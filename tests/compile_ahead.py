@@ -120,7 +120,8 @@ if __name__ == "__main__":
         later = [compiled.name for key, compiled in variants.items() if key not in at_start]
         variants = {}
         for dtype, cases in ((torch.float16, OTHER_CASES), (torch.float32, ["attention, wide heads"])):
-            for case in cases:
+            # Only the older GPUs are short of shared memory.
+            for case in (case for case in cases if capability < 90 or "attention" not in case):
                 CASES[case](Bench(Compiling(dtype), dtype, torch.Generator()))
         report[capability] = {
             "llama": list(map(describe, at_start.values())),

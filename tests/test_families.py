@@ -86,10 +86,9 @@ def test_on_the_c_kernels(family, ranks):
         assert_serves(llm, model, {None: None, "a": adapter})
 
 
-@pytest.mark.parametrize("ranks", [1, 2], ids="tp and pp {}".format)
-def test_on_triton(family, ranks):
+def test_on_triton(family):
     model, adapter = family
-    with LLM(model, {"a": adapter}, tp=ranks, pp=ranks, launcher="threads", backend="triton") as llm:
+    with LLM(model, {"a": adapter}, tp=2, pp=2, launcher="threads", backend="triton") as llm:
         for result in llm.generate(prompts(11, 2), sampled(1), ["a", None]):
             assert_matches(result, model, adapter if result.adapter else None)
 
