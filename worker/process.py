@@ -1,6 +1,7 @@
 """The body of a rank that has a process of its own."""
 
 import functools
+import gc
 import os
 import socket
 
@@ -28,5 +29,6 @@ class RankActor:
         from manylora.worker.distributed import connect
         from manylora.worker.rank import Rank
 
+        gc.freeze()  # or a full collection would walk all of torch, and hold up a step for a tenth of a second
         # Only leaving the process ends a collective whose peer has gone.
         Rank(session, functools.partial(connect, own_host)).serve(on_lost=functools.partial(os._exit, 0))

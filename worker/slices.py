@@ -35,8 +35,7 @@ class Piece:
     read: Callable[[], Tensor]
 
     def within(self, memory: Tensor) -> Tensor:
-        rows = memory[self.start : self.start + self.shape[0] * self.stride * self.dtype.itemsize]
-        return rows.view(self.dtype).view(-1, self.stride)[:, : self.shape[1]]
+        return memory[self.start :].view(self.dtype).as_strided(self.shape, (self.stride, 1))
 
 
 @dataclass
@@ -55,6 +54,10 @@ def checked(tensor: LazyTensor, dtype: torch.dtype, rows: range | None = None, c
         fault = f"values too large for {dtype}" if values.isfinite().all() else "NaN or infinite values"
         raise ManyLoraError(f"{tensor.label} holds {fault}; did its training diverge?")
     return values
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 class SlicePlan:
@@ -113,10 +116,10 @@ class SlicePlan:
         entry.rank, entry.scale = sum(term.rank for term in terms), max((term.scale for term in terms), key=abs)
 
         def read_a() -> Tensor:
-            return torch.cat([checked(term.a, dtype, None, inputs).to(dtype) for term in terms])
+            return _joined([checked(term.a, dtype, None, inputs) for term in terms])
 
         def read_b() -> Tensor:
-            return torch.cat([checked(term.b, dtype, outputs).to(dtype).T for term in terms])
+            return _joined([checked(term.b, dtype, outputs).T for term in terms])
 
         if is_embedding:
             entry.pieces[Field.A] = self._piece((len(inputs), entry.rank), dtype, lambda: read_a().T, unit=1)
