@@ -199,6 +199,8 @@ class Controller:
         self.deployment, self._ranks = deployment, deployment.ranks
 
     def _start(self, job: Job) -> None:
+        if job not in self._unfinished:  # its cancellation overtook it while a fault was being looked into
+            return
         try:
             job.start(self.scheduler)
         except ManyLoraError as error:

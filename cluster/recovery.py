@@ -11,8 +11,8 @@ from collections.abc import Callable
 from manylora.cluster.startup import Deployment, deploy, hold_cluster
 from manylora.errors import EngineError, ManyLoraError
 
-WINDOW_SECONDS = 600  # in which there may be max_restarts
-_LONGEST_PAUSE_SECONDS = 30
+_WINDOW_SECONDS = 600  # in which there may be max_restarts
+_LONGEST_PAUSE_SECONDS, _CLOSING_SECONDS = 30, 15
 _log = logging.getLogger("manylora")
 
 
@@ -47,12 +47,12 @@ class Recovery:
         """Ends the ranks that it has started, or is starting."""
         self._is_abandoned.set()
         if self.thread:
-            self.thread.join()
+            self.thread.join(_CLOSING_SECONDS)  # a call to a Ray cluster that has died never returns
         if self._newest:
             self._newest.ranks.close()
 
     def _count_attempt(self, cause: str) -> None:
-        while self._attempts and self._attempts[0] < time.monotonic() - WINDOW_SECONDS:
+        while self._attempts and self._attempts[0] < time.monotonic() - _WINDOW_SECONDS:
             self._attempts.popleft()
         if len(self._attempts) >= self._max_restarts:
             limit = f"\nThe ranks have been restarted {self._max_restarts} times in ten minutes (max_restarts)"
@@ -66,6 +66,8 @@ class Recovery:
             with hold_cluster(old.options):
                 old.ranks.close()
                 self._newest = self._deploy(old)
+            if self._is_abandoned.is_set():
+                self._newest.ranks.close()
             self._on_end(self._newest)
         except Exception as error:
             self._on_end(error if isinstance(error, EngineError) else EngineError(traceback.format_exc()))

@@ -177,6 +177,11 @@ def test_a_pickle_that_was_zipped_again_is_not_misread(files, refusal, tmp_path)
     assert "zipped again" in refusal(tmp_path / "params.p")
 
 
+def test_weights_beside_a_nested_model_are_not_dropped(files, refusal, tmp_path):
+    torch.save({"model": torch.load(files.parts["params.p"][0]), "head": torch.ones(2, 2)}, tmp_path / "params.p")
+    assert "'head' beside them" in refusal(tmp_path / "params.p")
+
+
 @pytest.mark.parametrize("part", PARTS)
 @settings(max_examples=20)
 @given(place=st.integers(0, 2**16), new=st.binary(min_size=1, max_size=3), at_the_start=st.booleans())

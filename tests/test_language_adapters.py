@@ -82,7 +82,7 @@ def test_what_is_not_applied_is_refused_by_name(tmp_path, zoo, llm):
 def test_tensorrt_llm_languages_by_position_with_beams(tmp_path, run, pre_norm):
     model = fairseq_model.Model(pre_norm)
     (folder := tmp_path / "source").mkdir()
-    (folder / "config.ini").write_text(model.config_ini())
+    (folder / "config.ini").write_text(model.config_ini().replace("False", "no"), "utf-8-sig", newline="\r\n")
     extras = {
         "args": argparse.Namespace(seed=1),
         "optimizer_history": [{"num_updates": 9}],

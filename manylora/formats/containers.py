@@ -101,6 +101,8 @@ def _storages(handle: BinaryIO) -> dict[int, int]:
 def _flattened(state: Any, label: str) -> dict[str, torch.Tensor]:
     for key in ("state_dict", "model"):  # beside Lightning's or fairseq's settings and counters
         if isinstance(state, dict) and isinstance(state.get(key), dict):
+            if beside := [name for name, value in state.items() if isinstance(value, torch.Tensor) and value.ndim > 1]:
+                raise ManyLoraError(f"{label} holds weights under {key!r}, and {show(beside[0])} beside them")
             state = state[key]
     tensors, pending = {}, [("", state, 0)]
     for name, value, depth in pending:

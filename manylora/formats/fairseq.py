@@ -28,6 +28,7 @@ _SIDES = ("encoder", "decoder")
 _START_AND_END = 2
 _FIRST_POSITION = 2  # fairseq counts on from its padding token
 _LANGUAGE = re.compile(r"(?:en|de)coder\.layers\.\d+\.adapter\.(.+)\.fc[12]\.(?:weight|bias)")
+_FLAG = re.compile(r"(no|has|is)_.*|.*normalize_before|layernorm_embedding|rescale_before_lm_head")
 _CONVERTED_NAMES = {
     r"^transformer\.vocab_embedding": "embed_tokens",
     r"^transformer\.position_embedding": "embed_positions",
@@ -175,22 +176,25 @@ def _read_source(folder: Path) -> tuple[list[Fields], dict[str, LazyTensor], lis
 
 
 def _read_ini(file: Path) -> Fields:
-    def typed(text: str) -> object:
+    def typed(key: str, text: str) -> object:
+        if _FLAG.fullmatch(key):
+            return parser.BOOLEAN_STATES.get(text.lower(), text)
         for kind in (int, float):
             try:
                 return kind(text)
             except ValueError:
                 continue
-        return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+        return None if text == "None" else text
 
     parser = configparser.ConfigParser(interpolation=None)
     with reading(file), file.open("rb") as handle:
         data = handle.read(MAX_JSON_BYTES)
     try:
-        parser.read_string(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        parser.read_file(data.decode(encoding).splitlines(), file.name)
     except (configparser.Error, UnicodeError) as error:
         raise ManyLoraError(f"{file} is not a valid INI file: {' '.join(str(error).split())[:200]}") from None
-    return Fields({name: {key: typed(text) for key, text in parser[name].items()} for name in parser}, str(file))
+    return Fields({name: {key: typed(key, text) for key, text in parser[name].items()} for name in parser}, str(file))
 
 
 def _read_converted(folder: Path) -> tuple[list[Fields], dict[str, LazyTensor], list[str]]:
