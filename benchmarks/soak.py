@@ -64,7 +64,7 @@ def ask(client, rng, expected):
 
 
 def churn(client, rng, folder):
-    """Overwrites an entry in place, or replaces an adapter through the server."""
+    """Renames other files over those of an entry, or replaces an adapter through the server."""
     if rng.random() < 0.5:
         shutil.copytree(EXAMPLES / rng.choice(NAMES), folder / "changing", dirs_exist_ok=True, copy_function=replace)
         return "overwritten"

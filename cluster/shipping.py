@@ -1,4 +1,4 @@
-"""Sends ranks their slices of the files that their nodes cannot see."""
+"""Sends ranks their slices of the files that their nodes cannot see, or that only the controller still has open."""
 
 import contextlib
 import itertools
@@ -37,12 +37,12 @@ class Shipper:
 
     def _read(self, fetch: Fetch) -> bytearray:
         with self._lock:
-            is_named = fetch.file in list(self._named.values())
-        if not is_named:
+            file = next((each for each in self._named.values() if each == fetch.file), None)
+        if file is None:
             raise ManyLoraError(f"a rank asked for {show(fetch.file.path)}, which is no model's or adapter's file")
         starts = [0, *itertools.accumulate(length for _, length in fetch.ranges)]
         data = bytearray(starts.pop())
-        fetch.file.read_into(
+        file.read_into(
             (memoryview(data)[start : start + length], offset)
             for start, (offset, length) in zip(starts, fetch.ranges, strict=True)
         )

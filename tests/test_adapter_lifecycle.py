@@ -170,16 +170,22 @@ def test_a_gpu_rank_brings_an_adapter_back_from_host_memory(zoo, llm, tmp_path, 
     with zoo.engine(adapters=None, adapter_cache_bytes=WIDE_BYTES) as engine:
         for name, source in named.items():
             engine.add_adapter(name, source)
-            shutil.rmtree(source)
+            (source / WEIGHTS).write_bytes(b"")
         assert [tokens(engine, name) for name in ("one", "wide")] == [tokens(llm, name) for name in ("one", "wide")]
-        with pytest.raises(ManyLoraError, match="is missing"):  # the budget had no room left for it
+        with pytest.raises(ManyLoraError, match="has changed"):  # the budget had no room left for it
             tokens(engine, "five")
 
 
-def test_an_added_adapter_outlives_its_files(zoo, llm, tmp_path):
-    with zoo.engine(adapters={"a": zoo.copy("one", tmp_path)}) as engine:
-        shutil.rmtree(tmp_path / "one")
+def test_a_version_outlives_its_files_deletion_and_replacement_across_an_eviction(zoo, llm, tmp_path):
+    entry, added = zoo.copy("five", tmp_path / "folder"), zoo.copy("one", tmp_path)
+    with zoo.engine(adapters=entry.parent, adapter_cache_bytes=WIDE_BYTES) as engine:
+        engine.add_adapter("a", added)
+        waiting = engine.stream([PROMPT], sampled(), "five")  # it has its version, and has yet to be submitted
+        shutil.rmtree(added)
+        Path(shutil.copy(zoo.adapters["three"] / WEIGHTS, tmp_path)).replace(entry / WEIGHTS)
+        engine.add_adapter("wide", zoo.adapters["wide"])
         assert tokens(engine, "a") == tokens(llm, "one")
+        assert [piece.token_ids[0] for piece in waiting] == tokens(llm, "five")
 
 
 def test_running_requests_do_not_wait_for_a_disk(zoo, llm, monkeypatch):

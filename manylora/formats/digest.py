@@ -18,7 +18,7 @@ def digest_of(*parts: object) -> str:
 
 
 def version_of(adapter: Adapter) -> str:
-    """Reads every tensor once."""
+    """Reads every tensor once, and keeps their files open, so that this version can be read again."""
     changes, tensors, digest = adapter.changes, list[LazyTensor](), hashlib.sha256()
 
     def outline(value: object) -> object:
@@ -32,6 +32,9 @@ def version_of(adapter: Adapter) -> str:
     kinds = (changes.loras, changes.offsets, changes.replacements, changes.bottlenecks)
     by_module = [sorted(kind, key=lambda change: repr(next(iter(vars(change).values())))) for kind in kinds]
     shape = outline((*map(tuple, by_module), changes.rows, changes.vocab_size))
+    for tensor in tensors:
+        if isinstance(tensor.source, File):
+            tensor.source.keep_open()
     for data in _values(tensors):
         digest.update(data)
     for _, contents in sorted(adapter.tokenizer.contents.items()) if adapter.tokenizer else ():

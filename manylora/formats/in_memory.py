@@ -1,7 +1,6 @@
 """Adapters that a training loop hands over as tensors."""
 
 import os
-import weakref
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import Path
@@ -49,5 +48,5 @@ def _snapshot(tensors: Mapping[str, torch.Tensor]) -> dict[str, LazyTensor]:
             f"cannot keep another adapter in memory ({error}); remove some, or raise `ulimit -n`"
         ) from None
     file = File.opened_as(Path(f"/proc/{os.getpid()}/fd/{descriptor}"), descriptor)
-    weakref.finalize(file, os.close, descriptor)
+    file.own(descriptor)
     return {name: LazyTensor.at(name, file, dtype_name(t.dtype), offsets[name], t.shape) for name, t in tensors.items()}

@@ -2,6 +2,8 @@
 
 import math
 import os
+import resource
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +16,7 @@ from manylora.formats.files import reading
 from manylora.wire import record
 
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+_descriptors: dict[int, int] = {}  # by the identity of a File, since they cannot travel with it
 _PAGE_BYTES = 4096  # a smaller gap between two rows costs the disk nothing, so it is read too
 
 
@@ -28,9 +31,21 @@ class File:
         status = os.fstat(descriptor)
         return cls(str(path), (status.st_size, status.st_mtime_ns))
 
+    def own(self, descriptor: int) -> None:
+        """This record reads through it from now on, whatever becomes of the path, and closes it when it dies."""
+        _descriptors[key := id(self)] = descriptor
+        weakref.finalize(self, lambda: os.close(_descriptors.pop(key)))
+
+    def keep_open(self) -> None:
+        """So that this version outlasts its deletion, or another file's taking its name. Descriptors are scarce."""
+        if id(self) not in _descriptors and len(_descriptors) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
+            with reading(self.path):
+                self.own(os.open(self.path, os.O_RDONLY))
+
     def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
         """The file is not mapped: one that shrinks must give an error, not a crash."""
-        with reading(self.path), open(self.path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than a read)
+        kept = _descriptors.get(id(self))
+        with reading(self.path), open(kept or self.path, "rb", buffering=0, closefd=not kept) as file:
             missing = 0
             for target, offset in pieces:
                 done = 0
