@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+SELECTED ?= not thorough
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS)
 
-.PHONY: demo test test-cpu test-gpu lint format bench bench-gpu
+.PHONY: demo test test-all test-cpu test-gpu lint format bench bench-gpu
 
 demo: $(VENV)/.run
 	$(BIN)/manylora generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a dog?" \
@@ -16,7 +17,10 @@ test: lint test-cpu
 
 # Three processes keep two cores busy, as the tests of Ray and Slurm often wait.
 test-cpu: $(VENV)/.dev
-	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder -m "$(SELECTED)"
+
+test-all:
+	$(MAKE) test SELECTED=
 
 # These two install nothing, so they work with no network: in .venv if it is there, else with $(PYTHON) as it is.
 GPU_PYTHON = PYTHONPATH=$(CURDIR):$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -41,12 +45,15 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/cpu.py
 
 # torch goes in first, so that nothing else pulls in another build of it.
-$(VENV)/.run: pyproject.toml
+$(VENV)/.torch:
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip show --quiet torch 2>/dev/null || $(INSTALL) "$(TORCH)"
+	touch $@
+
+$(VENV)/.run: pyproject.toml | $(VENV)/.torch
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.run
+$(VENV)/.dev: pyproject.toml | $(VENV)/.torch
 	$(INSTALL) --editable ".[dev]"
-	touch $@
+	touch $@ $(VENV)/.run

@@ -124,8 +124,10 @@ def test_all_kinds_at_tp_2_and_pp_2_and_their_bits_do_not_depend_on_the_batch(ki
         assert kinds.check(llm, (3, 70, 9), 5, score=False) == together
 
 
-def test_all_kinds_on_triton(kinds):
-    ranks = 2 if "tied lora" in kinds.kinds else 1
+@pytest.mark.parametrize(
+    ("kinds", "ranks"), [pytest.param(True, 2, marks=pytest.mark.thorough), (False, 1)], indirect=["kinds"], ids=str
+)
+def test_all_kinds_on_triton(kinds, ranks):
     with LLM(kinds.model, kinds.folder, backend="triton", tp=ranks, pp=ranks, launcher="threads") as llm:
         kinds.check(llm, (0,), 1, score=False)
 

@@ -57,7 +57,7 @@ def test_errors_are_one_line(zoo, run, flags, message):
     assert message in err.splitlines()[-1]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_an_installed_copy_runs_on_the_c_kernels(zoo, tmp_path, source):
     def call(*command, **options):
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "PYTHONPATH"))}

@@ -53,7 +53,7 @@ def test_mixed_batch_at_the_edges(zoo, options):
         zoo.check(llm)
 
 
-@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 2), (4, 3)])
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 2), pytest.param(4, 3, marks=pytest.mark.thorough)])
 def test_preemption_and_prefix_hits(zoo, tp, pp):
     names, (shared,) = list(zoo.adapters)[::pp], prompts(35)
     inputs = [shared + own for own in prompts(*[3] * len(names), seed=1)]

@@ -73,6 +73,7 @@ def test_graphs_and_overlap(one_layer, monkeypatch, steps):
         check(["c", None], sampled(2, n=2))
 
 
+@pytest.mark.thorough
 def test_experts_replay_in_the_middle_of_a_pipeline(tmp_path, monkeypatch):
     (model, adapter), cuda = build(tmp_path, "mixtral"), FakeCuda(monkeypatch)
     with LLM(model, {"a": adapter}, pp=2, **SMALL | {"max_batch_size": 1, "max_num_batched_tokens": 2}) as llm:

@@ -15,7 +15,10 @@ def among_others(llm, zoo):
     return llm.generate([*others, PROMPT], [*params, PARAMS], [*names, "wide"])[-1]
 
 
-@pytest.mark.parametrize(("tp", "dtype"), [(1, "float32"), (1, "bfloat16"), (3, "float16"), (4, "float32")])
+@pytest.mark.parametrize(
+    ("tp", "dtype"),
+    [(1, "float32"), (1, "bfloat16"), (3, "float16"), pytest.param(4, "float32", marks=pytest.mark.thorough)],
+)
 def test_bits_do_not_depend_on_the_batch(zoo, tp, dtype):
     with zoo.engine(tp=tp, dtype=dtype) as llm:
         (alone,) = llm.generate([PROMPT], PARAMS, "wide")

@@ -25,7 +25,7 @@ def make_kernels(backend, dtype):
     ("backend", "dtype"),
     [
         *(("cpu", dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)),
-        ("4 lanes", torch.float16),
+        pytest.param("4 lanes", torch.float16, marks=pytest.mark.thorough),
         ("16 lanes", torch.bfloat16),
         ("triton", torch.float16),
     ],

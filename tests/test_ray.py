@@ -123,6 +123,7 @@ def test_a_dead_address_fails_at_once_and_a_long_tmpdir_does_no_harm(tmp_path):
     assert printed.endswith("Connection refused\nTrue\nFalse\n")
 
 
+@pytest.mark.thorough
 def test_the_launcher_of_the_multi_gpu_tests(zoo, monkeypatch):
     use_processes(monkeypatch, "cpu")
     with zoo.engine(pp=2) as llm:

@@ -32,7 +32,9 @@ def pefts_answers():
     return tokenizer.batch_decode(rows[:, batch.input_ids.shape[1] :], skip_special_tokens=True)
 
 
-@pytest.mark.parametrize(("tp", "pp", "dtype"), [(1, 1, "float32"), (1, 1, "auto"), (2, 2, "auto")])
+@pytest.mark.parametrize(
+    ("tp", "pp", "dtype"), [(1, 1, "float32"), pytest.param(1, 1, "auto", marks=pytest.mark.thorough), (2, 2, "auto")]
+)
 def test_greedy_answers_are_pefts(request, pefts_answers, tp, pp, dtype):
     if tp > 1:
         request.getfixturevalue("ray_cluster")
@@ -49,6 +51,7 @@ def test_the_examples_are_small_and_do_what_they_say(pefts_answers):
     assert all(sum(file.stat().st_size for file in folder.iterdir()) < 10**6 for folder in ADAPTERS.iterdir())
 
 
+@pytest.mark.thorough
 def test_distilgpt2_with_an_adapter_of_every_linear(tmp_path):
     model = "distilbert/distilgpt2"
     adapter = make_adapter(tmp_path / "a", model, 0.05, target_modules="all-linear", fan_in_fan_out=True)
