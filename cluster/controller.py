@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
+from math import isnan
 from typing import Any
 
 from manylora.cluster.blocks import BlockPool
@@ -19,7 +20,7 @@ from manylora.cluster.sequence import Group
 from manylora.cluster.startup import Deployment
 from manylora.cluster.stats import Stats
 from manylora.errors import EngineError, ManyLoraError, show
-from manylora.plan import Busy, Outputs, Prepared, Progress
+from manylora.plan import Busy, Outputs, Prepared, Progress, Span, Trace, Traced
 
 _STEP, _LOAD = "a step", "loading an adapter"
 _MOST_FAULTS = 3  # in a row. A request runs alone after its first, so the others are its own
@@ -46,6 +47,7 @@ class Controller:
         self._preloads: set[Job] = set()
         self._deadlines: dict[str, float] = {}  # by what the ranks owe
         self._busy_seconds = [0.0] * options.pp
+        self._traces = queue.SimpleQueue[tuple[int, tuple[Span, ...]]]()
         self._lock = threading.Lock()
         self._unfinished: set[Job] = set()  # with _ended, guarded by the lock: no job may be left without an answer
         self._ended: ManyLoraError | None = None
@@ -93,6 +95,15 @@ class Controller:
         """Its memory is freed once the requests under way have finished."""
         adapter.is_retired = True
         self._inbox.put(lambda: self.residency.settle(adapter))
+
+    def trace(self, *, is_on: bool) -> list[tuple[Span, ...]]:
+        """Starts or stops the ranks' timelines, and waits for what each has gathered. For one caller at a time."""
+        self._inbox.put(lambda: self._ranks.broadcast(Trace(is_on), self._timeout) if self._ranks else None)
+        try:
+            gathered = dict(self._traces.get(timeout=self._timeout) for _ in self.deployment.layouts)
+        except queue.Empty:
+            raise EngineError("the ranks did not send their timelines") from None
+        return [gathered[rank] for rank in sorted(gathered)]
 
     def close(self) -> None:
         def stop() -> None:
@@ -157,6 +168,8 @@ class Controller:
                 self._deadlines.pop(_LOAD, None)
             case Reply(_, Busy(stage, seconds)):
                 self._busy_seconds[stage] += seconds
+            case Reply(rank, Traced(spans)):
+                self._traces.put((rank, spans))
             case _:
                 assert callable(event), event
                 event()
@@ -217,6 +230,9 @@ class Controller:
         results = zip(plan.outputs, outputs.tokens.tolist(), outputs.logprobs.tolist(), strict=True)
         for index, (sequence, token, logprob) in enumerate(results):
             if not self.scheduler.accept(sequence, token):
+                continue
+            if sequence.wanted < sequence.quiet_until and token not in sequence.stop_tokens and not isnan(logprob):
+                sequence.unheard_logprobs.append(logprob)
                 continue
             job = self._owners[sequence.group]
             try:

@@ -143,6 +143,7 @@ class Generation(Job):
         self._adapter_version = adapter.version if adapter else None
         self._new_stream, self._constraint = new_stream, constraint
         self._first_mask = constraint.allowed() if constraint else None
+        self._is_quiet = stream_as is None and not (constraint or params.stop or params.logprobs)
         self._longest = len(self._start) + max_tokens
         ends = {len(self._start): params.forced_bos_token_id}, {self._longest - 1: params.forced_eos_token_id}
         self._forced = {position: token for end in ends for position, token in end.items() if token is not None}
@@ -197,9 +198,14 @@ class Generation(Job):
         answer = self._answer_of[sequence]
         if answer.index == 0 and not self._source:
             self.num_cached_tokens = sequence.cached or 0
-        text = self._extend(answer, sample)
+        unheard = sequence.tokens[sequence.wanted - len(sequence.unheard_logprobs) : sequence.wanted]
+        answer.token_ids += unheard
+        answer.logprobs += sequence.unheard_logprobs
+        text = self._extend(answer, sample, *unheard)
         if answer.finish_reason:
             scheduler.finish(sequence)
+        elif self._is_quiet:  # so the next that it hears of is the last
+            sequence.quiet_until, sequence.stop_tokens = self._longest - 1, self._stop_token_ids
         else:
             sequence.mask = self._mask_after(answer.constraint, sample.token, sequence.wanted)
         self._send(answer, text, len(answer.token_ids) - 1)
@@ -211,7 +217,7 @@ class Generation(Job):
             constraint.accept(token)
         return constraint.allowed()
 
-    def _extend(self, answer: Answer, sample: Sample) -> str:
+    def _extend(self, answer: Answer, sample: Sample, *undecoded: int) -> str:
         """Returns the new text. Also decides whether the answer ends here."""
         answer.token_ids.append(sample.token)
         answer.logprobs.append(sample.logprob)
@@ -220,7 +226,8 @@ class Generation(Job):
         is_stop_token = sample.token in self._stop_token_ids
         is_last = is_stop_token or count >= self._max_tokens
         may_stop = count >= (self.params.min_tokens or 0)
-        text = stream.add([] if is_stop_token else [sample.token], is_last=is_last, may_stop=may_stop) if stream else ""
+        tokens = [*undecoded] if is_stop_token else [*undecoded, sample.token]
+        text = stream.add(tokens, is_last=is_last, may_stop=may_stop) if stream else ""
         was_cut_off = count >= self._max_tokens and self.params.forced_eos_token_id is not None
         if (is_stop_token and not was_cut_off) or (stream and stream.has_stopped):
             answer.finish_reason = "stop"

@@ -5,47 +5,19 @@ blocks and waits at the front of the queue; the prefix cache usually gives most 
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 
 from manylora.cluster.blocks import BlockPool, blocks_for
+from manylora.cluster.draft import Draft
 from manylora.cluster.residency import Residency
-from manylora.cluster.sequence import Group, Sequence
-from manylora.plan import BLOCK_TOKENS, LAST_SAMPLE, SAMPLE, OpenRow, Sampling, Step
+from manylora.cluster.sequence import NO_ROW, Group, Sequence
+from manylora.cluster.waiting import Waiting
+from manylora.plan import BLOCK_TOKENS, SAMPLE, OpenRow, Sampling
 
 _SMALLEST_PREFILL = 32  # a smaller share of a prompt is not worth a pass over the weights
-
-
-@dataclass
-class Plan:
-    """A step in the making, and then in flight."""
-
-    opened: list[OpenRow] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)
-    segments: list[tuple[int, int, int, int]] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    targets: list[int] = field(default_factory=list)
-    masks: dict[int, bytes] = field(default_factory=dict)
-    sources: list[tuple[int, int, int, int]] = field(default_factory=list)
-    source_tokens: list[int] = field(default_factory=list)
-    groups: dict[Group, None] = field(default_factory=dict)
-    outputs: list[Sequence] = field(default_factory=list)
-    prefill_tokens: int = 0
-
-    def step(self) -> Step:
-        return Step(
-            opened=tuple(self.opened),
-            copies=np.array(self.copies, np.int32).reshape(-1, 2),
-            new_blocks=np.array(self.new_blocks, np.int32).reshape(-1, 3),
-            segments=np.array(self.segments, np.int32),
-            tokens=np.array(self.tokens, np.int32),
-            targets=np.array(self.targets, np.int32),
-            masks=self.masks,
-            sources=np.array(self.sources, np.int32).reshape(-1, 4),
-            source_tokens=np.array(self.source_tokens, np.int32),
-        )
 
 
 class Scheduler:
@@ -61,17 +33,17 @@ class Scheduler:
     ) -> None:
         """With `runs_ahead`, one stage gets a second plan before the first is back, and fills in its tokens itself."""
         self._runs_ahead = runs_ahead and stages == 1
-        self._pool, self._adapters, self._stages = pool, adapters, stages
+        self._pool, self._adapters, self._shares = pool, adapters, stages
         self._max_rows, self._max_tokens = max_rows, max_tokens
-        self._waiting: deque[Group] = deque()
-        self._running: dict[Group, None] = {}
+        self._waiting = Waiting(adapters, max_rows)
+        self._running: dict[Group, list[Sequence]] = {}  # each with its own list
         self._free_rows = list(range(max_rows))[::-1]
         self._free_source_rows = list(range(max_rows, 2 * max_rows))[::-1]
         self._rows_kept = 0
-        self._next = Plan()
+        self._next = Draft()
         # Groups whose step failed, with the outputs that it owed them. They run one by one, until they have those.
         self._suspects: dict[Group, int] = {}
-        self.in_flight: deque[Plan] = deque()
+        self.in_flight: deque[Draft] = deque()
         self.preemptions = 0
 
     @property
@@ -89,7 +61,7 @@ class Scheduler:
 
     def add(self, group: Group, *, first: bool = False) -> None:
         self._adapters.use(group.adapter)
-        self._waiting.insert(0 if first else len(self._waiting), group)
+        self._waiting.add(group, first=first)
 
     def remove(self, group: Group) -> None:
         for sequence in list(group.sequences):
@@ -117,7 +89,7 @@ class Scheduler:
         if tail and self._pool.free:
             child.blocks.append(self._pool.allocate())
             child.computed += tail
-            self._next.copies.append((parent.blocks[full], child.blocks[full]))
+            self._next.copies += (parent.blocks[full], child.blocks[full])
         parent.group.sequences.append(child)
         assert len(parent.group.sequences) <= parent.group.width
         return child
@@ -134,10 +106,10 @@ class Scheduler:
             self._preempt(group)
         self._pool.clear()
         self.in_flight.clear()
-        self._next = Plan()
+        self._next = Draft()
         return blamed
 
-    def _probation(self) -> list[Group]:
+    def _probation(self) -> Iterable[Group]:
         """What may be admitted while there are suspects. With nothing else under way, a new fault has one cause."""
         suspect = next(iter(self._suspects))
         for group in [group for group in self._running if group is not suspect]:
@@ -145,28 +117,21 @@ class Scheduler:
         is_quiet = not (self._running or self.in_flight or self._adapters.is_loading)
         return [suspect] if is_quiet and self._adapters.is_ready(suspect.adapter) else []
 
-    def schedule(self) -> Plan | None:
+    def schedule(self) -> Draft | None:
         """The next step, unless the pipeline is full or there is nothing to do. Also starts loading adapters."""
-        admissible = self._probation() if self._suspects else self._pin_adapters()
-        # Left behind, the rows that await their results would only run in every other step.
-        sequences = (sequence for group in self._running for sequence in group.sequences)
-        is_ahead = self._runs_ahead and not any(sequence.awaits_results for sequence in sequences)
-        if len(self.in_flight) >= self._stages + is_ahead:
+        if self._suspects:
+            ready = self._probation()
+        else:
+            self._waiting.pin_adapters()
+            ready = self._waiting.ready()
+        if len(self.in_flight) >= self._depth():
             return None
+        admissible = list(islice(ready, self._max_rows - self._rows_kept))
         # Each plan takes its share of the work. Filling one greedily would leave the other stages idle.
-        decodes = -(-sum(len(group.sequences) for group in self._running) // self._stages)
-        prefill = max(_SMALLEST_PREFILL, -(-self._prefill_backlog(admissible) // self._stages))
-        plan, preemptions, prefilling = self._next, self.preemptions, []
-        for group in list(self._running):
-            gaps = [sequence.gap for sequence in group.sequences if sequence.gap]
-            if not gaps or group not in self._running or not self._grow(group):
-                continue
-            if max(gaps) > 1:
-                prefilling.append(group)
-            elif len(plan.tokens) < decodes and len(plan.tokens) + len(gaps) <= self._max_tokens:
-                self._advance(group, self._max_tokens)
+        plan, preemptions = self._next, self.preemptions
+        prefilling = self._decode(-(-sum(map(len, self._running.values())) // self._shares))
         decoded = len(plan.tokens)
-        limit = min(self._max_tokens, decoded + prefill)
+        limit = min(self._max_tokens, decoded + self._prefill_share([*prefilling, *admissible]))
         for group in prefilling:
             self._advance(group, limit)
         for group in admissible:
@@ -175,9 +140,47 @@ class Scheduler:
             self._advance(group, limit)
         if not plan.segments:
             return None
-        plan.prefill_tokens, self._next = len(plan.tokens) - decoded, Plan()
+        plan.prefill_tokens, self._next = len(plan.tokens) - decoded, Draft()
         self.in_flight.append(plan)
         return plan
+
+    def _depth(self) -> int:
+        """How many plans may be in flight."""
+        if not self._runs_ahead or len(self.in_flight) != 1:
+            return self._shares + self._runs_ahead
+        # Left behind, the rows that await their results would only run in every other step.
+        return 2 - any(sequence.awaits_results for sequences in self._running.values() for sequence in sequences)
+
+    def _decode(self, share: int) -> list[Group]:
+        """Plans about that many rows' next tokens, and returns the groups that have prompts to compute instead."""
+        plan, prefilling, share = self._next, [], min(share, self._max_tokens)
+        tokens, segments = plan.tokens, plan.segments
+        for group, sequences in list(self._running.items()):
+            if len(sequences) == 1 and (start := (sequence := sequences[0]).computed) < sequence.steady_until:
+                # What _advance comes to for most rows in most steps, and the controller's time rests on it.
+                if start < len(sequence.tokens) and len(tokens) < share:
+                    segments += (sequence.row, start, 1, 1)
+                    tokens.append(sequence.tokens[start])
+                    plan.targets.append(SAMPLE)
+                    plan.outputs.append(sequence)
+                    plan.groups.append(group)
+                    sequence.computed = start + 1
+                    sequence.outputs_due += 1
+                    if self._runs_ahead:
+                        sequence.run_ahead()
+            elif (gaps := [gap for each in sequences if (gap := each.gap)]) and group in self._running:
+                if not self._grow(group):
+                    continue
+                if max(gaps) > 1:
+                    prefilling.append(group)
+                elif len(tokens) < share and len(tokens) + len(gaps) <= self._max_tokens:
+                    self._advance(group, self._max_tokens)
+        return prefilling
+
+    def _prefill_share(self, groups: list[Group]) -> int:
+        backlog = sum(gap for group in groups for sequence in group.sequences if (gap := sequence.gap) > 1)
+        backlog += sum(plan.prefill_tokens for plan in self.in_flight)
+        return max(_SMALLEST_PREFILL, -(-backlog // self._shares))
 
     def accept(self, sequence: Sequence, token: int) -> bool:
         """Takes the sequence's next output, unless it has finished since that was planned.
@@ -192,36 +195,12 @@ class Scheduler:
             if not self._suspects[group]:
                 del self._suspects[group]
                 group.faults = 0
-        sequence.wanted += 1
-        if not sequence.sampling.candidates:
-            sequence.tokens[sequence.wanted : sequence.wanted + 1] = [token]
+        position = sequence.wanted = sequence.wanted + 1
+        if position < len(sequence.tokens):
+            sequence.tokens[position] = token
+        elif not sequence.sampling.candidates:
+            sequence.tokens.append(token)
         return True
-
-    def _pin_adapters(self) -> list[Group]:
-        """Makes room for the adapters at the front of the queue, and returns the groups whose adapters are ready.
-
-        A group that finds no room lets a batch's worth of others pass whose adapters are already there. Then it lets
-        none pass, so the adapters in use drain and its wait is bounded. Base requests take no room and always pass.
-        """
-        ready, blocked, window = [], None, 2 * self._max_rows
-        for group in self._waiting:
-            # Loads jump the queue, and must not push out of the window a group whose pin they are waiting for.
-            if (window := window - bool(group.width)) < 0:
-                break
-            if not group.is_pinned and (blocked is None or group.adapter is None):
-                group.is_pinned = self._adapters.pin(group.adapter)
-                blocked = blocked or (None if group.is_pinned else group)
-            elif blocked and not group.is_pinned and blocked.times_overtaken < self._max_rows:
-                group.is_pinned = self._adapters.is_ready(group.adapter) and self._adapters.pin(group.adapter)
-                blocked.times_overtaken += group.is_pinned
-            if group.is_pinned and group.sequences and self._adapters.is_ready(group.adapter):
-                ready.append(group)
-        return ready
-
-    def _prefill_backlog(self, admissible: list[Group]) -> int:
-        groups = (*self._running, *admissible[: self._max_rows - self._rows_kept])
-        gaps = sum(sequence.gap for group in groups for sequence in group.sequences if sequence.gap > 1)
-        return gaps + sum(plan.prefill_tokens for plan in self.in_flight)
 
     def _admit(self, group: Group) -> bool:
         """Takes the blocks for all its known tokens at once, so only growth by decoding ever preempts."""
@@ -247,7 +226,7 @@ class Scheduler:
             for block in blocks:
                 self._pool.hold(block)
         self._waiting.remove(group)
-        self._running[group] = None
+        self._running[group] = group.sequences
         self._rows_kept += group.width
         if group.source:
             self._encode(group)
@@ -259,8 +238,9 @@ class Scheduler:
         group.source_blocks = [self._pool.allocate() for _ in range(blocks_for(length))]
         slot = self._adapters.slot(group.adapter)
         plan.opened.append(OpenRow(row, slot, Sampling(prompt_length=length), np.zeros(0, np.int32)))
-        plan.new_blocks += [(row, index, block) for index, block in enumerate(group.source_blocks)]
-        plan.sources.append((row, 0, length, 0))
+        for index, block in enumerate(group.source_blocks):
+            plan.new_blocks += (row, index, block)
+        plan.sources += (row, 0, length, 0)
         plan.source_tokens += group.source
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
@@ -289,7 +269,7 @@ class Scheduler:
         for sequence in group.sequences:
             self._evict(sequence)
         self._stop_running(group)
-        self._waiting.appendleft(group)
+        self._waiting.add(group, first=True)
 
     def _advance(self, group: Group, limit: int) -> None:
         plan = self._next
@@ -298,12 +278,13 @@ class Scheduler:
             end = sequence.computed = min(len(sequence.tokens), start + max(0, limit - len(plan.tokens)))
             if end == start:
                 continue
-            plan.groups[group] = None
-            row = self._open_row(sequence) if sequence.row is None else sequence.row
-            plan.new_blocks += [(row, i, sequence.blocks[i]) for i in range(sequence.blocks_sent, len(sequence.blocks))]
+            plan.groups.append(group)
+            row = self._open_row(sequence) if sequence.row == NO_ROW else sequence.row
+            for index in range(sequence.blocks_sent, len(sequence.blocks)):
+                plan.new_blocks += (row, index, sequence.blocks[index])
             sequence.blocks_sent = len(sequence.blocks)
             outputs = range(max(start, sequence.wanted), end)
-            plan.segments.append((row, start, end - start, len(outputs)))
+            plan.segments += (row, start, end - start, len(outputs))
             plan.tokens += sequence.tokens[start:end]
             for position in outputs:
                 is_known = position + 1 < len(sequence.tokens)
@@ -319,8 +300,11 @@ class Scheduler:
             for index in range(sequence.blocks_published, full):
                 self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
             sequence.blocks_published = full
-            if self._runs_ahead and not sequence.gap and end + 1 < sequence.max_length and not sequence.awaits_results:
-                sequence.tokens.append(LAST_SAMPLE)
+            if end == len(sequence.tokens):
+                if sequence.mask is None and not group.forced:
+                    sequence.steady_until = len(sequence.blocks) * BLOCK_TOKENS
+                if self._runs_ahead:
+                    sequence.run_ahead()
 
     def _open_row(self, sequence: Sequence) -> int:
         sequence.row = self._free_rows.pop()
@@ -333,9 +317,10 @@ class Scheduler:
     def _evict(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
         del sequence.tokens[sequence.known :]  # its row will hold another's last sample
-        if sequence.row is not None:
+        if sequence.row != NO_ROW:
             self._free_rows.append(sequence.row)
-        sequence.blocks, sequence.computed, sequence.row, sequence.blocks_sent = [], 0, None, 0
+        sequence.blocks, sequence.row = [], NO_ROW
+        sequence.computed = sequence.blocks_sent = sequence.steady_until = 0
 
     def _stop_running(self, group: Group) -> None:
         del self._running[group]

@@ -7,6 +7,8 @@ from manylora.cluster.blocks import blocks_for, chain_hash
 from manylora.cluster.registry import Registration
 from manylora.plan import BLOCK_TOKENS, LAST_SAMPLE, Sampling
 
+NO_ROW = -1
+
 
 @dataclass(eq=False)
 class Group:
@@ -29,7 +31,7 @@ class Group:
         return chain_hash((self.adapter.id if self.adapter else 0).to_bytes(16), self.source)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """Known tokens and a count of computed ones. Prefill, decode and recomputation all close that gap."""
 
@@ -42,12 +44,17 @@ class Sequence:
     computed: int = 0  # counts steps that are still in flight: every later step runs after them
     cached: int | None = None  # tokens found in the prefix cache when it was first admitted
     blocks: list[int] = field(default_factory=list)
-    row: int | None = None
+    row: int = NO_ROW
+    steady_until: int = 0  # before this position, a step only has to take its one new token and sample another
     blocks_sent: int = 0
     blocks_published: int = 0
     outputs_due: int = 0
     is_finished: bool = False
     hashes: list[bytes] = field(default_factory=list)
+    # Its job need not hear of tokens before this position, unless one stops it, and finds them here afterwards.
+    quiet_until: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    unheard_logprobs: list[float] = field(default_factory=list)
 
     @property
     def gap(self) -> int:
@@ -65,6 +72,11 @@ class Sequence:
     @property
     def blocks_missing(self) -> int:
         return blocks_for(len(self.tokens)) - len(self.blocks)
+
+    def run_ahead(self) -> None:
+        """Lets the next step be planned before the last one's token is known, where that can be done."""
+        if self.computed + 1 < self.max_length and not self.awaits_results:
+            self.tokens.append(LAST_SAMPLE)
 
     def block_hash(self, index: int) -> bytes:
         while (known := len(self.hashes)) <= index:

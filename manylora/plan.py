@@ -85,6 +85,30 @@ class Measured:
 
 @record
 @dataclass(frozen=True)
+class Trace:
+    """Start or stop keeping a timeline, and answer with Traced."""
+
+    is_on: bool
+
+
+@record
+@dataclass(frozen=True)
+class Span:
+    name: str
+    thread: str
+    start: int  # in nanoseconds since 1970
+    end: int
+    facts: dict[str, int]
+
+
+@record
+@dataclass(frozen=True)
+class Traced:
+    spans: tuple[Span, ...]
+
+
+@record
+@dataclass(frozen=True)
 class Prepare:
     """Read an adapter's slice in the background, and answer with Prepared."""
 

@@ -144,8 +144,12 @@ class TextStream:
         return text[: len(text) - held]
 
     def _decode_more(self, tokens: list[int], is_last: bool) -> str:
+        whole = self._decode(self._context + self._pending + tokens)
+        if len(tokens) > 1 and _UNFINISHED in whole:  # some decoders let a stray byte spoil the characters beside it
+            first = "".join([self._decode_more([token], False) for token in tokens[:-1]])
+            return first + self._decode_more(tokens[-1:], is_last)
         self._pending += tokens
-        text = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+        text = whole[len(self._decode(self._context)) :]
         certain = text if is_last else text.rstrip(_UNFINISHED)
         new, self._given = certain[self._given :], max(self._given, len(certain))
         if text and certain == text:

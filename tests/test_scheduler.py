@@ -112,7 +112,7 @@ class Simulation:
             assert self.residency.used_bytes <= self.limits[2]
             if plan is None:
                 return
-            assert len(plan.segments) <= self.limits[0]
+            assert len(plan.step().segments) <= self.limits[0]
             assert len(plan.tokens) <= self.limits[1]
             self.steps.append(plan)
             self.replies.append(self.rank.step(plan.step()))

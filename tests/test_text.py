@@ -1,5 +1,6 @@
 """Text prompts, chat, streaming and stop strings."""
 
+import functools
 import shutil
 
 import pytest
@@ -13,6 +14,8 @@ from manylora import LLM, ManyLoraError, ManyLoraWarning
 from manylora.text import TextStream
 
 MESSAGES = [{"role": "system", "content": "Be {{ brief }}."}, {"role": "user", "content": "你好 🙂"}]
+WORDS = ["<unk>", "<s>", "</s>", "▁Hello", "▁world", "<0xC3>", "<0xA9>", "▁"]
+SENTENCEPIECE = LlamaTokenizer(vocab={word: index for index, word in enumerate(WORDS)}, merges=[])
 
 
 def stream_text(decode, prompt, tokens, stop=()):
@@ -41,9 +44,16 @@ def test_text_ends_before_the_first_stop_string(words, stop):
 
 
 def test_a_sentencepiece_answer_keeps_its_first_space():
-    words = ["<unk>", "<s>", "</s>", "▁Hello", "▁world", "<0xC3>", "<0xA9>", "▁"]
-    tokenizer = LlamaTokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[])
-    assert stream_text(tokenizer.decode, [3], [4, 7, 5, 6, 3]) == " world é Hello"
+    assert stream_text(SENTENCEPIECE.decode, [3], [4, 7, 5, 6, 3]) == " world é Hello"
+
+
+@given(st.lists(st.integers(0, 7), max_size=20))
+def test_tokens_give_the_same_text_together_as_one_by_one(tokens):
+    decode = functools.partial(SENTENCEPIECE.decode, skip_special_tokens=True)
+    stream = TextStream(decode, [3], ())
+    assert stream.add(tokens[:1], is_last=False) + stream.add(tokens[1:], is_last=True) == stream_text(
+        decode, [3], tokens
+    )
 
 
 def test_text_in_and_out(zoo, llm):

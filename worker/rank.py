@@ -23,6 +23,8 @@ from manylora.plan import (
     Progress,
     Ready,
     Step,
+    Trace,
+    Traced,
 )
 from manylora.worker.adapters import AdapterSlice, read_slice
 from manylora.worker.groups import Communicator
@@ -31,6 +33,7 @@ from manylora.worker.host_cache import HostCache
 from manylora.worker.measure import measure
 from manylora.worker.runner import Runner
 from manylora.worker.session import Session
+from manylora.worker.timeline import Timeline
 from manylora.worker.watch import Watch
 from manylora.worker.weights import WeightReader
 
@@ -44,6 +47,7 @@ class Rank:
         self._replier = ThreadPoolExecutor(1, "manylora-outputs")  # waits for a step while the next is being queued
         self._prepared: dict[int, AdapterSlice] = {}
         self._slots: dict[int, int] = {}
+        self._timeline = Timeline()
         self._busy_due = self._life_due = 0.0
 
     def serve(self, on_lost: Callable[[], None]) -> None:
@@ -61,8 +65,9 @@ class Rank:
             case Prepare():
                 self._loader.submit(self._prepare, command)
             case Commit(adapter_id, slot):
-                self._prepared[adapter_id].finish(self._peers.group)
-                self._runner.tables.install(slot, self._prepared.pop(adapter_id))
+                with self._timeline.span("commit", adapter=adapter_id, slot=slot):
+                    self._prepared[adapter_id].finish(self._peers.group)
+                    self._runner.tables.install(slot, self._prepared.pop(adapter_id))
                 self._slots[adapter_id] = slot
             case Evict():
                 self._evict(command)
@@ -76,12 +81,16 @@ class Rank:
                 self._session.send(Ready())
             case Measure(floats):
                 self._session.send(measure(floats, self._layout, self._peers, self._stream))
+            case Trace(is_on):
+                self._session.send(Traced(self._timeline.switch(is_on)))
             case _:
                 raise TypeError(f"unknown command {command!r}")
 
     def _step(self, step: Step) -> None:
         self._watch.begin_step()
-        outputs = self._runner.step(step)
+        rows, tokens = len(step.segments), len(step.tokens) + len(step.source_tokens)
+        with self._timeline.span("decode" if rows == tokens else "prefill", rows=rows, tokens=tokens):
+            outputs = self._runner.step(step)
         self._watch.pause()
         replies: list[Callable[[], object]] = [outputs] if outputs else []
         if time.monotonic() > self._busy_due:
@@ -107,7 +116,8 @@ class Rank:
         device, threads = torch.device(load.devices[rank]), min(load.threads[rank], usable_cores())
         kernels, warnings = select_kernels(options.backend, device, getattr(torch, options.dtype), threads)
         self._kernels, self._stream, self._peers = kernels, kernels.stream, self._connect(load, layout, kernels)
-        self._watch, self._loader_kernels = Watch(kernels.stream), self._loader.submit(kernels.in_background)
+        self._watch = Watch(kernels.stream, self._timeline)
+        self._loader_kernels = self._loader.submit(kernels.in_background)
         self._session.last_collective = self._watch.last_collective
         self._weights = WeightReader(load.tensors, layout, kernels).read(
             lambda done: self._session.send(Progress(done))
@@ -131,7 +141,8 @@ class Rank:
         """On the loader's thread, so that running requests never wait for a disk. A fault fails this adapter alone."""
         error = None
         try:
-            with torch.inference_mode(), self._stream.aside():
+            span = self._timeline.span("load", "adapters", adapter=command.adapter_id)
+            with span, torch.inference_mode(), self._stream.aside():
                 kernels = self._loader_kernels.result()
                 adapter = read_slice(command, self._layout, kernels, self._weights, self._host_cache, self._report_life)
             self._prepared[command.adapter_id] = adapter

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from manylora.kernels.stream import Stream
 from manylora.worker.groups import Communicator, Group, Link
+from manylora.worker.timeline import Timeline
 
 
 class Watch:
-    def __init__(self, stream: Stream) -> None:
-        self._stream, self._steps = stream, 0
+    def __init__(self, stream: Stream, timeline: Timeline) -> None:
+        self._stream, self.timeline, self._steps = stream, timeline, 0
         self._last: tuple[str, int, tuple[int, ...]] | None = None
         self._stop: Callable[[], Callable[[], float]] | None = None
         self.spans: list[Callable[[], float]] = []  # of work; each waits for the device, and gives its seconds
@@ -67,5 +68,6 @@ class _WatchedLink(Link):
     def _wait(self, name: str, transfer: Callable[[Tensor], None], x: Tensor) -> None:
         self._watch.note(name, x)
         self._watch.pause()
-        transfer(x)
+        with self._watch.timeline.span(name):
+            transfer(x)
         self._watch.resume()

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from manylora.cli import batch, convert, doctor, generate, inspect, merge, serve
+from manylora.cli import batch, bench, convert, doctor, generate, inspect, merge, plan, serve
 from manylora.cli.console import report
 from manylora.errors import ManyLoraError
 
@@ -20,6 +20,8 @@ for _command in (
     inspect.inspect,
     convert.convert,
     merge.merge,
+    plan.plan,
+    bench.bench,
     doctor.doctor,
 ):
     app.command()(_command)

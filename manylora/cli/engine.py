@@ -1,6 +1,6 @@
 """The flags that start an engine, and starting it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,6 +11,7 @@ from manylora.cli.described import DescribedFlags
 from manylora.errors import ManyLoraError, show
 
 if TYPE_CHECKING:
+    from manylora.formats.canonical import Checkpoint
     from manylora.llm import LLM
 
 
@@ -72,11 +73,12 @@ class EngineFlags(DescribedFlags):
         return sources
 
 
-def start_engine(flags: EngineFlags) -> "LLM":
+def start_engine(flags: EngineFlags, model: "Checkpoint | None" = None) -> "LLM":
+    """`model` is the flags' model, if that has been opened."""
     folder = flags.describe(flags.adapters) if flags.adapters else None
     named = {name: flags.describe(source) for name, source in flags.sources.items() if source}
     others = ("model", "adapters", "adapter", *DescribedFlags.__dataclass_fields__)
-    options = {name: value for name, value in asdict(flags).items() if name not in others}
+    options = {name: getattr(flags, name) for name in EngineFlags.__dataclass_fields__ if name not in others}
     columns = (TextColumn("Loading"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=messages) as progress:
         from manylora.llm import LLM
@@ -84,7 +86,7 @@ def start_engine(flags: EngineFlags) -> "LLM":
         task = progress.add_task("", total=None)
         try:
             llm = LLM(
-                flags.describe(flags.model),
+                model or flags.describe(flags.model),
                 folder or named,
                 on_progress=lambda done, total: progress.update(task, completed=done, total=total),
                 **options,

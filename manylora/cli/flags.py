@@ -20,3 +20,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     run.__dict__["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
+
+
+def listed(text: str | None) -> list[str]:
+    """The items of a flag such as `q,v`."""
+    return (text or "").replace(",", " ").split()

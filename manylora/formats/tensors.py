@@ -1,5 +1,6 @@
 """Tensors that stay where they are until a rank reads its own slice."""
 
+import functools
 import math
 import os
 import resource
@@ -17,6 +18,7 @@ from manylora.wire import record
 
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
 _descriptors: dict[int, int] = {}  # by the identity of a File, since they cannot travel with it
+_NOISE_PERIOD = 1_000_003  # a prime, so that the rows of a matrix differ
 _PAGE_BYTES = 4096  # a smaller gap between two rows costs the disk nothing, so it is read too
 
 
@@ -67,6 +69,31 @@ class Memory:
     def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
         for target, offset in pieces:
             target[:] = memoryview(self.data)[offset : offset + len(target)]
+
+
+@record
+@dataclass(frozen=True)
+class Noise:
+    """Normally distributed numbers without end: a stretch of them, again and again, the same in every process."""
+
+    path: str  # what they stand for
+    dtype: str
+    mean: float
+    deviation: float
+
+    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+        stretch = _stretch(self)
+        for target, offset in pieces:
+            while target:
+                part = stretch[offset % len(stretch) :][: len(target)]
+                target[: len(part)] = part
+                target, offset = target[len(part) :], 0
+
+
+@functools.lru_cache(8)
+def _stretch(noise: Noise) -> memoryview:
+    values = torch.randn(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    return raw_bytes((values * noise.deviation + noise.mean).to(getattr(torch, noise.dtype)))
 
 
 @record
@@ -127,13 +154,16 @@ def _read_block(
         target[:] = data[start : start + len(target)]
 
 
+Bytes = File | Memory | Noise | Joined | Unpaired
+
+
 @record
 @dataclass(frozen=True)
 class LazyTensor:
     """A strided view. Transposing, picking an expert and unfusing only change the view."""
 
     name: str
-    source: File | Memory | Joined | Unpaired
+    source: Bytes
     dtype: str
     offset: int  # in bytes
     shape: tuple[int, ...]
@@ -145,9 +175,7 @@ class LazyTensor:
         return cls.at(name, Memory(origin, bytes(raw_bytes(values))), dtype_name(values.dtype), 0, values.shape)
 
     @classmethod
-    def at(
-        cls, name: str, source: File | Memory | Joined | Unpaired, dtype: str, offset: int, shape: Sequence[int]
-    ) -> "LazyTensor":
+    def at(cls, name: str, source: Bytes, dtype: str, offset: int, shape: Sequence[int]) -> "LazyTensor":
         """Row-major, with no gaps."""
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(name, source, dtype, offset, tuple(shape), strides)

@@ -45,7 +45,9 @@ def native_routes(service: Service) -> APIRouter:
     def info() -> Response:
         ranks = [asdict(rank) | {"layers": [rank.layers.start, rank.layers.stop]} for rank in llm.ranks]
         names = ("adapters", "max_model_len", "kv_cache_tokens", "has_chat_template")
-        return json_response({name: getattr(llm, name) for name in names} | {"ranks": ranks})
+        spec = service.engine.model.spec
+        facts = {"ranks": ranks, "vocab_size": spec.vocab_size, "has_encoder": bool(spec.encoder_layers)}
+        return json_response({name: getattr(llm, name) for name in names} | facts)
 
     @router.post("/generate", openapi_extra=schemas.GENERATE)
     async def generate(request: Request) -> Response:

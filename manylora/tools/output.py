@@ -174,7 +174,7 @@ def staged(target: Path, size: int, *, force: bool, is_file: bool = False) -> It
             if not is_file:
                 place.mkdir()
             yield place
-            for file in [place] if is_file else place.iterdir():
+            for file in filter(Path.is_file, [place, *place.rglob("*")]):
                 with file.open("rb") as handle:
                     os.fsync(handle.fileno())
             others = (

@@ -1,0 +1,129 @@
+"""What a benchmark runs against: an engine in this process, or a server."""
+
+import contextlib
+import itertools
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from manylora.bench.workload import Request
+from manylora.client import Client
+from manylora.params import SamplingParams
+from manylora.results import Piece
+
+if TYPE_CHECKING:
+    from manylora.engine import Engine
+
+_MOST_CONNECTIONS = 512  # below the usual limit on open files. Later requests wait, and that counts as their latency
+
+
+class CacheCounts(NamedTuple):
+    hits: int
+    loads: int
+    evictions: int
+
+
+@dataclass
+class Timing:
+    """Of one request, by time.perf_counter."""
+
+    arrived: float
+    tokens: list[float] = field(default_factory=list)
+
+    def note(self, piece: Piece) -> None:
+        self.tokens += [time.perf_counter()] * len(piece.token_ids)
+
+
+def _from_now(requests: list[Request]) -> list[Timing]:
+    start = time.perf_counter()
+    return [Timing(start + request.arrival) for request in requests]
+
+
+def _params(request: Request) -> SamplingParams:
+    return SamplingParams(max_tokens=request.new_tokens, temperature=0, ignore_eos=True, num_beams=1)
+
+
+class Target(ABC):
+    vocab_size: int
+    max_tokens: int  # in a prompt and its answer together
+    adapters: list[str]
+
+    @abstractmethod
+    def run(self, requests: list[Request]) -> list[Timing]:
+        """Sends each at its time, whether or not the earlier ones have been answered."""
+
+    @abstractmethod
+    def cache_counts(self) -> CacheCounts: ...
+
+
+class InProcess(Target):
+    """Tokens are timed on the controller's thread, so that measuring them wakes no other."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine, self.vocab_size = engine, engine.model.spec.vocab_size
+        self.max_tokens = engine.max_model_len * (2 if engine.model.spec.encoder_layers else 1)
+        self.adapters = engine.registry.names()
+
+    def run(self, requests: list[Request]) -> list[Timing]:
+        ended, controller = queue.SimpleQueue[Any](), self._engine.controller
+
+        class Events:
+            def put(self, event: Any, /) -> None:
+                timings[event.prompt_index].note(event) if isinstance(event, Piece) else ended.put(event)
+
+        prompts, names = [request.prompt for request in requests], [request.adapter for request in requests]
+        jobs = self._engine.jobs.generations(prompts, list(map(_params, requests)), names, Events(), streamed=True)
+        timings = _from_now(requests)
+        try:
+            for arrived, group in itertools.groupby(zip(timings, jobs, strict=True), lambda pair: pair[0].arrived):
+                time.sleep(max(0, arrived - time.perf_counter()))
+                controller.submit([job for _, job in group])
+            for _ in jobs:
+                if error := ended.get().error:
+                    raise error
+        finally:
+            controller.cancel(list(jobs))
+        return timings
+
+    def cache_counts(self) -> CacheCounts:
+        names = (f"adapter_{name}" for name in CacheCounts._fields)
+        return CacheCounts(*attrgetter(*names)(self._engine.controller.stats()))
+
+
+class OverHttp(Target):
+    def __init__(self, client: Client) -> None:
+        info = client._ask("manylora/v1/info")
+        self._client, self.vocab_size, self.adapters = client, info["vocab_size"], info["adapters"]
+        self.max_tokens = client.max_model_len * (2 if info["has_encoder"] else 1)
+
+    def run(self, requests: list[Request]) -> list[Timing]:
+        timings, stopped = _from_now(requests), threading.Event()
+
+        def send(request: Request, timing: Timing) -> None:
+            if stopped.wait(max(0, timing.arrived - time.perf_counter())):
+                return
+            with contextlib.closing(self._client.stream([request.prompt], _params(request), request.adapter)) as pieces:
+                for piece in itertools.takewhile(lambda _: not stopped.is_set(), pieces):
+                    timing.note(piece)
+
+        with ThreadPoolExecutor(_MOST_CONNECTIONS) as pool:
+            try:
+                sent = [pool.submit(send, *each) for each in zip(requests, timings, strict=True)]
+                for future in wait(sent, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            finally:
+                stopped.set()
+        return timings
+
+    def cache_counts(self) -> CacheCounts:
+        with self._client._open("metrics", {}) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        totals = {family.name: sum(sample.value for sample in family.samples) for family in families}
+        return CacheCounts(*(int(totals[f"manylora_adapter_{name}"]) for name in CacheCounts._fields))

@@ -1,0 +1,160 @@
+"""What each way to lay a model over some GPUs would leave for KV and adapters. It needs only the model's shape."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from manylora.cluster.budgets import plan_budgets
+from manylora.errors import ManyLoraError
+from manylora.formats.canonical import Changes, Checkpoint
+from manylora.layout import Layout
+from manylora.options import Options
+from manylora.plan import BLOCK_TOKENS, Loaded
+from manylora.tools.random_adapters import random_changes
+from manylora.worker.slices import SlicePlan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    gpus: int
+    gpus_per_node: int
+    gpu_bytes: int
+    reserved_bytes: int  # on each GPU, for activations, CUDA, NCCL and graphs
+    adapters: int  # that should be resident at once
+    adapter_rank: int
+    modules: Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankSize:
+    rank: int
+    stage: int
+    tp_rank: int
+    first_layer: int
+    last_layer: int
+    weight_bytes: int
+    kv_bytes_per_token: int
+    bytes_per_adapter: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    tp: int
+    pp: int
+    ranks: list[RankSize]
+    # All ranks together hold so many times what one rank alone would.
+    weight_copies: float
+    kv_copies: float
+    adapter_copies: float
+    # On each rank, as start-up would share them out. 0 where the model does not fit.
+    kv_tokens: int
+    adapter_cache_bytes: int
+    adapters: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizing:
+    dtype: str
+    max_model_len: int
+    choices: list[Choice]
+    ruled_out: list[str]
+    best: Choice | None
+    reason: str
+
+
+def weight_bytes(model: Checkpoint, layout: Layout, itemsize: int) -> int:
+    """As WeightReader would store them on a GPU."""
+    sizes = {}
+    for key, axes in model.spec.tensors().items():
+        layer, name, kind = key
+        if not layout.cell((layer, name)):
+            continue
+        elements = torch.Size(len(layout.axes[axis]) for axis in axes).numel()
+        if name.endswith(("_norm", "position_bias")):
+            sizes[model.tensors[key]] = 4 * elements
+        elif kind == "weight" or layout.adds_bias(axes[0]):
+            sizes[model.tensors[key]] = itemsize * elements  # tied tables are one tensor
+    return sum(sizes.values())
+
+
+def _rank_size(model: Checkpoint, layout: Layout, adapter: Changes, dtype: torch.dtype) -> RankSize:
+    return RankSize(
+        rank=layout.rank,
+        stage=layout.stage,
+        tp_rank=layout.tp_rank,
+        first_layer=layout.layers[0],
+        last_layer=layout.layers[-1],
+        weight_bytes=weight_bytes(model, layout, dtype.itemsize),
+        kv_bytes_per_token=max(1, len(layout.decoder_layers)) * 2 * len(layout.axes["kv"]) * dtype.itemsize,
+        bytes_per_adapter=SlicePlan(adapter, layout, dtype).total_bytes,
+    )
+
+
+def _choice(model: Checkpoint, options: Options, needs: Needs, adapter: Changes, whole: RankSize) -> Choice:
+    layouts = [Layout(model.spec, options.tp, options.pp, rank) for rank in range(options.world_size)]
+    ranks = [_rank_size(model, layout, adapter, getattr(torch, options.dtype)) for layout in layouts]
+    usable = int(needs.gpu_bytes * options.gpu_memory_utilization) - needs.reserved_bytes
+    loaded = [
+        Loaded(
+            backend="triton",
+            is_asynchronous=True,
+            block_bytes=rank.kv_bytes_per_token * BLOCK_TOKENS,
+            free_bytes=max(0, usable - rank.weight_bytes),
+            warnings=(),
+        )
+        for rank in ranks
+    ]
+    places = [str(rank.rank) for rank in ranks]
+    try:
+        budgets = plan_budgets(replace(options, max_model_len=1), model.spec, "cuda", loaded, places, places)
+        blocks, room = budgets.num_blocks, budgets.adapter_bytes
+    except ManyLoraError:
+        blocks = room = 0
+    return Choice(
+        tp=options.tp,
+        pp=options.pp,
+        ranks=ranks,
+        weight_copies=sum(rank.weight_bytes for rank in ranks) / whole.weight_bytes,
+        kv_copies=sum(rank.kv_bytes_per_token for rank in ranks) / whole.kv_bytes_per_token,
+        adapter_copies=sum(rank.bytes_per_adapter for rank in ranks) / whole.bytes_per_adapter,
+        kv_tokens=blocks * BLOCK_TOKENS,
+        adapter_cache_bytes=room,
+        adapters=room // max(rank.bytes_per_adapter for rank in ranks),
+    )
+
+
+def size_deployment(model: Checkpoint, options: Options, needs: Needs) -> Sizing:
+    """Of `options`, tp and pp are not read."""
+    spec, length = model.spec, options.max_model_len or model.spec.max_positions
+    if length > spec.max_positions:
+        raise ManyLoraError(f"max_model_len is {length}, but the model has {spec.max_positions} positions")
+    options = replace(options, dtype=model.dtype if options.dtype == "auto" else options.dtype)
+    adapter = random_changes(model, needs.adapter_rank, needs.modules)
+    whole = _rank_size(model, Layout(spec, 1, 1, 0), adapter, getattr(torch, options.dtype))
+    choices, ruled_out = [], []
+    for tp in (tp for tp in range(needs.gpus, 0, -1) if not needs.gpus % tp):
+        try:
+            choices.append(_choice(model, replace(options, tp=tp, pp=needs.gpus // tp), needs, adapter, whole))
+        except ManyLoraError as error:
+            ruled_out.append(str(error))
+    best, reason = _best(choices, needs, length * (2 if spec.encoder_layers else 1))
+    return Sizing(
+        dtype=options.dtype, max_model_len=length, choices=choices, ruled_out=ruled_out, best=best, reason=reason
+    )
+
+
+def _best(choices: list[Choice], needs: Needs, tokens: int) -> tuple[Choice | None, str]:
+    """TP shortens every step, but talks twice a layer and repeats a factor of each adapter on every rank."""
+    if not (fitting := [choice for choice in choices if choice.kv_tokens]):
+        return None, "the model does not fit; use more GPUs, or larger ones" if choices else "use another --gpus"
+    near = [choice for choice in fitting if choice.tp <= needs.gpus_per_node] or fitting
+    if not (long_enough := [choice for choice in near if choice.kv_tokens >= tokens]):
+        best = max(near, key=lambda choice: choice.kv_tokens)
+        return best, "none has the KV for a request of full length, and this has the most; lower --max-model-len"
+    if not (roomy := [choice for choice in long_enough if choice.adapters >= needs.adapters]):
+        best = max(long_enough, key=lambda choice: choice.adapters)
+        return best, f"none holds {needs.adapters} adapters, and this holds the most; raise --adapter-cache-bytes"
+    if roomy[0].tp > needs.gpus_per_node:
+        return roomy[-1], "no TP within a node fits, and this is the narrowest that does"
+    return roomy[0], f"it is the widest TP within a node that holds {needs.adapters} adapters and a full request"
