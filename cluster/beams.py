@@ -127,7 +127,7 @@ class BeamSearch(Generation):
 
     def _answer(self) -> None:
         for index, (score, beam) in enumerate(self._finished[: self.params.n or 1]):
-            answer = Answer(index, self._new_stream(self._start), score=score)
+            answer = Answer(index, self._stream(), score=score)
             for sample in beam.samples():
                 self._extend(answer, sample)
             self.answers.append(answer)

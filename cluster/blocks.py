@@ -1,7 +1,7 @@
 """KV blocks: who holds them, and which prefixes the idle ones still contain."""
 
 import hashlib
-from array import array
+import struct
 from collections import OrderedDict
 
 from manylora.plan import BLOCK_TOKENS
@@ -12,7 +12,7 @@ def blocks_for(tokens: int) -> int:
 
 
 def chain_hash(previous: bytes, tokens: list[int]) -> bytes:
-    return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(previous + struct.pack(f"{len(tokens)}i", *tokens), digest_size=16).digest()
 
 
 class BlockPool:

@@ -1,6 +1,6 @@
 """A step in the making, and then in flight."""
 
-from array import array
+import struct
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -41,4 +41,4 @@ class Draft:
 
 
 def _ints(values: list[int]) -> Ints:
-    return np.frombuffer(array("i", values), np.int32)
+    return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)

@@ -154,7 +154,7 @@ class Generation(Job):
 
     def start(self, scheduler: Scheduler) -> None:
         self.answers = [
-            Answer(index, self._new_stream(self._start), self._constraint and self._constraint.copy())
+            Answer(index, self._stream(), self._constraint and self._constraint.copy())
             for index in range(self.params.n or 1)
         ]
         width = scheduler.widest_group(self._longest, len(self._source))
@@ -162,6 +162,16 @@ class Generation(Job):
             first, *others = self.answers[index : index + width]
             sequence = self._add_group(scheduler, 1 + len(others), self._sampling(first.index))
             self._answer_of[sequence], self._unforked[sequence] = first, others
+
+    def _stream(self) -> TextStream | None:
+        """Where nothing waits for the text, `result` decodes it whole, which is far quicker."""
+        return None if self._is_quiet else self._new_stream(self._start)
+
+    def _text(self, answer: Answer) -> str:
+        if not self._is_quiet or not (stream := self._new_stream(self._start)):
+            return answer.text
+        tokens = answer.token_ids
+        return stream.add(tokens[:-1] if tokens and tokens[-1] in self._stop_token_ids else tokens, is_last=True)
 
     def _add_group(self, scheduler: Scheduler, width: int, sampling: Sampling) -> Sequence:
         group = Group(self.adapter, width, source=self._source, forced=self._forced)
@@ -198,10 +208,9 @@ class Generation(Job):
         answer = self._answer_of[sequence]
         if answer.index == 0 and not self._source:
             self.num_cached_tokens = sequence.cached or 0
-        unheard = sequence.tokens[sequence.wanted - len(sequence.unheard_logprobs) : sequence.wanted]
-        answer.token_ids += unheard
+        answer.token_ids += sequence.tokens[sequence.wanted - len(sequence.unheard_logprobs) : sequence.wanted]
         answer.logprobs += sequence.unheard_logprobs
-        text = self._extend(answer, sample, *unheard)
+        text = self._extend(answer, sample)
         if answer.finish_reason:
             scheduler.finish(sequence)
         elif self._is_quiet:  # so the next that it hears of is the last
@@ -217,7 +226,7 @@ class Generation(Job):
             constraint.accept(token)
         return constraint.allowed()
 
-    def _extend(self, answer: Answer, sample: Sample, *undecoded: int) -> str:
+    def _extend(self, answer: Answer, sample: Sample) -> str:
         """Returns the new text. Also decides whether the answer ends here."""
         answer.token_ids.append(sample.token)
         answer.logprobs.append(sample.logprob)
@@ -226,8 +235,7 @@ class Generation(Job):
         is_stop_token = sample.token in self._stop_token_ids
         is_last = is_stop_token or count >= self._max_tokens
         may_stop = count >= (self.params.min_tokens or 0)
-        tokens = [*undecoded] if is_stop_token else [*undecoded, sample.token]
-        text = stream.add(tokens, is_last=is_last, may_stop=may_stop) if stream else ""
+        text = stream.add([] if is_stop_token else [sample.token], is_last=is_last, may_stop=may_stop) if stream else ""
         was_cut_off = count >= self._max_tokens and self.params.forced_eos_token_id is not None
         if (is_stop_token and not was_cut_off) or (stream and stream.has_stopped):
             answer.finish_reason = "stop"
@@ -257,7 +265,7 @@ class Generation(Job):
         return Result(
             prompt_token_ids=self.prompt,
             adapter=(self.adapter.weights or self.adapter.name) if self.adapter else None,
-            outputs=[Output(**self._output(answer, answer.text, 0)) for answer in self.answers],
+            outputs=[Output(**self._output(answer, self._text(answer), 0)) for answer in self.answers],
             num_cached_tokens=self.num_cached_tokens,
             adapter_version=self._adapter_version,
         )

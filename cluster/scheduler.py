@@ -15,9 +15,10 @@ from manylora.cluster.draft import Draft
 from manylora.cluster.residency import Residency
 from manylora.cluster.sequence import NO_ROW, Group, Sequence
 from manylora.cluster.waiting import Waiting
-from manylora.plan import BLOCK_TOKENS, SAMPLE, OpenRow, Sampling
+from manylora.plan import BLOCK_TOKENS, LAST_SAMPLE, SAMPLE, OpenRow, Sampling
 
 _SMALLEST_PREFILL = 32  # a smaller share of a prompt is not worth a pass over the weights
+_PREFILL_ROUNDS = 3
 
 
 class Scheduler:
@@ -31,12 +32,17 @@ class Scheduler:
         *,
         runs_ahead: bool = False,
     ) -> None:
-        """With `runs_ahead`, one stage gets a second plan before the first is back, and fills in its tokens itself."""
+        """With `runs_ahead`, the ranks get a plan more than they have stages, which hides the controller's own time.
+
+        One stage gets the same rows again, and fills in their tokens itself. A pipeline's rows make a further share.
+        """
         self._runs_ahead = runs_ahead and stages == 1
-        self._pool, self._adapters, self._shares = pool, adapters, stages
+        self._shares = stages + (runs_ahead and stages > 1)
+        self._pool, self._adapters = pool, adapters
         self._max_rows, self._max_tokens = max_rows, max_tokens
         self._waiting = Waiting(adapters, max_rows)
-        self._running: dict[Group, list[Sequence]] = {}  # each with its own list
+        self._running: dict[Group, None] = {}
+        self._due: dict[Group, None] = {}  # those of them that have tokens to compute, longest waiting first
         self._free_rows = list(range(max_rows))[::-1]
         self._free_source_rows = list(range(max_rows, 2 * max_rows))[::-1]
         self._rows_kept = 0
@@ -91,6 +97,7 @@ class Scheduler:
             child.computed += tail
             self._next.copies += (parent.blocks[full], child.blocks[full])
         parent.group.sequences.append(child)
+        self._due[parent.group] = None
         assert len(parent.group.sequences) <= parent.group.width
         return child
 
@@ -124,14 +131,14 @@ class Scheduler:
         else:
             self._waiting.pin_adapters()
             ready = self._waiting.ready()
-        if len(self.in_flight) >= self._depth():
+        if self._is_full():
             return None
         admissible = list(islice(ready, self._max_rows - self._rows_kept))
         # Each plan takes its share of the work. Filling one greedily would leave the other stages idle.
         plan, preemptions = self._next, self.preemptions
-        prefilling = self._decode(-(-sum(map(len, self._running.values())) // self._shares))
+        prefilling = self._decode(-(-self._rows_kept // self._shares))
         decoded = len(plan.tokens)
-        limit = min(self._max_tokens, decoded + self._prefill_share([*prefilling, *admissible]))
+        limit = min(self._max_tokens, decoded + self._prefill_share([*prefilling, *admissible], decoded))
         for group in prefilling:
             self._advance(group, limit)
         for group in admissible:
@@ -144,41 +151,54 @@ class Scheduler:
         self.in_flight.append(plan)
         return plan
 
-    def _depth(self) -> int:
-        """How many plans may be in flight."""
-        if not self._runs_ahead or len(self.in_flight) != 1:
-            return self._shares + self._runs_ahead
-        # Left behind, the rows that await their results would only run in every other step.
-        return 2 - any(sequence.awaits_results for sequences in self._running.values() for sequence in sequences)
+    def _is_full(self) -> bool:
+        if self._runs_ahead and len(self.in_flight) == 1:
+            # Left behind, the rows that await their results would only run in every other step.
+            return any(sequence.awaits_results for group in self._running for sequence in group.sequences)
+        return len(self.in_flight) >= self._shares
 
     def _decode(self, share: int) -> list[Group]:
         """Plans about that many rows' next tokens, and returns the groups that have prompts to compute instead."""
-        plan, prefilling, share = self._next, [], min(share, self._max_tokens)
-        tokens, segments = plan.tokens, plan.segments
-        for group, sequences in list(self._running.items()):
-            if len(sequences) == 1 and (start := (sequence := sequences[0]).computed) < sequence.steady_until:
-                # What _advance comes to for most rows in most steps, and the controller's time rests on it.
-                if start < len(sequence.tokens) and len(tokens) < share:
-                    segments += (sequence.row, start, 1, 1)
-                    tokens.append(sequence.tokens[start])
-                    plan.targets.append(SAMPLE)
-                    plan.outputs.append(sequence)
-                    plan.groups.append(group)
-                    sequence.computed = start + 1
-                    sequence.outputs_due += 1
-                    if self._runs_ahead:
-                        sequence.run_ahead()
-            elif (gaps := [gap for each in sequences if (gap := each.gap)]) and group in self._running:
-                if not self._grow(group):
-                    continue
+        plan, prefilling, due = self._next, [], list(self._due)
+        for group in due:  # ahead of all planning, as this may preempt any other
+            if not group.steady_steps and group in self._running:
+                self._grow(group)
+        tokens, segments, share = plan.tokens, plan.segments, min(share, self._max_tokens)
+        self._due = {}
+        for group in due:
+            if group.steady_steps and len(tokens) < share:
+                # What _advance comes to for most rows in most steps. The controller's time rests on it.
+                (sequence,) = group.sequences
+                segments += (sequence.row, sequence.computed, 1, 1)
+                tokens.append(sequence.tokens[-1])
+                plan.targets.append(SAMPLE)
+                plan.outputs.append(sequence)
+                plan.groups.append(group)
+                group.steady_steps -= 1
+                sequence.computed += 1
+                sequence.outputs_due += 1
+                if self._runs_ahead:
+                    self._run_ahead(sequence)
+            elif group in self._running and (gaps := [gap for each in group.sequences if (gap := each.gap)]):
                 if max(gaps) > 1:
                     prefilling.append(group)
                 elif len(tokens) < share and len(tokens) + len(gaps) <= self._max_tokens:
                     self._advance(group, self._max_tokens)
+                else:
+                    self._due[group] = None
         return prefilling
 
-    def _prefill_share(self, groups: list[Group]) -> int:
+    def _run_ahead(self, sequence: Sequence) -> None:
+        """Lets its next step be planned before the last one's token is known, where that can be done."""
+        if sequence.computed + 1 < sequence.max_length and not sequence.awaits_results:
+            sequence.tokens.append(LAST_SAMPLE)
+            self._due[sequence.group] = None
+
+    def _prefill_share(self, groups: list[Group], decoded: int) -> int:
         backlog = sum(gap for group in groups for sequence in group.sequences if (gap := sequence.gap) > 1)
+        if self._shares > 1 and 2 * decoded * self._shares > self._max_rows:
+            # All stages wait for a plan that is larger than the others, so a busy pipeline takes prompts in slowly.
+            return max(_SMALLEST_PREFILL, backlog // (_PREFILL_ROUNDS * self._shares))
         backlog += sum(plan.prefill_tokens for plan in self.in_flight)
         return max(_SMALLEST_PREFILL, -(-backlog // self._shares))
 
@@ -198,8 +218,10 @@ class Scheduler:
         position = sequence.wanted = sequence.wanted + 1
         if position < len(sequence.tokens):
             sequence.tokens[position] = token
-        elif not sequence.sampling.candidates:
+            return True
+        if group.steady_steps or not sequence.sampling.candidates:
             sequence.tokens.append(token)
+        self._due[group] = None
         return True
 
     def _admit(self, group: Group) -> bool:
@@ -226,7 +248,7 @@ class Scheduler:
             for block in blocks:
                 self._pool.hold(block)
         self._waiting.remove(group)
-        self._running[group] = group.sequences
+        self._running[group] = None
         self._rows_kept += group.width
         if group.source:
             self._encode(group)
@@ -252,7 +274,7 @@ class Scheduler:
         return blocks
 
     def _grow(self, group: Group) -> bool:
-        """False if the group had to preempt itself. Groups that are younger are not in the plan yet."""
+        """False if the group had to preempt itself."""
         needed = sum(sequence.blocks_missing for sequence in group.sequences)
         while needed > self._pool.free:
             youngest = next(reversed(self._running))
@@ -301,10 +323,12 @@ class Scheduler:
                 self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
             sequence.blocks_published = full
             if end == len(sequence.tokens):
-                if sequence.mask is None and not group.forced:
-                    sequence.steady_until = len(sequence.blocks) * BLOCK_TOKENS
+                if group.width == 1 and sequence.mask is None and not (group.forced or sequence.sampling.candidates):
+                    group.steady_steps = -end % BLOCK_TOKENS
                 if self._runs_ahead:
-                    sequence.run_ahead()
+                    self._run_ahead(sequence)
+        if any(sequence.gap for sequence in group.sequences):
+            self._due[group] = None
 
     def _open_row(self, sequence: Sequence) -> int:
         sequence.row = self._free_rows.pop()
@@ -320,10 +344,11 @@ class Scheduler:
         if sequence.row != NO_ROW:
             self._free_rows.append(sequence.row)
         sequence.blocks, sequence.row = [], NO_ROW
-        sequence.computed = sequence.blocks_sent = sequence.steady_until = 0
+        sequence.computed = sequence.blocks_sent = sequence.group.steady_steps = 0
 
     def _stop_running(self, group: Group) -> None:
         del self._running[group]
+        self._due.pop(group, None)
         self._rows_kept -= group.width
         if group.source_row is not None:
             self._pool.release(group.source_blocks)

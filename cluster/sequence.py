@@ -1,7 +1,6 @@
 """What the scheduler schedules."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from manylora.cluster.blocks import blocks_for, chain_hash
 from manylora.cluster.registry import Registration
@@ -10,7 +9,7 @@ from manylora.plan import BLOCK_TOKENS, LAST_SAMPLE, Sampling
 NO_ROW = -1
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Group:
     """Sequences that are admitted, stepped and preempted together, on one version of one adapter."""
 
@@ -21,11 +20,12 @@ class Group:
     forced: dict[int, int] = field(default_factory=dict)  # tokens by position
     source_blocks: list[int] = field(default_factory=list)
     source_row: int | None = None
+    steady_steps: int = 0  # in so many more, its one sequence only takes its newest token and samples another
     is_pinned: bool = False  # has room for its adapter, which may still be loading
     times_overtaken: int = 0
     faults: int = 0  # how often in a row the ranks have failed in a step that it was part of
 
-    @cached_property
+    @property
     def first_hash(self) -> bytes:
         """From the adapter's id, which is never reused: a replaced adapter cannot meet its old KV."""
         return chain_hash((self.adapter.id if self.adapter else 0).to_bytes(16), self.source)
@@ -45,7 +45,6 @@ class Sequence:
     cached: int | None = None  # tokens found in the prefix cache when it was first admitted
     blocks: list[int] = field(default_factory=list)
     row: int = NO_ROW
-    steady_until: int = 0  # before this position, a step only has to take its one new token and sample another
     blocks_sent: int = 0
     blocks_published: int = 0
     outputs_due: int = 0
@@ -72,11 +71,6 @@ class Sequence:
     @property
     def blocks_missing(self) -> int:
         return blocks_for(len(self.tokens)) - len(self.blocks)
-
-    def run_ahead(self) -> None:
-        """Lets the next step be planned before the last one's token is known, where that can be done."""
-        if self.computed + 1 < self.max_length and not self.awaits_results:
-            self.tokens.append(LAST_SAMPLE)
 
     def block_hash(self, index: int) -> bytes:
         while (known := len(self.hashes)) <= index:

@@ -10,6 +10,7 @@ from manylora.errors import ManyLoraError
 from manylora.spec import ENCODER, ModelSpec, Module
 
 _DECODES_PER_ENCODE = 2  # a guess at a layer's time: a source is one pass, and an answer one per token and beam
+_TOKENS_PER_OUTPUT = 2  # a guess at the head's time: of a prompt, only the last token goes through it
 
 
 def deal(total: int, hands: int, hand: int) -> range:
@@ -41,7 +42,7 @@ def balanced_split(spec: ModelSpec, pp: int) -> tuple[int, ...]:
         return ends
 
     def slowest(ends: list[int]) -> int:
-        head_and_last = spec.vocab_size + before[-1] - before[ends[-1]]
+        head_and_last = spec.vocab_size // _TOKENS_PER_OUTPUT + before[-1] - before[ends[-1]]
         return max(head_and_last, *(before[end] - before[first] for first, end in pairwise(ends)))
 
     best = min((evenly(layers, pp - 1) for layers in range(spec.num_layers - 1, pp - 2, -1)), key=slowest)

@@ -51,9 +51,7 @@ def test_a_sentencepiece_answer_keeps_its_first_space():
 def test_tokens_give_the_same_text_together_as_one_by_one(tokens):
     decode = functools.partial(SENTENCEPIECE.decode, skip_special_tokens=True)
     stream = TextStream(decode, [3], ())
-    assert stream.add(tokens[:1], is_last=False) + stream.add(tokens[1:], is_last=True) == stream_text(
-        decode, [3], tokens
-    )
+    assert stream.add(tokens, is_last=True) == stream_text(decode, [3], tokens)
 
 
 def test_text_in_and_out(zoo, llm):
