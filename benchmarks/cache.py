@@ -1,4 +1,4 @@
-"""The adapter cache and the scheduler, on SmolLM2-135M: python benchmarks/cache.py [CASE...]"""
+"""The adapter cache, on SmolLM2-135M: python benchmarks/cache.py [CASE...]"""
 
 import argparse
 import itertools
@@ -13,16 +13,11 @@ import time
 from pathlib import Path
 
 import torch
-from cpu import MODEL
 from safetensors.torch import save_file
+from workloads import MODEL
 
 from manylora import LLM, SamplingParams
-from manylora.cluster.blocks import BlockPool
-from manylora.cluster.residency import Residency
-from manylora.cluster.scheduler import Scheduler
-from manylora.cluster.sequence import Group, Sequence
 from manylora.formats.tensors import File
-from manylora.plan import Sampling
 
 SHAPES = {"self_attn.q": (576, 576), "self_attn.v": (192, 576), "self_attn.k": (192, 576), "self_attn.o": (576, 576)}
 SHAPES |= {"mlp.gate": (1536, 576), "mlp.up": (1536, 576), "mlp.down": (576, 1536)}
@@ -164,24 +159,7 @@ def live_update(_):
             print(gaps_during(llm, lambda: replace_often("while decoding")))
 
 
-def scheduler(_):
-    for rows, queued in itertools.product((64, 256, 1024), (0, 10_000)):
-        planner, seconds = Scheduler(BlockPool(2**20, 0), Residency(1, 1), rows, 16 * rows, 1), []
-        for number in range(rows + queued):
-            group = Group(None, 1)
-            group.sequences.append(Sequence(group, [number] * 16, Sampling(prompt_length=16), 15, 999))
-            planner.add(group)
-        for _ in range(100):
-            started = time.perf_counter()
-            planner.schedule().step()
-            for sequence in planner.in_flight.popleft().outputs:
-                planner.accept(sequence, 7)
-            seconds.append(time.perf_counter() - started)
-        each = statistics.median(seconds)
-        print(f"{rows} running, {queued} queued: {1000 * each:.2f} ms a step, {1e6 * each / rows:.1f} us a request")
-
-
-CASES = {case.__name__: case for case in (start_up, thousand, cold, slow_storage, live_update, scheduler)}
+CASES = {case.__name__: case for case in (start_up, thousand, cold, slow_storage, live_update)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

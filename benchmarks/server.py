@@ -23,9 +23,9 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
-from cpu import MODEL, PROMPT_TOKENS, WORKLOADS, serve_case, write_adapters
-from huggingface_hub import snapshot_download
+from cpu import started
 from transformers import AutoConfig, AutoModelForCausalLM
+from workloads import WORKLOADS, download
 
 CASES = ["distinct", "crowd", "front-end", "long-prompt"]
 PROCESSES = multiprocessing.get_context("spawn")
@@ -95,13 +95,13 @@ async def stream(url, model, prompt, count):
     return status, tokens
 
 
-async def burst(url, models, count, seed, prompt_tokens=PROMPT_TOKENS):
+async def burst(url, models, count, seed, prompt_tokens=64):
     """Tokens a second, and the count of each status."""
     rng = random.Random(seed)
     prompts = [[rng.randrange(100, 49000) for _ in range(prompt_tokens)] for _ in models]
-    started = time.perf_counter()
+    begun = time.perf_counter()
     answers = await asyncio.gather(*(stream(url, *each, count) for each in zip(models, prompts, strict=True)))
-    rate = sum(tokens for _, tokens in answers) / (time.perf_counter() - started)
+    rate = sum(tokens for _, tokens in answers) / (time.perf_counter() - begun)
     return rate, collections.Counter(status for status, _ in answers)
 
 
@@ -110,19 +110,13 @@ def summary(values, unit, digits=1):
 
 
 def distinct(model, folder, options):
-    (names, count), (pipe, theirs) = WORKLOADS["distinct"], PROCESSES.Pipe()
-    write_adapters(model, folder)
-    PROCESSES.Process(target=serve_case, args=("manylora:distinct", model, folder, theirs), daemon=True).start()
-    theirs.close()
-    pipe.recv()
-    local, remote = [], []
-    with server(model, "--adapters", folder, "--max-batch-size", len(names)) as (url, _, _):
-        asyncio.run(burst(url, names, 2, -1, 4))
+    workload, local, remote = WORKLOADS["distinct"], [], []
+    flags = ["--adapters", workload.adapter_folder(folder), "--max-batch-size", workload.requests]
+    with started("manylora:distinct", folder) as in_process, server(model, *flags) as (url, _, _):
+        asyncio.run(burst(url, workload.names, 2, -1, 4))
         for seed in range(options.runs):
-            pipe.send(seed)
-            local.append(pipe.recv()[0])
-            remote.append(asyncio.run(burst(url, names, count, seed))[0])
-    pipe.send(None)
+            local.append(in_process(seed)[0])
+            remote.append(asyncio.run(burst(url, workload.names, workload.answer[0], seed, workload.prompt[0]))[0])
     share = statistics.median(remote) / statistics.median(local)
     return f"{share:.0%}: over HTTP {summary(remote, 'tokens/s')}, in a process {summary(local, 'tokens/s')}"
 
@@ -174,7 +168,7 @@ def main():
     cases = dict(zip(CASES, (distinct, crowd, front_end, long_prompt), strict=True))
     if unknown := set(options.cases) - set(cases):
         parser.error(f"there is no case named {', '.join(unknown)}")
-    model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    model = download()
     for case in options.cases:
         with tempfile.TemporaryDirectory() as folder:
             print(f"{case:12}{cases[case](model, Path(folder), options)}", flush=True)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import httpx
 import psutil
-from cpu import MODEL
+from workloads import MODEL
 
 from manylora import LLM, SamplingParams
 

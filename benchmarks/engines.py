@@ -1,0 +1,127 @@
+"""manylora and its peers behind one face: a context that yields a function from requests to their answers' tokens."""
+
+import contextlib
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import httpx
+import torch
+from workloads import AT_ONCE, download
+
+from manylora import LLM, SamplingParams
+from manylora.formats.detect import open_adapter
+from manylora.formats.gguf_lora import NAMES
+from manylora.tools.output import Progress
+from manylora.tools.to_gguf import write_gguf
+from manylora.tools.to_meta import paired
+from manylora.worker.host import usable_cores
+
+_GGUF_NAMES = {ours: theirs for theirs, ours in NAMES.items()}
+_GGUF_NAMES |= {"attention_norm": "attn_norm", "mlp_norm": "ffn_norm", "final_norm": "output_norm"}
+
+
+@contextlib.contextmanager
+def manylora(workload, root, options):
+    def answer(requests):
+        params = [SamplingParams(max_tokens=each.new_tokens, temperature=0, ignore_eos=True) for each in requests]
+        results = llm.generate([each.prompt for each in requests], params, [each.adapter for each in requests])
+        return [result.outputs[0].token_ids for result in results]
+
+    places = min(AT_ONCE, workload.requests)
+    with LLM(workload.model(root), workload.adapter_folder(root), max_batch_size=places, **options) as llm:
+        yield answer
+
+
+@contextlib.contextmanager
+def peft(workload, root, options):
+    """One mixed batch in float32, its fastest type on a CPU without bfloat16 instructions."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    if workload.is_1b or len(workload.prompt) > 1:
+        raise SystemExit("PEFT runs only the 135M model, on requests of one length")
+    model, folder = AutoModelForCausalLM.from_pretrained(download(), dtype=torch.float32), workload.adapter_folder(root)
+    for name in workload.names[:1]:
+        model = PeftModel.from_pretrained(model, folder / name, name)
+    for name in workload.names[1:]:
+        model.load_adapter(folder / name, name)
+
+    def answer(requests):
+        prompts = torch.tensor([each.prompt for each in requests])
+        routing = {"adapter_names": [each.adapter for each in requests]} if workload.adapters > 1 else {}
+        rules = {"max_new_tokens": requests[0].new_tokens, "do_sample": False, "eos_token_id": None}
+        return model.eval().generate(input_ids=prompts, **rules, **routing)[:, prompts.shape[1] :].tolist()
+
+    yield answer
+
+
+@contextlib.contextmanager
+def llamacpp(workload, root, options):
+    """`llama-server` from the PATH, in float16. It is given the adapters that the requests use, before the clock."""
+    model, folder, names = workload.model(root), workload.adapter_folder(root), workload.names
+    if not (base := root / f"{model.spec.hidden_size}.gguf").exists():
+        _write_base(base, model)
+    adapters = [folder / name / "lora.gguf" for name in names]
+    for file in adapters:
+        write_gguf(file, open_adapter(file.parent, model).changes.loras, model.spec, "float16", Progress(1, None))
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        port = spare.getsockname()[1]
+    places = min(AT_ONCE, workload.requests)
+    flags = {"model": base, "host": "127.0.0.1", "port": port, "threads": usable_cores(), "parallel": places}
+    flags |= {"ctx-size": places * max(512, workload.prompt.stop + workload.answer.stop), "cache-ram": 0}
+    flags |= {"threads-http": places + 2} | ({"lora": ",".join(map(str, adapters))} if names else {}) | options
+    command = ["llama-server", *(str(word) for name, value in flags.items() for word in (f"--{name}", value))]
+    http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
+
+    def ask(request):
+        chosen = [{"id": names.index(request.adapter), "scale": 1}] if names else []
+        greedy = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "ignore_eos": True}
+        body = {"prompt": request.prompt, "n_predict": request.new_tokens, "lora": chosen, "cache_prompt": False}
+        return (
+            http.post("/completion", json=body | greedy | {"return_tokens": True}).raise_for_status().json()["tokens"]
+        )
+
+    with (root / "llama.log").open("a") as log, ThreadPoolExecutor(places) as pool, http:
+        server = subprocess.Popen([*command, "--lora-init-without-apply"], stdout=log, stderr=log)
+        try:
+            while not _is_ready(http):
+                assert server.poll() is None, (root / "llama.log").read_text()[-2000:]
+                time.sleep(0.2)
+            yield lambda requests: list(pool.map(ask, requests))
+        finally:
+            server.terminate()
+            server.wait()
+
+
+def _is_ready(http):
+    with contextlib.suppress(httpx.TransportError):
+        return http.get("/health").is_success
+
+
+def _write_base(file, model):
+    """A tied Llama with plain rotary positions. Prompts are token ids, so its vocabulary is made up."""
+    spec, writer = model.spec, gguf.GGUFWriter(file, "llama")
+    sizes = {"context_length": spec.max_positions, "embedding_length": spec.hidden_size, "block_count": spec.num_layers}
+    sizes |= {"feed_forward_length": spec.ffn_size, "attention.head_count": spec.num_heads}
+    for key, size in (sizes | {"attention.head_count_kv": spec.num_kv_heads}).items():
+        writer.add_uint32(f"llama.{key}", size)
+    writer.add_layer_norm_rms_eps(spec.norm_epsilon)
+    writer.add_rope_freq_base(spec.rotary.frequencies[1] ** (-spec.head_size / 2))
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([f"<0x{token:02X}>" if token < 256 else f"t{token}" for token in range(spec.vocab_size)])
+    for (layer, name, _), tensor in model.tensors.items():
+        if name != "head":
+            values = paired(tensor.read(), spec.head_size) if name in ("q", "k") else tensor.read()
+            values = values.half() if values.dim() == 2 else values.float()
+            writer.add_tensor(f"{'' if layer is None else f'blk.{layer}.'}{_GGUF_NAMES[name]}.weight", values.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+ENGINES = {engine.__name__: engine for engine in (manylora, llamacpp, peft)}
