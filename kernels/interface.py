@@ -110,6 +110,7 @@ class Dispatch:
 
 class Kernels(ABC):
     name: str
+    records_prompts = False  # a recorded step may then hold any tokens, and not only one for each row
 
     def __init__(self, stream: Stream, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.stream, self.device = stream, stream.device

@@ -90,6 +90,8 @@ class Runner:
             return
         count, residual = len(step.tokens), self._layers.residual
         bucket = self._bucket(count) if replay and count == len(step.segments) else None
+        if replay and self._kernels.records_prompts and count == self._max_tokens:  # as most with prompts have
+            bucket = count
         inputs = self._inputs.build(step.segments, step.tokens, bucket, self._sampler.last_samples)
         if self._layout.cell((None, "embedding")):
             self._ends.embed(residual[: len(inputs.tokens)], inputs)

@@ -30,7 +30,7 @@ from manylora.spec import ACTIVATIONS
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _CALL_BYTES = 28 * 8  # CALL_WORDS in team.h
-_LARGEST_RECORDED = 64  # beside a larger step, Python's time is nothing
+_LARGEST_RECORDED = 64  # each size takes memory, and beside a larger step Python's time is little
 
 Argument = Tensor | int | float | None
 
@@ -75,6 +75,7 @@ class CpuKernels(Kernels):
     """Belongs to the thread that makes it, and limits that thread's torch ops to the same cores."""
 
     name = "cpu"
+    records_prompts = True
 
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype, threads: int, slab_bytes: int = 256 << 20) -> None:
         super().__init__(Stream(), dtype, torch.float32)
