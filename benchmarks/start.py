@@ -1,5 +1,6 @@
 """From starting Python to an adapter's first token, with files and kernels cached: python benchmarks/start.py"""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -26,5 +27,6 @@ def seconds_to_first_token(model):
 
 if __name__ == "__main__":
     model = download()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # a warm start has Python's bytecode too
     _, *runs = (seconds_to_first_token(model) for _ in range(6))
     print(f"{statistics.median(runs):.1f} s {[round(each, 1) for each in runs]}")

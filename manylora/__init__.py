@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from manylora.errors import ManyLoraError, ManyLoraWarning
+from manylora.importing import collector_paused
 from manylora.params import SamplingParams
 from manylora.results import Output, Piece, RankInfo, Result
 
@@ -42,4 +43,5 @@ else:
     def __getattr__(name):  # on first use, since most of these bring in torch
         if name not in _MODULES:
             raise AttributeError(f"module 'manylora' has no attribute {name!r}")
-        return getattr(import_module(f"manylora.{_MODULES[name]}"), name)
+        with collector_paused():
+            return getattr(import_module(f"manylora.{_MODULES[name]}"), name)

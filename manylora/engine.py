@@ -68,9 +68,6 @@ class Engine:
         for adapter in adapters:
             self.registry.publish(adapter)
 
-    def remove(self, name: str) -> None:
-        self.registry.remove(name)
-
     @property
     def ranks(self) -> list[RankInfo]:
         """A restart changes them."""

@@ -111,7 +111,7 @@ class LLM:
 
     def remove_adapter(self, name: str) -> None:
         """Requests under way finish with it."""
-        self._engine.remove(name)
+        self._engine.registry.remove(name)
 
     @property
     def ranks(self) -> list[RankInfo]:

@@ -1,6 +1,8 @@
 """Text to tokens and back."""
 
 import codecs
+import contextlib
+import functools
 import json
 import tempfile
 import threading
@@ -14,21 +16,32 @@ from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.files import Source, read_json
 from manylora.formats.tokenizer_files import TokenizerFiles, read_chat_template, read_tokenizer_files
 from manylora.formats.vocabularies import holds_tokenizer, loadable, open_tokenizer
+from manylora.importing import collector_paused
 
 _UNFINISHED = "\ufffd"  # what a decoder makes of the first bytes of a character
 _CONTEXT_TOKENS = 4  # decoders drop a text's leading space, so a token is decoded after some that came before it
 
 
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedConfig
+
+    load = functools.partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=False, local_files_only=True)
+    # A model's own config class takes seconds to import, and matters only where the tokenizer names no class.
+    with contextlib.suppress(Exception):
+        settings, model = (read_json(folder / name) for name in ("tokenizer_config.json", "config.json"))
+        if settings.get("tokenizer_class") and not settings.get("auto_map"):
+            return load(config=PreTrainedConfig(**{key: model.get(key, "") for key in ("model_type", "model_name")}))
+    return load()
+
+
 class Tokenizer:
     def __init__(self, files: TokenizerFiles, model_config: bytes) -> None:
         """The model's config names the tokenizer's class where its own files do not."""
-        from transformers import AutoTokenizer
-
         try:
-            with tempfile.TemporaryDirectory() as folder:
+            with collector_paused(), tempfile.TemporaryDirectory() as folder:
                 for name, data in (loadable(files) | {"config.json": files.model_config or model_config}).items():
                     Path(folder, name).write_bytes(data.removeprefix(codecs.BOM_UTF8))
-                self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+                self._inner = _load(Path(folder))
         except Exception as error:  # the tokenizers library raises plain Exceptions
             cause = " ".join(str(error).split())
             raise ManyLoraError(f"cannot load the tokenizer in {files.folder}: {cause}") from None

@@ -235,6 +235,21 @@ def test_a_long_prompt_fills_the_pipeline_and_decoding_goes_on_beside_it():
     assert len(sim.scheduler.in_flight[0].outputs) == 1
 
 
+def test_a_busy_pipeline_on_gpus_has_a_spare_plan_and_takes_prompts_in_evenly():
+    sim = Simulation(blocks=999, rows=25, tokens=999, stages=2, runs_ahead=True)
+    for request in range(24):
+        sim.add([request] * 4, 60)
+    for _ in range(9):
+        sim.advance()
+    sim.add([99] * 900, 1)
+    before = len(sim.steps)
+    for _ in range(6):
+        sim.advance()
+    sim.dispatch()
+    assert len(sim.scheduler.in_flight) == 3
+    assert [plan.prefill_tokens for plan in sim.steps[before : before + 4]] == [100, 88, 79, 70]
+
+
 def test_the_wait_for_room_is_bounded():
     sim = Simulation(rows=4, budget=10)
     hot, cold = sim.adapter(10), sim.adapter(10)

@@ -1,6 +1,7 @@
 """Text prompts, chat, streaming and stop strings."""
 
 import functools
+import json
 import shutil
 
 import pytest
@@ -8,10 +9,11 @@ import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import make_model, make_tokenizer, prompts, sampled
-from transformers import LlamaTokenizer
+from transformers import AutoTokenizer, LlamaTokenizer
 
 from manylora import LLM, ManyLoraError, ManyLoraWarning
-from manylora.text import TextStream
+from manylora.formats.tokenizer_files import read_tokenizer_files
+from manylora.text import TextStream, Tokenizer
 
 MESSAGES = [{"role": "system", "content": "Be {{ brief }}."}, {"role": "user", "content": "你好 🙂"}]
 WORDS = ["<unk>", "<s>", "</s>", "▁Hello", "▁world", "<0xC3>", "<0xA9>", "▁"]
@@ -52,6 +54,17 @@ def test_tokens_give_the_same_text_together_as_one_by_one(tokens):
     decode = functools.partial(SENTENCEPIECE.decode, skip_special_tokens=True)
     stream = TextStream(decode, [3], ())
     assert stream.add(tokens, is_last=True) == stream_text(decode, [3], tokens)
+
+
+@pytest.mark.parametrize(
+    ("family", "named"), [("llama", "GPT2TokenizerFast"), ("qwen2", "LlamaTokenizerFast"), ("gpt2", None)]
+)
+def test_the_tokenizer_is_the_one_that_transformers_would_choose(zoo, tmp_path, family, named):
+    shutil.copy(zoo.model / "tokenizer.json", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": named}))
+    (tmp_path / "config.json").write_text(config := json.dumps({"model_type": family}))
+    ours = Tokenizer(read_tokenizer_files(tmp_path), config.encode()).backend
+    assert type(ours) is type(AutoTokenizer.from_pretrained(tmp_path))
 
 
 def test_text_in_and_out(zoo, llm):

@@ -5,6 +5,7 @@ import gc
 import os
 import socket
 
+from manylora.importing import collector_paused
 from manylora.worker.network import address_of
 from manylora.worker.session import Session
 
@@ -26,9 +27,10 @@ class RankActor:
         own_host = connection.getsockname()[0]
         session = Session(connection, token, rank)
 
-        from manylora.worker.distributed import connect
-        from manylora.worker.rank import Rank
+        with collector_paused():
+            from manylora.worker.distributed import connect
+            from manylora.worker.rank import Rank
 
-        gc.freeze()  # or a full collection would walk all of torch, and hold up a step for a tenth of a second
+            gc.freeze()  # or a full collection would walk all of torch, and hold up a step for a tenth of a second
         # Only leaving the process ends a collective whose peer has gone.
         Rank(session, functools.partial(connect, own_host)).serve(on_lost=functools.partial(os._exit, 0))

@@ -81,7 +81,7 @@ def start_engine(flags: EngineFlags, model: "Checkpoint | None" = None) -> "LLM"
     options = {name: getattr(flags, name) for name in EngineFlags.__dataclass_fields__ if name not in others}
     columns = (TextColumn("Loading"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with Progress(*columns, console=messages) as progress:
-        from manylora.llm import LLM
+        from manylora import LLM
 
         task = progress.add_task("", total=None)
         try:

@@ -14,10 +14,10 @@ from manylora.formats.containers import open_tensors
 from manylora.formats.derived import changed_rows
 from manylora.formats.files import read_json
 from manylora.formats.names import unwrapped
+from manylora.formats.peft_keys import FOR_THIS_MODEL
 from manylora.formats.tensors import LazyTensor
 from manylora.spec import ENCODER, ModelSpec, Module
 
-_FITS = "this model needs {}. Was the adapter trained for another model?"
 _SITES = {"attention": "mh_adapter", "cross": "cross_adapter", "mlp": "output_adapter"}
 _APPLIED = {*_SITES.values(), "original_ln_before", "non_linearity", "scaling", "leave_out", "inv_adapter"}
 _REQUIRED = {"original_ln_after": True, "residual_before_ln": True}
@@ -86,7 +86,9 @@ def bottleneck_of(module: Module, tensors: list[LazyTensor], width: int, activat
     """From the weight and the bias of the way down, and those of the way up."""
     size = max(tensors[0].shape[0], 1) if tensors[0].shape else 1
     shapes = (size, width), (size,), (width, size), (width,)
-    down, down_bias, up, up_bias = (tensor.require(shape, _FITS) for tensor, shape in zip(tensors, shapes, strict=True))
+    down, down_bias, up, up_bias = (
+        tensor.require(shape, FOR_THIS_MODEL) for tensor, shape in zip(tensors, shapes, strict=True)
+    )
     return Bottleneck(
         module=module, down=down, down_bias=down_bias, activation=activation, up=up, up_bias=up_bias, scale=scale
     )
@@ -152,12 +154,12 @@ def _with_head(changes: Changes, folder: Path, model: Checkpoint) -> Changes:
     if left or not weight:
         found = f"holds {show(next(iter(left.values())).name)}" if left else "lacks the head's weight"
         raise ManyLoraError(f"{file} {found}; expected one linear layer to the vocabulary")
-    weight.require((spec.vocab_size, spec.hidden_size), _FITS)
+    weight.require((spec.vocab_size, spec.hidden_size), FOR_THIS_MODEL)
     rows = changed_rows("head", weight, model.tensors[None, "head", "weight"], has_lora=False)
     if rows and spec.tied_head:
         raise ManyLoraError(f"{weight.label} differs from the model's, and would replace its tied embedding too")
-    own = logits_bias.require((1, spec.vocab_size), _FITS).item(0) if logits_bias else bias
-    terms = [(own.require((spec.vocab_size,), _FITS), 1.0)] if own else []
+    own = logits_bias.require((1, spec.vocab_size), FOR_THIS_MODEL).item(0) if logits_bias else bias
+    terms = [(own.require((spec.vocab_size,), FOR_THIS_MODEL), 1.0)] if own else []
     if base := model.tensors.get((None, "head", "bias")):
         terms.append((base, -1.0))
     is_changed = terms and torch.stack([tensor.read().float() * sign for tensor, sign in terms]).sum(0).any()
