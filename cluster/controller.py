@@ -232,7 +232,6 @@ class Controller:
             if not self.scheduler.accept(sequence, token):
                 continue
             if sequence.wanted < sequence.quiet_until and token not in sequence.stop_tokens and not isnan(logprob):
-                sequence.unheard_logprobs.append(logprob)
                 continue
             job = self._owners[sequence.group]
             try:

@@ -143,7 +143,7 @@ class Generation(Job):
         self._adapter_version = adapter.version if adapter else None
         self._new_stream, self._constraint = new_stream, constraint
         self._first_mask = constraint.allowed() if constraint else None
-        self._is_quiet = stream_as is None and not (constraint or params.stop or params.logprobs)
+        self._is_quiet = stream_as is None and params.logprobs is None and not (constraint or params.stop)
         self._longest = len(self._start) + max_tokens
         ends = {len(self._start): params.forced_bos_token_id}, {self._longest - 1: params.forced_eos_token_id}
         self._forced = {position: token for end in ends for position, token in end.items() if token is not None}
@@ -208,8 +208,8 @@ class Generation(Job):
         answer = self._answer_of[sequence]
         if answer.index == 0 and not self._source:
             self.num_cached_tokens = sequence.cached or 0
-        answer.token_ids += sequence.tokens[sequence.wanted - len(sequence.unheard_logprobs) : sequence.wanted]
-        answer.logprobs += sequence.unheard_logprobs
+        if sequence.quiet_until:
+            answer.token_ids = sequence.tokens[len(self._start) : sequence.wanted]
         text = self._extend(answer, sample)
         if answer.finish_reason:
             scheduler.finish(sequence)

@@ -50,10 +50,9 @@ class Sequence:
     outputs_due: int = 0
     is_finished: bool = False
     hashes: list[bytes] = field(default_factory=list)
-    # Its job need not hear of tokens before this position, unless one stops it, and finds them here afterwards.
+    # Its job need not hear of tokens before this position, unless one stops it, as `tokens` has them all.
     quiet_until: int = 0
     stop_tokens: frozenset[int] = frozenset()
-    unheard_logprobs: list[float] = field(default_factory=list)
 
     @property
     def gap(self) -> int:

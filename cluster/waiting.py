@@ -10,14 +10,15 @@ from manylora.cluster.sequence import Group
 class Waiting:
     def __init__(self, adapters: Residency, batch_size: int) -> None:
         self._adapters, self._batch_size = adapters, batch_size
-        self._pinned: deque[Group] = deque()
         self._unpinned: deque[Group] = deque()
+        self._pinned: deque[Group] = deque()
+        self._loads: deque[Group] = deque()  # pinned too, but they will never run
 
     def __len__(self) -> int:
-        return len(self._pinned) + len(self._unpinned)
+        return len(self._unpinned) + len(self._pinned) + len(self._loads)
 
     def _queue(self, group: Group) -> deque[Group]:
-        return self._pinned if group.is_pinned else self._unpinned
+        return (self._pinned if group.width else self._loads) if group.is_pinned else self._unpinned
 
     def add(self, group: Group, *, first: bool) -> None:
         self._queue(group).appendleft(group) if first else self._queue(group).append(group)
@@ -49,4 +50,4 @@ class Waiting:
                 pinned.append(group)
         for group in pinned:
             self._unpinned.remove(group)
-        self._pinned += pinned
+            self._queue(group).append(group)

@@ -62,7 +62,7 @@ def test_mixes_and_arrivals_have_their_distributions():
 
 def test_figures_follow_from_the_times():
     class Target:
-        vocab_size, max_tokens = 10, 10
+        vocab_size, max_model_len, has_encoder = 10, 10, False
 
         def run(self, requests):
             gaps = [0.2 if request.adapter else 0.1 for request in requests]
@@ -152,6 +152,16 @@ def test_the_preset_gives_way_to_flags(run, zoo, tmp_path):
     assert (flags["ranks"], flags["dtype"], flags["max_batch_size"]) == ("64", "float16", 32)
 
 
+def test_a_failed_run_harms_no_input_and_leaves_nothing(run, zoo, tmp_path):
+    model = zoo.copy("tiny", tmp_path)
+    status, _, messages = run("bench", model, *SHORT, "-o", model / "config.json")
+    assert (status, "lies in the input" in messages) == (1, True)
+    status, _, messages = run(
+        "bench", model, "--num-adapters", 1, "--save-adapters", tmp_path / "a", "--input-len", 999
+    )
+    assert (status, "positions" in messages, list(tmp_path.iterdir())) == (1, True, [model])
+
+
 def test_random_adapters_are_real_ones_to_peft(zoo, tmp_path):
     write_random_loras(tmp_path / "random", open_model(zoo.model), ["a", "b"], [3, 40], [])
     with LLM(zoo.model, tmp_path / "random") as llm:
@@ -174,10 +184,12 @@ def test_random_weights_are_one_model_however_it_is_cut(zoo):
         (["--mix", "pareto"], None, "--mix is 'pareto'"),
         (["--num-adapters", "2,x"], None, "--num-adapters is 'x'"),
         (["--input-len", "0"], None, "--input-len is '0'"),
-        (["--input-len", 250, "--num-adapters", 1], None, "314 tokens with its answer"),
+        (["--input-len", 250, "--num-adapters", 1], None, "needs 314 positions"),
         (["--request-rate", "nan"], None, "--request-rate is nan"),
         (["--adapters", ".", "--ranks", 8], None, "--ranks is for random adapters"),
         (["--plot", "a.doc"], None, "ends in .png"),
+        (["--ranks", ","], None, "--ranks is ','"),
+        (["--num-requests", 2], '{"input_ids": [1], "output_tokens": 1}', "--num-requests is 2, but"),
         (["--input-len", 5], "{}", "--input-len cannot change"),
         ([], "", "holds no requests"),
         ([], '{"samples": [', "not valid JSON"),

@@ -92,6 +92,8 @@ def test_the_advice_follows_the_need(run, config):
 
     assert plan("--gpus", 8, "--num-adapters", by_tp[8]["adapters"] + 1)["best"] == {"tp": 4, "pp": 2}
     assert plan("--gpus", 4, "--gpus-per-node", 2)["best"] == {"tp": 2, "pp": 2}
+    assert plan("--gpus", 12, "--gpus-per-node", 4)["best"] == {"tp": 4, "pp": 3}
+    assert plan("--gpus", 8, "--gpus-per-node", 6)["best"] == {"tp": 2, "pp": 4}
     assert plan("--gpus", 2, "--gpu-memory", "24GB")["best"] is None
 
 
@@ -105,6 +107,7 @@ def test_the_table(run, config):
     [
         (["--gpus", 0], "--gpus is 0"),
         (["--gpus", 2, "--gpu-memory", "lots"], "expected a size"),
+        (["--gpus", 2, "--gpu-memory", 81559], "81559MiB"),
         (["--gpus", 2, "--modules", "query"], "no linear module 'query'"),
         (["--gpus", 2, "--max-model-len", 9000], "8192 positions"),
     ],

@@ -272,6 +272,16 @@ def test_loads_that_jump_the_queue_do_not_hide_the_request_that_they_wait_for():
         sim.advance()
 
 
+def test_requests_do_not_wait_for_loads():
+    sim = Simulation(rows=1)
+    for _ in range(5):
+        sim.scheduler.add(Group(sim.adapter(1), 0), first=True)
+    sim.dispatch()
+    sim.add([1], 3)
+    sim.dispatch()
+    assert (len(sim.loading), len(sim.steps)) == (5, 1)
+
+
 def test_idle_prefixes_are_reused_ahead_of_untouched_memory():
     sim = Simulation(blocks=40)
     for request in range(30):

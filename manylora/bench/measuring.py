@@ -57,10 +57,12 @@ class Bench:
 
     def measure(self, cases: list[Case], runs: int, on_progress: Callable[[int, int], None]) -> list[Figures]:
         """The first case is the base model's."""
-        if (longest := max(len(each.prompt) + each.new_tokens for each in cases[0].requests)) > self._target.max_tokens:
+        join = max if self._target.has_encoder else sum
+        longest = max(join((len(request.prompt), request.new_tokens)) for request in cases[0].requests)
+        if longest > self._target.max_model_len:
             raise ManyLoraError(
-                f"a request has {longest} tokens with its answer, but there is room for {self._target.max_tokens}; "
-                "use shorter ones, or raise --max-model-len"
+                f"a request needs {longest} positions, but max_model_len is {self._target.max_model_len}; "
+                "use shorter ones, or raise that"
             )
         on_progress(0, runs * len(cases))
         names = [None, *sorted({name for case in cases for name in case.adapters})]

@@ -27,7 +27,7 @@ def table(figures: list[Figures]) -> Table:
         latencies = (each.first_token_ms, each.per_token_ms)
         result.add_row(
             each.mix,
-            str(each.num_adapters),
+            f"{each.adapters_used} of " * (each.adapters_used < each.num_adapters) + str(each.num_adapters),
             f"{each.tokens_per_s:,.1f}",
             f"{each.share_of_base:.0%}",
             *("/".join(f"{ms:.{int(ms < 10)}f}" for ms in latency.values()) or "-" for latency in latencies),

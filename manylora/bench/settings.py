@@ -38,8 +38,10 @@ class Settings:
         rng = random.Random(self.seed)
         if self.dataset:
             requests = read_dataset(self.dataset, vocab_size)[: self.num_requests]
+            if len(requests) < (self.num_requests or 0):
+                raise ManyLoraError(f"--num-requests is {self.num_requests}, but {self.dataset} has {len(requests)}")
         else:
-            count = self.num_requests or DEFAULT_REQUESTS
+            count = self.num_requests or max([DEFAULT_REQUESTS, *self.num_adapters])
             requests = random_requests(count, self.input_len, self.output_len, vocab_size, rng)
         return arriving(requests, self.request_rate, rng)
 

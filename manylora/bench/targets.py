@@ -52,7 +52,8 @@ def _params(request: Request) -> SamplingParams:
 
 class Target(ABC):
     vocab_size: int
-    max_tokens: int  # in a prompt and its answer together
+    max_model_len: int
+    has_encoder: bool
     adapters: list[str]
 
     @abstractmethod
@@ -68,7 +69,7 @@ class InProcess(Target):
 
     def __init__(self, engine: "Engine") -> None:
         self._engine, self.vocab_size = engine, engine.model.spec.vocab_size
-        self.max_tokens = engine.max_model_len * (2 if engine.model.spec.encoder_layers else 1)
+        self.max_model_len, self.has_encoder = engine.max_model_len, bool(engine.model.spec.encoder_layers)
         self.adapters = engine.registry.names()
 
     def run(self, requests: list[Request]) -> list[Timing]:
@@ -101,7 +102,7 @@ class OverHttp(Target):
     def __init__(self, client: Client) -> None:
         info = client._ask("manylora/v1/info")
         self._client, self.vocab_size, self.adapters = client, info["vocab_size"], info["adapters"]
-        self.max_tokens = client.max_model_len * (2 if info["has_encoder"] else 1)
+        self.max_model_len, self.has_encoder = client.max_model_len, info["has_encoder"]
 
     def run(self, requests: list[Request]) -> list[Timing]:
         timings, stopped = _from_now(requests), threading.Event()

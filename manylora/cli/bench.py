@@ -1,6 +1,9 @@
 """`manylora bench`"""
 
+import itertools
 import json
+import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -41,7 +44,7 @@ def bench(
     from manylora.bench.measuring import Bench
     from manylora.bench.targets import InProcess, OverHttp, Target
     from manylora.client import connect
-    from manylora.tools.output import free_target, staged
+    from manylora.tools.output import staged
 
     flags, runs = flags.resolved(), integer("--runs", runs, high=1000)
     settings, engine = Settings(**flags.workload), None
@@ -49,11 +52,7 @@ def bench(
         raise ManyLoraError(f"--plot is {show(str(plot))}; expected a name that ends in .png, .svg or .pdf")
     if flags.is_remote and trace:
         raise ManyLoraError("--trace needs the engine in this process; give the model in place of the URL")
-    names = {"bench.json": output, "plot": plot, "trace.json": trace}
-    inputs = [flags.dataset, flags.model]
-    files = {name: free_target(path, inputs, force=True, file_name=name) for name, path in names.items() if path}
-    if len(set(files.values())) < len(files):
-        raise ManyLoraError("--output, --plot and --trace must each name a file of its own")
+    files = _output_files(flags, {"bench.json": output, "plot": plot, "trace.json": trace})
 
     def write(name: str, writer: Callable[[Path], object]) -> None:
         with staged(files[name], 0, force=True, is_file=True) as place:
@@ -87,6 +86,22 @@ def bench(
             messages.print("Open the trace at https://ui.perfetto.dev")
 
 
+def _output_files(flags: BenchFlags, asked: dict[str, Path | None]) -> dict[str, Path]:
+    """By the name that each gets in a folder. They replace earlier reports, but nothing that may be an input."""
+    from manylora.tools.output import free_target
+
+    files = {name: free_target(path, [], force=True, file_name=name) for name, path in asked.items() if path}
+    sources = [flags.model, flags.dataset, flags.adapters, flags.tokenizer, flags.chat_template]
+    sources += [each.partition("=")[2] for each in flags.adapter or ()]
+    for file, source in itertools.product(files.values(), filter(None, sources)):
+        if file.exists() and file.is_relative_to(os.path.realpath(os.path.expanduser(source))):  # noqa: PTH111
+            raise ManyLoraError(f"{file} exists, and lies in the input {source}; choose another place")
+    places = [*files.values(), *([flags.save_adapters.resolve()] if flags.save_adapters else [])]
+    if len(set(places)) < len(places):
+        raise ManyLoraError("--output, --plot, --trace and --save-adapters must each name a place of its own")
+    return files
+
+
 def _start(flags: BenchFlags, settings: Settings, stack: ExitStack) -> tuple["Engine", list[Request]]:
     from manylora.formats.detect import open_model
     from manylora.formats.random_weights import random_model
@@ -100,6 +115,7 @@ def _start(flags: BenchFlags, settings: Settings, stack: ExitStack) -> tuple["En
     if not flags.has_real_adapters:
         folder = flags.save_adapters or Path(stack.enter_context(tempfile.TemporaryDirectory()), "adapters")
         flags = _with_random_adapters(flags, model, settings.random_names(requests), folder)
+        stack.push(lambda failure, *_: shutil.rmtree(folder) if failure else None)  # or it would block the next try
     return stack.enter_context(start_engine(flags, model))._engine, requests
 
 
@@ -108,10 +124,14 @@ def _with_random_adapters(flags: BenchFlags, model: "Checkpoint", names: list[st
     from manylora.tools.random_adapters import MAX_RANK, bytes_on_a_rank, write_random_loras
 
     ranks, modules = numbers("--ranks", flags.ranks or "8,16,32,64", 1, MAX_RANK), listed(flags.modules)
+    if not ranks:
+        raise ManyLoraError(f"--ranks is {show(flags.ranks)}; expected numbers such as 8,16")
     dtype = choice("dtype", flags.dtype, ("auto", *DTYPES))
     model = model if dtype == "auto" else replace(model, dtype=dtype)
     if flags.cached_adapters is not None:
-        size = bytes_on_a_rank(model, max(ranks), modules, integer("tp", flags.tp), integer("pp", flags.pp))
+        size = bytes_on_a_rank(
+            model, max(ranks[: len(names) or 1]), modules, integer("tp", flags.tp), integer("pp", flags.pp)
+        )
         flags = replace(flags, adapter_cache_bytes=integer("--cached-adapters", flags.cached_adapters) * size)
     with progress_bar("Writing adapters") as on_progress:
         write_random_loras(folder, model, names, ranks, modules, on_progress)

@@ -33,7 +33,7 @@ class BenchFlags(EngineFlags):
     preset: Annotated[str | None, _flag("trtllm: TensorRT-LLM's reference run. Other flags go before it.")] = None
     num_adapters: Annotated[str | None, _flag("Counts to try, such as 1,8,32. Else all real ones, or 32.")] = None
     mix: Annotated[str | None, _flag(f"Some of {', '.join(MIXES)}. Else distinct.")] = None
-    num_requests: Annotated[int | None, _flag("In a run. Else the whole dataset, or 32.")] = None
+    num_requests: Annotated[int | None, _flag("In a run. Else the dataset, or one per adapter and at least 32.")] = None
     input_len: Annotated[str | None, _flag("A prompt's tokens. Else 64.", metavar="MEAN[:DEVIATION]")] = None
     output_len: Annotated[str | None, _flag("An answer's tokens. Else 64.", metavar="MEAN[:DEVIATION]")] = None
     dataset: Annotated[Path | None, _flag("Requests from TensorRT-LLM's prepare_dataset.py.")] = None
@@ -75,12 +75,15 @@ class BenchFlags(EngineFlags):
         count, rate, lengths = self.num_requests, self.request_rate, {}
         for name in ("input_len", "output_len"):
             lengths[name] = _length(f"--{name.replace('_', '-')}", getattr(self, name) or "64")
+        counts = numbers("--num-adapters", self.num_adapters, 0, MAX_ADAPTERS)
         if count is not None:
             integer("--num-requests", count, high=MAX_REQUESTS)
-        if (tokens := (count or 32) * sum(each.mean + each.deviation for each in lengths.values())) > MAX_TOKENS:
+        if (
+            tokens := (count or max([32, *counts])) * sum(each.mean + each.deviation for each in lengths.values())
+        ) > MAX_TOKENS:
             raise ManyLoraError(f"a run would have about {tokens:,} tokens; expected at most {MAX_TOKENS:,}")
         return lengths | {
-            "num_adapters": numbers("--num-adapters", self.num_adapters, 0, MAX_ADAPTERS),
+            "num_adapters": counts,
             "mixes": [choice("--mix", mix.lower(), MIXES) for mix in listed(self.mix)],
             "num_requests": count,
             "dataset": self.dataset,

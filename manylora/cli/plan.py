@@ -30,6 +30,8 @@ def _bytes(flag: str, text: str) -> int:
     amount, prefix, is_binary, in_bytes = float(found[1]), *found.groups()[1:]
     if prefix:
         return int(amount * (1024 if is_binary else 1000) ** " KMGT".index(prefix.upper()))
+    if not in_bytes and 1024 < amount < 2**20:
+        raise ManyLoraError(f"{flag} is {show(text)}, which is too many GiB; give the unit, as in {found[1]}MiB")
     return int(amount if in_bytes or amount >= 2**20 else amount * 2**30)
 
 

@@ -147,14 +147,16 @@ def size_deployment(model: Checkpoint, options: Options, needs: Needs) -> Sizing
 def _best(choices: list[Choice], needs: Needs, tokens: int) -> tuple[Choice | None, str]:
     """TP shortens every step, but talks twice a layer and repeats a factor of each adapter on every rank."""
     if not (fitting := [choice for choice in choices if choice.kv_tokens]):
-        return None, "the model does not fit; use more GPUs, or larger ones" if choices else "use another --gpus"
-    near = [choice for choice in fitting if choice.tp <= needs.gpus_per_node] or fitting
+        advice = "use more GPUs or larger ones, or lower --reserve and --adapter-cache-bytes"
+        return None, f"nothing is left for KV; {advice}" if choices else "use another --gpus"
+    local = [choice for choice in fitting if not min(needs.gpus, needs.gpus_per_node) % choice.tp]
+    near = local or fitting
     if not (long_enough := [choice for choice in near if choice.kv_tokens >= tokens]):
         best = max(near, key=lambda choice: choice.kv_tokens)
         return best, "none has the KV for a request of full length, and this has the most; lower --max-model-len"
     if not (roomy := [choice for choice in long_enough if choice.adapters >= needs.adapters]):
         best = max(long_enough, key=lambda choice: choice.adapters)
         return best, f"none holds {needs.adapters} adapters, and this holds the most; raise --adapter-cache-bytes"
-    if roomy[0].tp > needs.gpus_per_node:
+    if not local:
         return roomy[-1], "no TP within a node fits, and this is the narrowest that does"
     return roomy[0], f"it is the widest TP within a node that holds {needs.adapters} adapters and a full request"
