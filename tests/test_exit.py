@@ -24,7 +24,9 @@ if sys.stdin.readline() == "work\\n":
 """
 
 
-@pytest.mark.parametrize("ending", ["exit", signal.SIGINT, signal.SIGKILL], ids=str)
+@pytest.mark.parametrize(
+    "ending", [pytest.param("exit", marks=pytest.mark.thorough), signal.SIGINT, signal.SIGKILL], ids=str
+)
 def test_nothing_is_left(zoo, ending):
     shared_memory = set(Path("/dev/shm").iterdir())
     with subprocess.Popen(

@@ -61,6 +61,7 @@ VARIANTS = {
     },
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
+ALWAYS_ON_TRITON = ("mixtral", "gemma2", "nemotron", "falcon 40b", "falcon rw", "qwen3", "phi3 long", "gpt2")
 
 
 def build(root, variant, **options):
@@ -86,6 +87,11 @@ def test_on_the_c_kernels(family, ranks):
         assert_serves(llm, model, {None: None, "a": adapter})
 
 
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.thorough] * (name not in ALWAYS_ON_TRITON)) for name in VARIANTS],
+    indirect=True,
+)
 def test_on_triton(family):
     model, adapter = family
     with LLM(model, {"a": adapter}, tp=2, pp=2, launcher="threads", backend="triton") as llm:

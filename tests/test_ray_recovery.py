@@ -1,5 +1,6 @@
 """Signals to real Ray actors. One engine goes through all twelve cases, since starting ranks is what takes time."""
 
+import itertools
 import json
 import os
 import signal
@@ -27,9 +28,15 @@ def engine(zoo, ray_cluster):
         yield engine
 
 
-@pytest.mark.parametrize("moment", MOMENTS)
-@pytest.mark.parametrize("victim", [0, -1], ids=["first", "last"])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["SIGKILL", "SIGSTOP"])
+@pytest.mark.parametrize(
+    ("number", "victim", "moment"),
+    [  # each signal and victim is always tried at one of the moments
+        pytest.param(number, victim, moment, marks=[pytest.mark.thorough] * (when != which % len(MOMENTS)))
+        for which, (number, victim) in enumerate(itertools.product([signal.SIGKILL, signal.SIGSTOP], [0, -1]))
+        for when, moment in enumerate(MOMENTS)
+    ],
+    ids=str,
+)
 def test_streams_go_on_with_no_token_lost_or_repeated(zoo, llm, engine, monkeypatch, caplog, number, victim, moment):
     pids, broadcast, sent = [rank.pid for rank in engine.ranks], ranks.Ranks.broadcast, []
 

@@ -16,7 +16,7 @@ HELPERS = {"activation_of", "pointer_to", "vector_or"}
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("capability", SHARED_MEMORY, ids="sm_{}".format)
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.thorough), 90], ids="sm_{}".format)
 def test_ahead_of_time(capability, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)}
