@@ -219,7 +219,7 @@ class Scheduler:
         if position < len(sequence.tokens):
             sequence.tokens[position] = token
             return True
-        if group.steady_steps or not sequence.sampling.candidates:
+        if not sequence.sampling.candidates:
             sequence.tokens.append(token)
         self._due[group] = None
         return True

@@ -21,6 +21,11 @@ from manylora.errors import ManyLoraError, show, some
 DEFAULT_ADAPTERS, DEFAULT_MIX, DEFAULT_REQUESTS = 32, "distinct", 32
 
 
+def request_count(asked: int | None, num_adapters: list[int]) -> int:
+    """Of a run without a dataset. By default, every adapter can have one."""
+    return asked or max([DEFAULT_REQUESTS, *num_adapters])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """An empty list, like None, stands for what was not asked for."""
@@ -41,7 +46,7 @@ class Settings:
             if len(requests) < (self.num_requests or 0):
                 raise ManyLoraError(f"--num-requests is {self.num_requests}, but {self.dataset} has {len(requests)}")
         else:
-            count = self.num_requests or max([DEFAULT_REQUESTS, *self.num_adapters])
+            count = request_count(self.num_requests, self.num_adapters)
             requests = random_requests(count, self.input_len, self.output_len, vocab_size, rng)
         return arriving(requests, self.request_rate, rng)
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 import typer
 
+from manylora.bench.settings import request_count
 from manylora.bench.workload import MIXES, Length
 from manylora.cli.engine import EngineFlags
 from manylora.cli.flags import listed
@@ -78,9 +79,8 @@ class BenchFlags(EngineFlags):
         counts = numbers("--num-adapters", self.num_adapters, 0, MAX_ADAPTERS)
         if count is not None:
             integer("--num-requests", count, high=MAX_REQUESTS)
-        if (
-            tokens := (count or max([32, *counts])) * sum(each.mean + each.deviation for each in lengths.values())
-        ) > MAX_TOKENS:
+        tokens = request_count(count, counts) * sum(each.mean + each.deviation for each in lengths.values())
+        if tokens > MAX_TOKENS:
             raise ManyLoraError(f"a run would have about {tokens:,} tokens; expected at most {MAX_TOKENS:,}")
         return lengths | {
             "num_adapters": counts,
