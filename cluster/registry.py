@@ -24,7 +24,7 @@ from manylora.formats.files import Source
 from manylora.formats.in_memory import open_tensors_in_memory
 from manylora.layout import Layout
 from manylora.spec import STACK_DEPTH, ModelSpec
-from manylora.worker.slices import SlicePlan
+from manylora.worker.slices import largest_slice
 
 MAX_NAME_LENGTH, MAX_MIXED = 255, 64
 _REMEMBERED = 256  # mixes, and entries of the folder that no rank holds
@@ -115,7 +115,7 @@ class Registry:
                 f"adapter {show(name)} has {changes.vocab_size} tokens, and the model {spec.vocab_size}, which leaves "
                 "a TP rank with none. Was it trained for another model?"
             )
-        size = max(SlicePlan(changes, layout, self._dtype).total_bytes for layout in self._layouts)
+        size = largest_slice(changes, self._layouts, self._dtype)
         return Registration(next(self._ids), name, contents, size, version)
 
     def publish(self, adapter: Registration) -> None:

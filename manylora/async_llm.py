@@ -24,7 +24,7 @@ _makers = ThreadPoolExecutor(1024, "manylora-jobs")  # each is started only when
 
 
 async def make_off_loop(make: Callable[..., T], *arguments: Any, **options: Any) -> T:
-    """For whatever makes jobs."""
+    """For whatever makes jobs or their results."""
     return await asyncio.wrap_future(_makers.submit(make, *arguments, **options))
 
 
@@ -165,4 +165,4 @@ class AsyncLLM:
         call = Call(self._engine)
         jobs = await make_off_loop(self._engine.jobs.generations, prompts, params, adapter, call, streamed=False)
         await call.finish(jobs)
-        return [job.result() for job in jobs]
+        return await make_off_loop(lambda: [job.result() for job in jobs])  # which decodes the answers' texts

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ import manylora
 from manylora import ManyLoraError
 from manylora.client import Client
 from manylora.errors import EngineError, UnknownAdapterError
+from manylora.text import Tokenizer
 
 QUESTION = [{"role": "user", "content": "灯台 🌊?"}]
 INPUTS = ["灯台", *prompts(30, 4)]
@@ -163,6 +165,19 @@ def test_async_llm_gives_what_llm_gives(zoo, llm):
             await engine.generate("a")
 
     asyncio.run(main())
+
+
+def test_async_llm_decodes_no_text_on_the_event_loop(zoo, monkeypatch):
+    threads, decode = set(), Tokenizer.decode
+    monkeypatch.setattr(Tokenizer, "decode", lambda *both: threads.add(threading.current_thread()) or decode(*both))
+
+    async def main():
+        async with manylora.AsyncLLM(zoo.model) as engine:
+            await engine.generate(["a", "b"], [sampled(logprobs=None), sampled()])
+
+    asyncio.run(main())
+    assert len(threads) > 1
+    assert threading.current_thread() not in threads
 
 
 def test_cancelling_frees_an_async_request_and_loops_may_change(zoo, monkeypatch):

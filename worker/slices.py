@@ -4,7 +4,7 @@ This reads no values, so the controller uses it too, to know an adapter's size.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
@@ -167,3 +167,8 @@ class SlicePlan:
         if entry := self._entry((layer, name)):
             which, shift = (Field.WEIGHTS, self._layout.spec.gain_offset) if kind == "weight" else (Field.OFFSET, 0)
             entry.pieces[which] = self._vector(values.shape[0], lambda: checked(values, torch.float32).float() + shift)
+
+
+def largest_slice(changes: Changes, layouts: Iterable[Layout], dtype: torch.dtype) -> int:
+    """In bytes. An adapter counts as that large on every rank."""
+    return max(SlicePlan(changes, layout, dtype).total_bytes for layout in layouts)

@@ -184,6 +184,6 @@ class Batch:
         result = self._dialect.failure(request.entry, errors[0]) if errors else request.result()
         for job in request.jobs:
             if isinstance(job, Generation) and not errors:
-                self.tally.tokens += sum(len(output.token_ids) for output in job.result().outputs)
+                self.tally.tokens += sum(len(answer.token_ids) for answer in job.answers)
         self._output.append(result)
         self.tally.count(result)

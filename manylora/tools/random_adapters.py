@@ -16,7 +16,7 @@ from manylora.formats.tensors import LazyTensor, Noise
 from manylora.layout import Layout
 from manylora.spec import ModelSpec
 from manylora.tools.output import OnProgress, staged, write_json
-from manylora.worker.slices import SlicePlan
+from manylora.worker.slices import largest_slice
 
 MAX_RANK = 4096
 _SPREAD = 0.02
@@ -58,8 +58,8 @@ def random_changes(model: Checkpoint, rank: int, modules: Sequence[str]) -> Chan
 
 def bytes_on_a_rank(model: Checkpoint, rank: int, modules: Sequence[str], tp: int, pp: int) -> int:
     """On the one that holds most of such an adapter."""
-    changes, dtype = random_changes(model, rank, modules), getattr(torch, model.dtype)
-    return max(SlicePlan(changes, Layout(model.spec, tp, pp, each), dtype).total_bytes for each in range(tp * pp))
+    layouts = [Layout(model.spec, tp, pp, each) for each in range(tp * pp)]
+    return largest_slice(random_changes(model, rank, modules), layouts, getattr(torch, model.dtype))
 
 
 def write_random_loras(
