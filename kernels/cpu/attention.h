@@ -5,7 +5,7 @@
 #include "product.h"
 #include "team.h"
 
-enum { BLOCK = 16, SPAN = 16 * BLOCK };
+enum { SPAN = 16 * BLOCK };
 
 typedef struct {
     float *qkv;
@@ -76,24 +76,22 @@ typedef struct {
 
 // Turns the scores of keys [first, end) into weights, and rescales what the query has gathered to the new peak.
 static void weigh(const attend_arguments *a, query *q, float *scores, long first, long end, float *gathered) {
-    vec peaks = splat(q->peak);
-    for (long key = first; key < end; key += LANES) {
-        vec score = load(scores + key - first);
-        if (a->soft_cap) score = capped(score, a->soft_cap);
-        if (a->bias) {
-            const float *centre = a->bias + q->head * (2 * a->reach + 1) + a->reach;
-            long index = a->bias_by_key ? key : key - q->position;
-            for (int i = 0; i < LANES; i++) score[i] += centre[max(-a->reach, min(a->reach, index + i))];
-        }
-        ivec keys = count_from(key);
-        score = choose((keys >= (int32_t)q->first_key) & (keys < (int32_t)q->end_key), score, splat(-INFINITY));
-        store(scores + key - first, score);
-        peaks = larger(peaks, score);
+    const long count = round_up(end - first, LANES);
+    if (a->soft_cap)
+        for (long i = 0; i < count; i += LANES) store(scores + i, capped(load(scores + i), a->soft_cap));
+    if (a->bias) {
+        const float *centre = a->bias + q->head * (2 * a->reach + 1) + a->reach;
+        long index = a->bias_by_key ? first : first - q->position;
+        for (long i = 0; i < count; i++) scores[i] += centre[max(-a->reach, min(a->reach, index + i))];
     }
+    for (long i = 0; i < min(count, q->first_key - first); i++) scores[i] = -INFINITY;
+    for (long i = max(0, q->end_key - first); i < count; i++) scores[i] = -INFINITY;
+    vec peaks = splat(q->peak);
+    for (long i = 0; i < count; i += LANES) peaks = larger(peaks, load(scores + i));
     float peak = max_of(peaks);
     vec shrink = exp_of(splat(q->peak - peak)), weight = q->weight * shrink;
     for (long i = 0; i < padded_size(&a->p); i += LANES) store(gathered + i, load(gathered + i) * shrink);
-    for (long i = 0; i < end - first; i += LANES) {
+    for (long i = 0; i < count; i += LANES) {
         vec weights = exp_of(load(scores + i) - peak);
         store(scores + i, weights);
         weight += weights;
@@ -118,6 +116,9 @@ static void attend_tile(const attend_arguments *a, const int32_t *tile, long kv_
     long end_key = queries[count - 1].end_key;
     for (long first = queries[0].first_key / BLOCK * BLOCK, end; first < end_key; first = end) {
         end = min(end_key, (first / SPAN + 1) * SPAN);
+        const char *values[SPAN / BLOCK];
+        for (long key = first; key < end; key += BLOCK)
+            values[(key - first) / BLOCK] = keys_of(p, row, key, kv_head) + keys_bytes(p);
         for (long i = 0, rows; i < count; i += rows) {
             rows = next_rows(count - i);
             for (long key = first; key < end; key += BLOCK) {
@@ -126,21 +127,19 @@ static void attend_tile(const attend_arguments *a, const int32_t *tile, long kv_
                     for (long line = 0; line < 2 * keys_bytes(p); line += CACHE_LINE) prefetch(next + line);
                 }
                 product score = {
-                    .x = scaled[i], .x_stride = size, .w = keys_of(p, row, key, kv_head),
+                    .x = scaled[i], .x_stride = size, .w = values[(key - first) / BLOCK] - keys_bytes(p),
                     .w_stride = BLOCK * size_of(p->type), .out = scores[0] + key - first, .out_stride = SPAN,
                     .depth = p->head_size,
                 };
                 multiply_plain(&score, rows, p->type, BLOCK);
             }
             for (long j = 0; j < rows; j++) weigh(a, &queries[i + j], scores[j], first, end, gathered[i + j]);
-            for (long key = first; key < end; key += BLOCK) {
-                product gather = {
-                    .x = scores[0] + key - first, .x_stride = SPAN, .w = keys_of(p, row, key, kv_head) + keys_bytes(p),
-                    .w_stride = size * size_of(p->type), .start = gathered[i], .start_stride = size,
-                    .out = gathered[i], .out_stride = size, .depth = min(BLOCK, end - key),
-                };
-                multiply_plain(&gather, rows, p->type, size);
-            }
+            product gather = {
+                .x = scores[0], .x_stride = SPAN, .blocks = values, .w_stride = size * size_of(p->type),
+                .start = gathered[i], .start_stride = size, .out = gathered[i], .out_stride = size,
+                .depth = end - first,
+            };
+            multiply_plain(&gather, rows, p->type, size);
         }
     }
     for (long i = 0; i < count; i++) {

@@ -14,7 +14,7 @@ long panel_width(void) { return PANEL; }
 
 INLINE long packed_index(const weight *w, long row) {
     long lane = row % PANEL;
-    return row / PANEL * w->depth * PANEL + (w->type == BFLOAT16 ? lane % LANES * 2 + lane / LANES : lane);
+    return row / PANEL * w->depth * PANEL + (shares_words(w->type) ? lane % LANES * 2 + lane / LANES : lane);
 }
 
 typedef struct {

@@ -3,7 +3,7 @@
 #include "product.h"
 #include "rowwise.h"
 
-enum { ROW_ALIGNMENT = 16, MAX_PARTS = 3, RANKS_AT_ONCE = 64 };
+enum { MAX_PARTS = 3, RANKS_AT_ONCE = 64 };
 
 // The tables, from one module's cell in one layer on. Indexed by further modules * module_stride + slot.
 typedef struct {
@@ -101,7 +101,7 @@ static void run_job(const lora_job *job, const float *x, long depth, long type, 
                 .start = j ? out : 0, .start_stride = delta_stride, .out = out, .out_stride = delta_stride,
                 .depth = ranks,
             };
-            multiply_plain(&expand, rows, type, round_up(job->width, LANES));
+            multiply_plain(&expand, rows, type, round_up(job->width, ROW_ALIGNMENT));
         }
 }
 

@@ -3,11 +3,11 @@
 #pragma once
 #include "simd.h"
 
-enum { TILE_ROWS = LANES == 16 ? 8 : 6, PANEL = 2 * LANES, CACHE_LINE = 64 };
+enum { TILE_ROWS = LANES == 16 ? 8 : 6, PANEL = 2 * LANES, CACHE_LINE = 64, ROW_ALIGNMENT = 16, BLOCK = 16 };
 
 typedef struct {
     const float *x, *start; // start may be null, for zeros
-    const char *w;
+    const char *w, *const *blocks; // blocks, if given, stand in for w: each holds BLOCK of its rows
     float *out;
     long x_stride, start_stride, out_stride; // in floats
     long w_stride;                           // in bytes
@@ -16,14 +16,17 @@ typedef struct {
 
 INLINE void prefetch(const char *address) { __builtin_prefetch(address, 0, 2); }
 
+// Whether a panel's word holds columns j and j + LANES, which makes widening a shift and a mask.
+INLINE bool shares_words(long type) { return type == BFLOAT16 && !INTERLEAVES; }
+
 INLINE void tile_step(int rows, int vectors, int type, bool packed, vec sums[][4], const float *x, long x_stride,
                       const char *w) {
     vec weights[4];
-    if (packed && type == BFLOAT16) { // a word holds columns j and j + LANES, so widening is a shift and a mask
+    if (packed && shares_words(type)) {
         uvec words = (uvec)load(w);
         weights[0] = (vec)(words << 16), weights[1] = (vec)(words & 0xffff0000u);
     } else {
-        UNROLLED for (int v = 0; v < vectors; v++) weights[v] = widen(type, w + v * LANES * size_of(type));
+        UNROLLED for (int v = 0; v < vectors; v++) weights[v] = widen_in_row(type, w, v);
     }
     UNROLLED for (int row = 0; row < rows; row++) {
         vec factor = splat(x[row * x_stride]);
@@ -37,17 +40,21 @@ INLINE void tile(int rows, int vectors, int type, bool packed, const product *p,
     vec sums[TILE_ROWS][4];
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++)
-            sums[row][v] = p->start ? load(p->start + row * p->start_stride + column + v * LANES) : splat(0);
+            sums[row][v] = p->start ? load_in_row(type, p->start + row * p->start_stride + column, v) : splat(0);
     const long w_stride = packed ? PANEL * size_of(type) : p->w_stride, x_stride = p->x_stride;
-    const char *w = p->w + column * size_of(type);
-    // Not unrolled: a full tile needs every register of AVX2, and the compiler would spill.
-    for (const float *x = p->x, *end = x + p->depth; x < end; x++, w += w_stride, ahead += packed * w_stride) {
-        UNROLLED for (int line = 0; line < packed * w_stride; line += CACHE_LINE) prefetch(ahead + line);
-        tile_step(rows, vectors, type, packed, sums, x, x_stride, w);
+    const bool is_paged = !packed && p->blocks;
+    for (long k = 0, run = is_paged ? BLOCK : p->depth; k < p->depth; k += run) {
+        const char *w = (is_paged ? p->blocks[k / BLOCK] : p->w) + column * size_of(type);
+        // Not unrolled: a full tile needs every register of AVX2, and the compiler would spill.
+        for (const float *x = p->x + k, *end = p->x + min(k + run, p->depth); x < end; x++, w += w_stride) {
+            UNROLLED for (int line = 0; line < packed * w_stride; line += CACHE_LINE) prefetch(ahead + line);
+            ahead += packed * w_stride;
+            tile_step(rows, vectors, type, packed, sums, x, x_stride, w);
+        }
     }
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++)
-            store(p->out + row * p->out_stride + column + v * LANES, sums[row][v]);
+            store_in_row(type, p->out + row * p->out_stride + column, v, sums[row][v]);
 }
 
 // Runs `body` with `name` as a constant, so that each case is compiled by itself.
@@ -72,10 +79,10 @@ INLINE void strips(int rows, int type, const product *p, long width) {
     if (rows <= TILE_ROWS / 2) // few rows need more columns to hide the latency of a multiply-add
         for (; column + 4 * LANES <= width; column += 4 * LANES) tile(rows, 4, type, false, p, column, p->w);
     for (; column + 2 * LANES <= width; column += 2 * LANES) tile(rows, 2, type, false, p, column, p->w);
-    if (column < width) tile(rows, 1, type, false, p, column, p->w);
+    if (PANEL > ROW_ALIGNMENT && column < width) tile(rows, 1, type, false, p, column, p->w);
 }
 
-// A row-major matrix. `width` is a multiple of LANES.
+// A row-major matrix. `width` is a multiple of ROW_ALIGNMENT.
 static __attribute__((noinline)) void multiply_plain(const product *p, long rows, long type, long width) {
     WITH_TYPE(type, WITH_ROWS(rows, strips(ROWS, TYPE, p, width)))
 }

@@ -46,7 +46,14 @@ INLINE long size_of(long type) { return type == FLOAT32 ? 4 : 2; }
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
-INLINE vec larger(vec a, vec b) { return choose(b > a, b, a); }
+
+INLINE vec larger(vec a, vec b) {
+#if defined(X86)
+    return X86(max_ps)(b, a);
+#else
+    return choose(b > a, b, a);
+#endif
+}
 
 INLINE ivec count_from(long first) {
     ivec lanes;
@@ -133,6 +140,36 @@ INLINE vec widen(long type, const char *from) {
     return v;
 #endif
 }
+
+// Vector `v` of a row of weights of this type, and of the sums that they go into. AVX2 widens bfloat16 as it loads it,
+// by interleaving it with zeros. That swaps the middle two quarters of each pair of vectors, so rows hold whole pairs.
+#if defined(X86) && LANES == 8
+enum { INTERLEAVES = true };
+
+INLINE vec widen_in_row(long type, const char *row, int v) {
+    if (type != BFLOAT16) return widen(type, row + v * LANES * size_of(type));
+    __asm__("" ::: "memory"); // a load within each instruction is cheaper than one that they share
+    __m256i zeros = {0}, pair = (__m256i)load(row + v / 2 * sizeof(vec));
+    return (vec)(v % 2 ? _mm256_unpackhi_epi16(zeros, pair) : _mm256_unpacklo_epi16(zeros, pair));
+}
+
+INLINE vec load_in_row(long type, const float *row, int v) {
+    const float *own = row + v * LANES, *first = own - v % 2 * 4;
+    return type == BFLOAT16 ? (vec)_mm256_loadu2_m128(first + LANES, first) : load(own);
+}
+
+INLINE void store_in_row(long type, float *row, int v, vec sums) {
+    float *own = row + v * LANES, *first = own - v % 2 * 4;
+    if (type == BFLOAT16) _mm256_storeu2_m128(first + LANES, first, sums);
+    else store(own, sums);
+}
+#else
+enum { INTERLEAVES = false };
+
+INLINE vec widen_in_row(long type, const char *row, int v) { return widen(type, row + v * LANES * size_of(type)); }
+INLINE vec load_in_row(long type, const float *row, int v) { return load(row + v * LANES); }
+INLINE void store_in_row(long type, float *row, int v, vec sums) { store(row + v * LANES, sums); }
+#endif
 
 INLINE float sum_of(vec v) {
     typedef float quad __attribute__((vector_size(16)));
