@@ -161,20 +161,20 @@ class Scheduler:
         """Plans about that many rows' next tokens, and returns the groups that have prompts to compute instead."""
         plan, prefilling, due = self._next, [], list(self._due)
         for group in due:  # ahead of all planning, as this may preempt any other
-            if not group.steady_steps and group in self._running:
+            if not (group.steady and group.steady.computed % BLOCK_TOKENS) and group in self._running:
                 self._grow(group)
         tokens, segments, share = plan.tokens, plan.segments, min(share, self._max_tokens)
         self._due = {}
         for group in due:
-            if group.steady_steps and len(tokens) < share:
+            if (sequence := group.steady) and len(tokens) < share:
                 # What _advance comes to for most rows in most steps. The controller's time rests on it.
-                (sequence,) = group.sequences
+                if not sequence.computed % BLOCK_TOKENS:
+                    self._send_blocks(sequence)
                 segments += (sequence.row, sequence.computed, 1, 1)
                 tokens.append(sequence.tokens[-1])
                 plan.targets.append(SAMPLE)
                 plan.outputs.append(sequence)
                 plan.groups.append(group)
-                group.steady_steps -= 1
                 sequence.computed += 1
                 sequence.outputs_due += 1
                 if self._runs_ahead:
@@ -219,7 +219,7 @@ class Scheduler:
         if position < len(sequence.tokens):
             sequence.tokens[position] = token
             return True
-        if not sequence.sampling.candidates:
+        if group.steady or not sequence.sampling.candidates:
             sequence.tokens.append(token)
         self._due[group] = None
         return True
@@ -275,16 +275,16 @@ class Scheduler:
 
     def _grow(self, group: Group) -> bool:
         """False if the group had to preempt itself."""
-        needed = sum(sequence.blocks_missing for sequence in group.sequences)
-        while needed > self._pool.free:
+        missing = [sequence.blocks_missing for sequence in group.sequences]
+        while sum(missing) > self._pool.free:
             youngest = next(reversed(self._running))
             self._preempt(youngest)
             self.preemptions += 1
             if youngest is group:
                 return False
-        if needed:
-            for sequence in group.sequences:
-                sequence.blocks += [self._pool.allocate() for _ in range(sequence.blocks_missing)]
+        for sequence, count in zip(group.sequences, missing, strict=True):
+            for _ in range(count):
+                sequence.blocks.append(self._pool.allocate())
         return True
 
     def _preempt(self, group: Group) -> None:
@@ -302,9 +302,7 @@ class Scheduler:
                 continue
             plan.groups.append(group)
             row = self._open_row(sequence) if sequence.row == NO_ROW else sequence.row
-            for index in range(sequence.blocks_sent, len(sequence.blocks)):
-                plan.new_blocks += (row, index, sequence.blocks[index])
-            sequence.blocks_sent = len(sequence.blocks)
+            self._send_blocks(sequence)
             outputs = range(max(start, sequence.wanted), end)
             plan.segments += (row, start, end - start, len(outputs))
             plan.tokens += sequence.tokens[start:end]
@@ -317,18 +315,26 @@ class Scheduler:
                 plan.masks[len(plan.targets) - 1] = sequence.mask
             plan.outputs += [sequence] * len(outputs)
             sequence.outputs_due += len(outputs)
-            # A layer stores the whole step's KV before it attends, so even this step's other rows may read these.
-            full = min(end, sequence.known) // BLOCK_TOKENS
-            for index in range(sequence.blocks_published, full):
-                self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
-            sequence.blocks_published = full
+            self._publish(sequence)
             if end == len(sequence.tokens):
                 if group.width == 1 and sequence.mask is None and not (group.forced or sequence.sampling.candidates):
-                    group.steady_steps = -end % BLOCK_TOKENS
+                    group.steady = sequence
                 if self._runs_ahead:
                     self._run_ahead(sequence)
         if any(sequence.gap for sequence in group.sequences):
             self._due[group] = None
+
+    def _send_blocks(self, sequence: Sequence) -> None:
+        for index in range(sequence.blocks_sent, len(sequence.blocks)):
+            self._next.new_blocks += (sequence.row, index, sequence.blocks[index])
+        sequence.blocks_sent = len(sequence.blocks)
+
+    def _publish(self, sequence: Sequence) -> None:
+        """A layer stores the whole step's KV before it attends, so even the same step's other rows may read these."""
+        full = min(sequence.computed, sequence.known) // BLOCK_TOKENS
+        for index in range(sequence.blocks_published, full):
+            self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
+        sequence.blocks_published = full
 
     def _open_row(self, sequence: Sequence) -> int:
         sequence.row = self._free_rows.pop()
@@ -339,12 +345,14 @@ class Scheduler:
         return sequence.row
 
     def _evict(self, sequence: Sequence) -> None:
+        if sequence.group.steady:  # which left its answer's blocks until now, as hashing them together is quicker
+            self._publish(sequence)
         self._pool.release(sequence.blocks)
         del sequence.tokens[sequence.known :]  # its row will hold another's last sample
         if sequence.row != NO_ROW:
             self._free_rows.append(sequence.row)
-        sequence.blocks, sequence.row = [], NO_ROW
-        sequence.computed = sequence.blocks_sent = sequence.group.steady_steps = 0
+        sequence.blocks, sequence.row, sequence.group.steady = [], NO_ROW, None
+        sequence.computed = sequence.blocks_sent = 0
 
     def _stop_running(self, group: Group) -> None:
         del self._running[group]

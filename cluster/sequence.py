@@ -20,7 +20,7 @@ class Group:
     forced: dict[int, int] = field(default_factory=dict)  # tokens by position
     source_blocks: list[int] = field(default_factory=list)
     source_row: int | None = None
-    steady_steps: int = 0  # in so many more, its one sequence only takes its newest token and samples another
+    steady: "Sequence | None" = None  # its one sequence, while each step just takes its newest token and samples
     is_pinned: bool = False  # has room for its adapter, which may still be loading
     times_overtaken: int = 0
     faults: int = 0  # how often in a row the ranks have failed in a step that it was part of

@@ -217,6 +217,17 @@ def test_every_row_reads_its_own_kv_and_nothing_leaks(seed):
     assert sorted(sim.residency._free_slots) == list(range(sim.residency._slots_made))
 
 
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize(("new_tokens", "cached"), [(43, 32), (44, 48)])
+def test_the_next_turn_of_a_chat_finds_the_answer_in_the_cache(runs_ahead, new_tokens, cached):
+    sim = Simulation(runs_ahead=runs_ahead)
+    (first,) = sim.add([1] * 5, new_tokens).sequences
+    sim.drain()
+    (second,) = sim.add([*first.tokens[:-1], 7, 7], 3).sequences
+    sim.drain()
+    assert second.cached == cached
+
+
 def test_the_stages_get_equal_work():
     sim = Simulation(blocks=999, rows=24, tokens=999, stages=3)
     for request in range(24):
