@@ -1,19 +1,20 @@
 """Throughput on a CPU, beside llama.cpp and PEFT: python benchmarks/cpu.py [--runs N] [--plot FILE] [CASE...]
 
 A case is ENGINE:WORKLOAD[:OPTION=VALUE...], such as manylora:distinct:pp=2 or llamacpp:single; engines.py and
-workloads.py list them. Each case has a process of its own, and the cases take turns, so that a machine whose speed
-drifts treats them alike.
+workloads.py list them. Each run has a new process, and the machine to itself. The cases take turns, so that a machine
+whose speed drifts treats them alike.
 """
 
 import argparse
-import contextlib
 import json
 import multiprocessing
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from engines import ENGINES
@@ -25,35 +26,25 @@ PLOTTED = ("base", "one", "four", "distinct")
 TITLES = {"manylora": "manylora", "llamacpp": "llama.cpp", "peft": "PEFT"}
 
 
-def _serve(case, root, pipe):
+def _measure(case, root, seed):
     warnings.simplefilter("ignore")
     engine, name, *settings = case.split(":")
     options = {key: json.loads(value) for key, value in (setting.split("=") for setting in settings)}
-    with ENGINES[engine](workload := WORKLOADS[name], root, options) as answer, contextlib.suppress(EOFError):
+    with ENGINES[engine](workload := WORKLOADS[name], root, options) as answer:
         answer(workload.warm_up())
-        pipe.send(None)
-        while True:
-            requests = workload.draw(pipe.recv())
-            started = time.perf_counter()
-            answers = answer(requests)
-            seconds = time.perf_counter() - started
-            assert list(map(len, answers)) == [request.new_tokens for request in requests]
-            pipe.send((sum(map(len, answers)) / seconds, [tokens[0] for tokens in answers]))
+        requests, started = workload.draw(seed), time.perf_counter()
+        answers = answer(requests)
+        seconds = time.perf_counter() - started
+    assert list(map(len, answers)) == [request.new_tokens for request in requests]
+    return sum(map(len, answers)) / seconds, [tokens[0] for tokens in answers]
 
 
-@contextlib.contextmanager
-def started(case, root):
-    """Yields a function from a seed to the tokens a second, and each answer's first token."""
-    context = multiprocessing.get_context("spawn")
-    pipe, theirs = context.Pipe()
-    (process := context.Process(target=_serve, args=(case, root, theirs))).start()
-    theirs.close()
-    try:
-        pipe.recv()
-        yield lambda seed: pipe.send(seed) or pipe.recv()
-    finally:
-        pipe.close()
-        process.join()
+def run(case, root, seed):
+    """The tokens a second, and each answer's first token."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        rate, firsts = process.submit(_measure, case, root, seed).result()
+    print(f"run {seed + 1} of {case}: {rate:.2f}", file=sys.stderr, flush=True)
+    return rate, firsts
 
 
 def main():
@@ -68,11 +59,10 @@ def main():
         engine, name, *_ = f"{case}:".split(":")
         if engine not in ENGINES or name not in WORKLOADS:
             parser.error(f"{case} is not one of {', '.join(ENGINES)} on one of {', '.join(WORKLOADS)}")
-    with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
-        runners = {case: stack.enter_context(started(case, Path(root))) for case in options.cases}
-        rounds = [{case: run(seed) for case, run in runners.items()} for seed in range(options.runs)]
+    with tempfile.TemporaryDirectory() as root:
+        rounds = [{case: run(case, Path(root), seed) for case in options.cases} for seed in range(options.runs)]
     firsts, lines = {}, {}
-    for case in runners:
+    for case in options.cases:
         (engine, name, *settings), rates = case.split(":"), [each[case][0] for each in rounds]
         own = [token for each in rounds for token in each[case][1]]
         same = sum(ours == theirs for ours, theirs in zip(own, firsts.setdefault(name, own), strict=True))

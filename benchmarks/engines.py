@@ -65,7 +65,7 @@ def llamacpp(workload, root, options):
     if not (base := root / f"{model.spec.hidden_size}.gguf").exists():
         _write_base(base, model)
     adapters = [folder / name / "lora.gguf" for name in names]
-    for file in adapters:
+    for file in [file for file in adapters if not file.exists()]:
         write_gguf(file, open_adapter(file.parent, model).changes.loras, model.spec, "float16", Progress(1, None))
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))
