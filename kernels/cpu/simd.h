@@ -155,13 +155,18 @@ INLINE vec widen_in_row(long type, const char *row, int v) {
 
 INLINE vec load_in_row(long type, const float *row, int v) {
     const float *own = row + v * LANES, *first = own - v % 2 * 4;
-    return type == BFLOAT16 ? (vec)_mm256_loadu2_m128(first + LANES, first) : load(own);
+    if (type != BFLOAT16) return load(own);
+    return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(first)), _mm_loadu_ps(first + LANES), 1);
 }
 
 INLINE void store_in_row(long type, float *row, int v, vec sums) {
     float *own = row + v * LANES, *first = own - v % 2 * 4;
-    if (type == BFLOAT16) _mm256_storeu2_m128(first + LANES, first, sums);
-    else store(own, sums);
+    if (type == BFLOAT16) {
+        _mm_storeu_ps(first, _mm256_castps256_ps128(sums));
+        _mm_storeu_ps(first + LANES, _mm256_extractf128_ps(sums, 1));
+    } else {
+        store(own, sums);
+    }
 }
 #else
 enum { INTERLEAVES = false };
