@@ -39,7 +39,7 @@ class Bench:
         return torch.full(shape, torch.nan, dtype=dtype or self.kernels.activation_dtype, device=self.kernels.device)
 
     def ints(self, values: Any) -> Tensor:
-        return torch.tensor(np.array(values), dtype=torch.int32, device=self.kernels.device)
+        return torch.tensor(np.asarray(values), dtype=torch.int32, device=self.kernels.device)
 
     def weights(self, count: int, rows: int, columns: int) -> tuple[Weight, ...]:
         weights = self.kernels.new_weights(count, rows, columns)
@@ -227,6 +227,7 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
         for mix, slots in _MIXES.items()
     },
     "linear, many tokens": partial(_linear, depth=300, widths=[130, 70], slots=[4] * 200 + [5, 2, -1] * 33),
+    "linear, many tokens and deep": partial(_linear, depth=2101, widths=[130, 9, 3], slots=[0, 1, 2, 3, -1] * 15),
     "head": _head,
     "bottleneck": partial(_bottleneck, width=54, slots=[4, 2, -1, 0, 5, 1, 3, *[5] * 9]),
     "experts, few tokens": partial(_experts, count=5, choices=2, slots=[4, 2, -1, 1]),

@@ -3,7 +3,19 @@
 #pragma once
 #include "simd.h"
 
-enum { TILE_ROWS = LANES == 16 ? 8 : 6, PANEL = 2 * LANES, CACHE_LINE = 64, ROW_ALIGNMENT = 16, BLOCK = 16 };
+enum { TILE_ROWS = LANES == 16 ? 12 : 6, PANEL = 2 * LANES, CACHE_LINE = 64, ROW_ALIGNMENT = 16, BLOCK = 16 };
+
+// A packed tile's rows of x lie INPUT_STRIDE apart. A constant needs no register for each row, and the odd cache line
+// keeps the rows out of one set of the cache, where the widths of most models would put them.
+enum { MAX_DEPTH = 2048, INPUT_STRIDE = MAX_DEPTH + CACHE_LINE / sizeof(float) };
+
+enum { TRICKLES = LANES == 16 }; // a narrower tile has no time to spare for a second fetch
+
+// For that many steps of its depth, a packed tile asks for as many bytes from here as it reads of its weights.
+typedef struct {
+    const char *from;
+    long steps;
+} fetch;
 
 typedef struct {
     const float *x, *start; // start may be null, for zeros
@@ -12,6 +24,9 @@ typedef struct {
     long x_stride, start_stride, out_stride; // in floats
     long w_stride;                           // in bytes
     long depth;
+    const fetch *fetches; // their steps add up to the depth
+    const char *trickle;  // a second place to fetch from, at `pace` bytes a step, if TRICKLES
+    long pace;
 } product;
 
 INLINE void prefetch(const char *address) { __builtin_prefetch(address, 0, 2); }
@@ -34,24 +49,40 @@ INLINE void tile_step(int rows, int vectors, int type, bool packed, vec sums[][4
     }
 }
 
+INLINE void packed_steps(int rows, int type, vec sums[][4], const product *p) {
+    const long step = PANEL * size_of(type), pace = p->pace;
+    const float *x = p->x;
+    const char *w = p->w, *trickle = p->trickle;
+    for (const fetch *next = p->fetches; x < p->x + p->depth; next++) {
+        const char *ahead = next->from;
+#if LANES == 16 // with fewer, a full tile needs every register, and the compiler would spill
+#pragma GCC unroll 2
+#endif
+        for (const float *end = x + next->steps; x < end; x++, w += step, ahead += step) {
+            UNROLLED for (int line = 0; line < step; line += CACHE_LINE) prefetch(ahead + line);
+            if (TRICKLES) prefetch(trickle), trickle += pace;
+            tile_step(rows, 2, type, true, sums, x, INPUT_STRIDE, w);
+        }
+    }
+}
+
+INLINE void plain_steps(int rows, int vectors, int type, vec sums[][4], const product *p, long column) {
+    const long w_stride = p->w_stride, x_stride = p->x_stride;
+    for (long k = 0, run = p->blocks ? BLOCK : p->depth; k < p->depth; k += run) {
+        const char *w = (p->blocks ? p->blocks[k / BLOCK] : p->w) + column * size_of(type);
+        for (const float *x = p->x + k, *end = p->x + min(k + run, p->depth); x < end; x++, w += w_stride)
+            tile_step(rows, vectors, type, false, sums, x, x_stride, w);
+    }
+}
+
 // The first four arguments are constants wherever this is inlined, which puts the sums in registers.
-// A packed tile also asks for as many bytes from `ahead` as it reads from `w`, spread over its arithmetic.
-INLINE void tile(int rows, int vectors, int type, bool packed, const product *p, long column, const char *ahead) {
+INLINE void tile(int rows, int vectors, int type, bool packed, const product *p, long column) {
     vec sums[TILE_ROWS][4];
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++)
             sums[row][v] = p->start ? load_in_row(type, p->start + row * p->start_stride + column, v) : splat(0);
-    const long w_stride = packed ? PANEL * size_of(type) : p->w_stride, x_stride = p->x_stride;
-    const bool is_paged = !packed && p->blocks;
-    for (long k = 0, run = is_paged ? BLOCK : p->depth; k < p->depth; k += run) {
-        const char *w = (is_paged ? p->blocks[k / BLOCK] : p->w) + column * size_of(type);
-        // Not unrolled: a full tile needs every register of AVX2, and the compiler would spill.
-        for (const float *x = p->x + k, *end = p->x + min(k + run, p->depth); x < end; x++, w += w_stride) {
-            UNROLLED for (int line = 0; line < packed * w_stride; line += CACHE_LINE) prefetch(ahead + line);
-            ahead += packed * w_stride;
-            tile_step(rows, vectors, type, packed, sums, x, x_stride, w);
-        }
-    }
+    if (packed) packed_steps(rows, type, sums, p);
+    else plain_steps(rows, vectors, type, sums, p, column);
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++)
             store_in_row(type, p->out + row * p->out_stride + column, v, sums[row][v]);
@@ -64,22 +95,24 @@ INLINE void tile(int rows, int vectors, int type, bool packed, const product *p,
 #define UP_TO_3(body) CASE(ROWS, 1, body) CASE(ROWS, 2, body) CASE(ROWS, 3, body)
 #define UP_TO_6(body) UP_TO_3(body) CASE(ROWS, 4, body) CASE(ROWS, 5, body) CASE(ROWS, 6, body)
 #if LANES == 16
-#define WITH_ROWS(rows, body) switch (rows) { UP_TO_6(body) CASE(ROWS, 7, body) CASE(ROWS, 8, body) }
+#define UP_TO_9(body) UP_TO_6(body) CASE(ROWS, 7, body) CASE(ROWS, 8, body) CASE(ROWS, 9, body)
+#define WITH_ROWS(rows, body) \
+    switch (rows) { UP_TO_9(body) CASE(ROWS, 10, body) CASE(ROWS, 11, body) CASE(ROWS, 12, body) }
 #else
 #define WITH_ROWS(rows, body) switch (rows) { UP_TO_6(body) }
 #endif
 
 // One panel of a packed weight: [depth][PANEL].
-static __attribute__((noinline)) void multiply_panel(const product *p, long rows, long type, const char *ahead) {
-    WITH_TYPE(type, WITH_ROWS(rows, tile(ROWS, 2, TYPE, true, p, 0, ahead)))
+static __attribute__((noinline)) void multiply_panel(const product *p, long rows, long type) {
+    WITH_TYPE(type, WITH_ROWS(rows, tile(ROWS, 2, TYPE, true, p, 0)))
 }
 
 INLINE void strips(int rows, int type, const product *p, long width) {
     long column = 0;
     if (rows <= TILE_ROWS / 2) // few rows need more columns to hide the latency of a multiply-add
-        for (; column + 4 * LANES <= width; column += 4 * LANES) tile(rows, 4, type, false, p, column, p->w);
-    for (; column + 2 * LANES <= width; column += 2 * LANES) tile(rows, 2, type, false, p, column, p->w);
-    if (PANEL > ROW_ALIGNMENT && column < width) tile(rows, 1, type, false, p, column, p->w);
+        for (; column + 4 * LANES <= width; column += 4 * LANES) tile(rows, 4, type, false, p, column);
+    for (; column + 2 * LANES <= width; column += 2 * LANES) tile(rows, 2, type, false, p, column);
+    if (PANEL > ROW_ALIGNMENT && column < width) tile(rows, 1, type, false, p, column);
 }
 
 // A row-major matrix. `width` is a multiple of ROW_ALIGNMENT.

@@ -130,7 +130,8 @@ INLINE vec widen(long type, const char *from) {
     x86_halves halves;
     memcpy(&halves, from, sizeof halves);
 #if LANES == 8 // a load and one shuffle within each half, where a move across the halves is slow
-    const ivec places = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff, 0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+    const ivec places = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                         0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
     if (type == BFLOAT16) return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), (__m256i)places);
 #endif
     return type == FLOAT16 ? (vec)X86(cvtph_ps)(halves) : (vec)((uvec)X86(cvtepu16_epi32)(halves) << 16);
