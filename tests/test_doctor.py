@@ -1,6 +1,7 @@
 import pytest
 
 from manylora.doctor import examine
+from manylora.kernels.checks import CASES
 from manylora.kernels.cpu.backend import CpuKernels
 from manylora.options import Options
 from manylora.worker import groups, measure
@@ -17,7 +18,7 @@ def test_a_healthy_cluster():
     report = "\n".join(finding.detail for finding in findings)
     for expected in (
         "torch 2.",
-        "cpu: 35 of 35",
+        f"cpu: {len(CASES)} of {len(CASES)}",
         "all-reduce (shared memory)",
         "from the stage before",
         "lo is 127.0.0.1",
