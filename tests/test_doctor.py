@@ -1,7 +1,6 @@
 import pytest
 
 from manylora.doctor import examine
-from manylora.kernels.checks import CASES
 from manylora.kernels.cpu.backend import CpuKernels
 from manylora.options import Options
 from manylora.worker import groups, measure
@@ -18,7 +17,7 @@ def test_a_healthy_cluster():
     report = "\n".join(finding.detail for finding in findings)
     for expected in (
         "torch 2.",
-        f"cpu: {len(CASES)} of {len(CASES)}",
+        "cpu: 36 of 36",
         "all-reduce (shared memory)",
         "from the stage before",
         "lo is 127.0.0.1",
