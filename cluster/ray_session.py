@@ -2,17 +2,21 @@
 
 import logging
 import os
+import secrets
 import signal
+import site
 import socket
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray._common.utils import get_default_ray_temp_dir
 from ray._private import ray_constants, services
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from manylora.errors import ManyLoraError
 
@@ -58,6 +62,8 @@ def _connect(address: str | None) -> None:
     if address in (None, "local"):
         address, settings = None, dict(_LOCAL)
         _connection.enter_context(_on_loopback())
+        _connection.enter_context(without_cloud_lookup())
+        _connection.enter_context(_with_token())
         if len(os.fsencode(get_default_ray_temp_dir())) > _LONGEST_TEMP_FOLDER:
             short = tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True)
             settings["_temp_dir"] = _connection.enter_context(short)
@@ -96,6 +102,50 @@ def _require_connected_to(address: str) -> None:
             f"address is {address}, but this process is connected to the Ray cluster at {current}, and Ray allows "
             "one at a time; close the other engines, or call ray.shutdown()"
         )
+
+
+@contextmanager
+def without_cloud_lookup() -> Iterator[None]:
+    """Keeps a Ray head that `ray.init` starts in this block from querying the cloud providers' metadata addresses.
+
+    Ray's dashboard process makes that query, even with the dashboard and usage statistics off, unless it finds
+    ~/ray_bootstrap_config.yaml. So that one process gets a temporary home folder which has the file.
+    """
+    start = services.start_ray_process
+    with tempfile.TemporaryDirectory(prefix="manylora-home-", ignore_cleanup_errors=True) as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        Path(home, ".ray").symlink_to(os.path.expanduser("~/.ray"))  # noqa: PTH111 (Ray's token, if there is one)
+
+        def start_process(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
+            if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
+                options["env_updates"] = {
+                    "HOME": home,
+                    "PYTHONUSERBASE": site.getuserbase(),
+                    "RAY_USAGE_STATS_ENABLED": "0",
+                }
+            return start(command, process_type, *arguments, **options)
+
+        services.start_ray_process = start_process
+        try:
+            yield
+        finally:
+            services.start_ray_process = start
+
+
+@contextmanager
+def _with_token() -> Iterator[None]:
+    """Gives a local cluster a token of its own if the user has none. Ray would save one in the home folder."""
+    loader = AuthenticationTokenLoader.instance()
+    if loader.has_token(ignore_auth_mode=True):
+        yield
+        return
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
+    loader.reset_cache()
+    try:
+        yield
+    finally:
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+        loader.reset_cache()
 
 
 @contextmanager

@@ -45,7 +45,11 @@ run_node() {
         role=("--address=$address")
     fi
     folder=$(mktemp -d /tmp/manylora.XXXXXX) || return # not in TMPDIR, which may be too long for a socket's path
-    RAY_TMPDIR=$folder "$ray" start --block "${role[@]}" --temp-dir="$folder" \
+    # A Ray head queries the cloud providers' metadata addresses, unless its home folder has this file.
+    echo '{}' >"$folder/ray_bootstrap_config.yaml"
+    export PYTHONUSERBASE=${PYTHONUSERBASE:-${HOME:-}/.local} # packages from `pip install --user` stay in reach
+    export RAY_USAGE_STATS_REPORT_URL=off # not a URL: with statistics disabled, a head would still report that
+    HOME=$folder RAY_TMPDIR=$folder "$ray" start --block "${role[@]}" --temp-dir="$folder" \
         --num-cpus="$SLURM_CPUS_ON_NODE" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" --object-store-memory=$((256 << 20)) \
         --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 --include-log-monitor=false \
         </dev/null >"$folder/start.log" 2>&1 &

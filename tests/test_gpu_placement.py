@@ -2,13 +2,15 @@
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 
 PROGRAM = """
-import json, os, ray
+import contextlib, json, os, ray
 from manylora import ManyLoraError
 from manylora.cluster import ray_launcher
+from manylora.cluster.ray_session import without_cloud_lookup
 from manylora.options import Options
 
 class Reporting(ray_launcher.RankActor):
@@ -16,6 +18,7 @@ class Reporting(ray_launcher.RankActor):
         return [self.gpus(), environment]
 
 ray_launcher.RankActor = Reporting
+(stack := contextlib.ExitStack()).enter_context(without_cloud_lookup())
 ray.init("local", num_gpus=3, include_dashboard=False)
 launcher = ray_launcher.RayLauncher(Options(tp=2, network_interface="lo"))
 launcher.start("token")
@@ -26,11 +29,14 @@ for name, options in {"too many": Options(tp=2, pp=2), "taken": Options(tp=2, st
     except ManyLoraError as error:
         report[name] = str(error)
 print(json.dumps(report))
+ray.shutdown()
+stack.close()
 """
 
 
 def test_each_rank_gets_a_gpu_of_its_own_and_sees_its_peers():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "4,6,7", "TRITON_INTERPRET": "", "NCCL_IB_HCA": "mlx5_2"}
+    environment["RAY_AUTH_TOKEN"] = secrets.token_hex()  # or Ray would save one in the home folder
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM], env=environment, check=True, stdout=subprocess.PIPE, text=True
     )

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import site
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -43,7 +44,9 @@ def test_a_program_and_a_submitted_job_share_the_cluster(zoo, llm, tmp_path):
         assert other.run("ls", zoo.model).stdout == ""
         address = f"{head.address}:6379"
         node = ("--num-cpus=1", "--object-store-memory=100000000", "--include-log-monitor=false")
-        head.run("ray", "start", "--head", "--disable-usage-stats", "--no-monitor", *node)
+        (short / "ray_bootstrap_config.yaml").write_text("{}")  # or the head would query cloud metadata addresses
+        home = (f"HOME={short}", f"PYTHONUSERBASE={site.getuserbase()}", "RAY_USAGE_STATS_REPORT_URL=off")
+        head.run("env", *home, "ray", "start", "--head", "--disable-usage-stats", "--no-monitor", *node)
         other.run("ray", "start", f"--address={address}", f"--temp-dir={short / 'other'}", *node)
 
         program = head.talk_to(sys.executable, "-c", PROGRAM, zoo.model, zoo.folder, address, cwd=ROOT)
