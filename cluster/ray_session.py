@@ -54,10 +54,13 @@ def ray_session(address: str | None = None) -> Iterator[None]:
 
 def _connect(address: str | None) -> None:
     if address in (None, "auto"):
+        is_chosen = address == "auto" or bool(os.environ.get("RAY_ADDRESS"))
         try:
             address = services.get_ray_address_from_environment(address, None)  # type: ignore[arg-type]
         except ConnectionError:
             raise ManyLoraError('address is "auto", but no Ray runs on this machine; run `ray start` first') from None
+        if address and not is_chosen and not _is_listening(address):
+            address = None  # a head that ended without `ray stop` has left its address file behind
     settings = {}
     if address in (None, "local"):
         address, settings = None, dict(_LOCAL)
@@ -70,8 +73,8 @@ def _connect(address: str | None) -> None:
     handler = signal.getsignal(signal.SIGTERM)
     _connection.callback(ray.shutdown)
     try:
-        if address and (peer := _host_and_port(address)):  # where nothing listens, Ray would try for many minutes
-            socket.create_connection(peer, _REACH_SECONDS).close()
+        if address:
+            _reach(address)  # where nothing listens, Ray would try for many minutes
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **settings)
     except Exception as error:
         target = f"reach the Ray cluster at {address}" if address else "start a local Ray cluster"
@@ -79,6 +82,20 @@ def _connect(address: str | None) -> None:
     finally:
         if callable(handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # the program's own, which Ray has replaced
+
+
+def _reach(address: str) -> None:
+    """Raises OSError if nothing listens at the address."""
+    if peer := _host_and_port(address):
+        socket.create_connection(peer, _REACH_SECONDS).close()
+
+
+def _is_listening(address: str) -> bool:
+    try:
+        _reach(address)
+    except OSError:
+        return False
+    return True
 
 
 def _host_and_port(address: str) -> tuple[str, int] | None:

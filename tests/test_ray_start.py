@@ -1,9 +1,11 @@
 """The Ray heads that manylora starts."""
 
 import os
+import socket
 import socketserver
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -74,3 +76,17 @@ def test_a_head_asks_nothing_of_the_outside(starter, proxy, environment, tmp_pat
         time.sleep(1)  # the metadata queries come before that line, and the report to Ray's makers right after it
     assert proxy.requests == []
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_dead_clusters_address_file_is_passed_over(environment):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        Path(folder, "ray").mkdir()
+        Path(folder, "ray", "ray_current_cluster").write_text(address := f"127.0.0.1:{deaf.getsockname()[1]}")
+
+        def run(**variables):
+            settings = environment | {"RAY_TMPDIR": folder} | variables
+            return subprocess.run([sys.executable, "-c", PROGRAM], env=settings, input=b"", capture_output=True)
+
+        assert run().stdout.endswith(b"started\n")
+        assert b"cannot reach the Ray cluster" in run(RAY_ADDRESS=address).stderr
