@@ -56,9 +56,9 @@ class Launcher(ABC):
 
 
 class ThreadLauncher(Launcher):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, device: str | None = None) -> None:
         self._size = options.world_size
-        self.device = "cuda" if may_use_gpus(options.backend) and torch.cuda.is_available() else "cpu"
+        self.device = device or ("cuda" if may_use_gpus(options.backend) and torch.cuda.is_available() else "cpu")
         self.devices = (f"cuda:{torch.cuda.current_device()}" if self.device == "cuda" else "cpu",) * self._size
         self.places = ["here"] * self._size
         self.threads = (max(1, min(usable_cores(), torch.get_num_threads()) // self._size),) * self._size

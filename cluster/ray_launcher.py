@@ -26,8 +26,10 @@ _RELEASE_SECONDS = 5.0
 
 
 class RayLauncher(Launcher):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, device: str | None = None) -> None:
+        """With no `device`, the ranks run on GPUs if the cluster has any."""
         self._options = options
+        self._required_device = device
         self._undo = ExitStack()
         self._calls: list[Any] = []
 
@@ -36,7 +38,7 @@ class RayLauncher(Launcher):
         self._undo.enter_context(ray_session(options.address))
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         gpus = [int(resources.get("GPU", 0)) for resources in nodes.values()]
-        self.device = "cuda" if sum(gpus) and may_use_gpus(options.backend) else "cpu"
+        self.device = self._required_device or ("cuda" if sum(gpus) and may_use_gpus(options.backend) else "cpu")
         if self.device == "cuda" and sum(gpus) < options.world_size:
             raise ManyLoraError(
                 f"tp {options.tp} x pp {options.pp} needs {options.world_size} GPUs, but the Ray cluster has "

@@ -78,7 +78,7 @@ class Recovery:
             self._require_wanted()
             gc.collect()  # ranks that were threads leave their weights in cycles
             try:
-                new = deploy(old.model, old.options, old.layouts, self._require_wanted, old.budgets)
+                new = deploy(old.model, old.options, old.layouts, self._require_wanted, old)
             except ManyLoraError as error:
                 self._require_wanted()
                 self._count_attempt(f"the ranks did not start again: {error}")

@@ -31,16 +31,17 @@ class Deployment:
     budgets: Budgets
     infos: list[RankInfo]
     is_asynchronous: bool
+    device: str = "cpu"
 
 
-def _choose_launcher(options: Options) -> Launcher:
+def _choose_launcher(options: Options, device: str | None) -> Launcher:
     if not uses_ray(options):
-        return ThreadLauncher(options)
+        return ThreadLauncher(options, device)
     try:
         from manylora.cluster.ray_launcher import RayLauncher
     except ImportError as error:
         raise ManyLoraError(f"several ranks need Ray ({error}); pip install 'ray[default]'") from None
-    return RayLauncher(options)
+    return RayLauncher(options, device)
 
 
 def hold_cluster(options: Options) -> AbstractContextManager[None]:
@@ -57,14 +58,14 @@ def deploy(
     options: Options,
     layouts: list[Layout],
     on_progress: OnProgress | None,
-    budgets: Budgets | None = None,
+    previous: Deployment | None = None,
 ) -> Deployment:
-    """A restart gives the `budgets` that its requests were admitted under."""
+    """A restart keeps the `previous` deployment's device and budgets, on which the scheduler relies."""
     if (options.max_model_len or 0) > model.spec.max_positions:
         raise ManyLoraError(
             f"max_model_len is {options.max_model_len}, but the model has {model.spec.max_positions} positions"
         )
-    launcher = _choose_launcher(options)
+    launcher = _choose_launcher(options, previous.device if previous else None)
     ranks = Ranks(launcher, layouts)
     try:
         ranks.start(options.start_timeout)
@@ -93,7 +94,9 @@ def deploy(
         for warning in dict.fromkeys(warning for rank in loaded for warning in rank.warnings):
             warn(warning)
         hosts = [ranks.hellos[layout.rank].host for layout in layouts]
-        budgets = budgets or plan_budgets(options, model.spec, device, loaded, launcher.places, hosts)
+        budgets = (
+            previous.budgets if previous else plan_budgets(options, model.spec, device, loaded, launcher.places, hosts)
+        )
         ranks.ask(Allocate(budgets.num_blocks, budgets.max_model_len, budgets.host_bytes), Ready, patience, report)
     except BaseException:
         ranks.close()
@@ -113,4 +116,6 @@ def deploy(
         )
         for layout in layouts
     ]
-    return Deployment(model, layouts, ranks, options, budgets, infos, all(rank.is_asynchronous for rank in loaded))
+    return Deployment(
+        model, layouts, ranks, options, budgets, infos, all(rank.is_asynchronous for rank in loaded), device
+    )

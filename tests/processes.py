@@ -41,4 +41,6 @@ class ProcessLauncher(Launcher):
 
 
 def use_processes(monkeypatch, device):
-    monkeypatch.setattr("manylora.cluster.startup._choose_launcher", lambda options: ProcessLauncher(options, device))
+    monkeypatch.setattr(
+        "manylora.cluster.startup._choose_launcher", lambda options, _: ProcessLauncher(options, device)
+    )

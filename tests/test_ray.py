@@ -18,6 +18,7 @@ from tiny import assert_matches, prompts, sampled
 from manylora import ManyLoraError
 from manylora.cluster import ray_launcher
 from manylora.cluster.ray_session import ray_session
+from manylora.options import Options
 from manylora.worker.process import RankActor
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -68,6 +69,13 @@ def test_a_rank_that_never_joins_is_named(zoo, monkeypatch, fate, message):
     monkeypatch.setattr("manylora.cluster.ray_launcher.RankActor", Unreliable)
     with pytest.raises(ManyLoraError, match=rf"^rank 1 \(stage 1, TP rank 0\) {message}"):
         zoo.engine(launcher="ray", pp=2, start_timeout=10)
+
+
+def test_ranks_that_lost_their_gpus_do_not_move_to_a_cpu():
+    launcher = ray_launcher.RayLauncher(Options(), "cuda")
+    with pytest.raises(ManyLoraError, match="needs 1 GPUs, but the Ray cluster has 0"):
+        launcher.start("token")
+    launcher.stop()
 
 
 def test_an_address_must_be_that_of_the_cluster_in_use(zoo):

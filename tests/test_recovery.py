@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from tiny import prompts, sampled
 
 from manylora import ManyLoraError, SamplingParams
@@ -88,6 +89,15 @@ def test_the_garbage_collector_may_close_an_engine_during_its_recovery(zoo, monk
             engine.generate(prompts(5))
         engine._engine.controller._thread.join(30)
         assert not engine._engine.controller._thread.is_alive()
+
+
+def test_a_restart_keeps_the_device_of_the_first_start(zoo, llm, monkeypatch):
+    expected, steps = answers(llm.generate(*REQUESTS)), iter(range(10**6))
+    fail_steps(monkeypatch, lambda _: next(steps) == 1)
+    with zoo.engine(max_restarts=1) as engine:
+        monkeypatch.setattr("manylora.cluster.launcher.may_use_gpus", lambda _: True)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # ranks that moved there could not start
+        assert answers(engine.generate(*REQUESTS)) == expected
 
 
 def test_restarts_are_capped(zoo, monkeypatch):
