@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from workloads import MODEL
 
 from manylora import LLM, SamplingParams
-from manylora.formats.tensors import File
+from manylora.storage.tensors import File
 
 SHAPES = {"self_attn.q": (576, 576), "self_attn.v": (192, 576), "self_attn.k": (192, 576), "self_attn.o": (576, 576)}
 SHAPES |= {"mlp.gate": (1536, 576), "mlp.up": (1536, 576), "mlp.down": (576, 1536)}

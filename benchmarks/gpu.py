@@ -14,12 +14,12 @@ from dataclasses import dataclass
 import torch
 
 from manylora import LLM, SamplingParams
-from manylora.families import parse_config
-from manylora.fields import Fields
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Term
-from manylora.formats.tensors import LazyTensor, Memory
-from manylora.spec import modules_of
-from manylora.wire import record
+from manylora.model.families import parse_config
+from manylora.model.spec import modules_of
+from manylora.protocol.fields import Fields
+from manylora.protocol.wire import record
+from manylora.storage.tensors import LazyTensor, Memory
 
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 LLAMA_3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}

@@ -18,22 +18,22 @@ from types import SimpleNamespace
 import numpy as np
 
 from manylora import SamplingParams
-from manylora.cluster.budgets import Budgets
+from manylora.adapters.registry import Registration
 from manylora.cluster.controller import Controller
-from manylora.cluster.jobs import Job
-from manylora.cluster.ranks import Ranks, Reply
-from manylora.cluster.registry import Registration
-from manylora.cluster.startup import Deployment
-from manylora.families import parse_config
-from manylora.fields import Fields
+from manylora.cluster.decoding.jobs import Job
+from manylora.cluster.deploy.ranks import Ranks, Reply
+from manylora.cluster.deploy.startup import Deployment
 from manylora.formats.canonical import Changes, Checkpoint
 from manylora.formats.vocabularies import open_tokenizer
-from manylora.layout import Layout
-from manylora.options import Options
-from manylora.plan import Outputs, Prepare, Prepared, Step
-from manylora.requests import JobMaker
-from manylora.text import Tokenizers
-from manylora.wire import Channel
+from manylora.frontend.requests import JobMaker
+from manylora.frontend.text import Tokenizers
+from manylora.model.budgets import Budgets
+from manylora.model.families import parse_config
+from manylora.model.layout import Layout
+from manylora.protocol.commands import Outputs, Prepare, Prepared, Step
+from manylora.protocol.fields import Fields
+from manylora.protocol.options import Options
+from manylora.protocol.wire import Channel
 
 LLAMA_3_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
 LLAMA_3_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256}

@@ -33,7 +33,7 @@ PROCESSES = multiprocessing.get_context("spawn")
 
 def run_server(arguments, log, step_seconds, longest_pause):
     from manylora.cli import app
-    from manylora.plan import Outputs
+    from manylora.protocol.commands import Outputs
     from manylora.worker.runner import Runner
 
     rng, last_end = np.random.default_rng(0), None

@@ -9,18 +9,18 @@ from functools import partial
 from math import isnan
 from typing import Any
 
-from manylora.cluster.blocks import BlockPool
-from manylora.cluster.jobs import Job, Preload, Sample
-from manylora.cluster.ranks import RankFailure, Ranks, Reply
-from manylora.cluster.recovery import Recovery
-from manylora.cluster.registry import Registration
-from manylora.cluster.residency import Residency
-from manylora.cluster.scheduler import Scheduler
-from manylora.cluster.sequence import Group
-from manylora.cluster.startup import Deployment
+from manylora.adapters.registry import Registration
+from manylora.cluster.decoding.jobs import Job, Preload, Sample
+from manylora.cluster.deploy.ranks import RankFailure, Ranks, Reply
+from manylora.cluster.deploy.recovery import Recovery
+from manylora.cluster.deploy.startup import Deployment
+from manylora.cluster.scheduling.blocks import BlockPool
+from manylora.cluster.scheduling.residency import Residency
+from manylora.cluster.scheduling.scheduler import Scheduler
+from manylora.cluster.scheduling.sequence import Group
 from manylora.cluster.stats import Stats
 from manylora.errors import EngineError, ManyLoraError, show
-from manylora.plan import Busy, Outputs, Prepared, Progress, Span, Trace, Traced
+from manylora.protocol.commands import Busy, Outputs, Prepared, Progress, Span, Trace, Traced
 
 _STEP, _LOAD = "a step", "loading an adapter"
 _MOST_FAULTS = 3  # in a row. A request runs alone after its first, so the others are its own

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from manylora.plan import NO_ADAPTER, Ints
+from manylora.protocol.commands import NO_ADAPTER, Ints
 
 
 def spread(starts: Ints, lengths: Ints) -> Ints:

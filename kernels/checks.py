@@ -17,7 +17,7 @@ from torch import Tensor
 from manylora.kernels.batching import cut, group_by_adapter
 from manylora.kernels.interface import ROW_ALIGNMENT, Attention, Batch, Kernels, Linear, Norm, Routing, Tables, Weight
 from manylora.kernels.reference import ReferenceKernels
-from manylora.spec import ACTIVATIONS
+from manylora.model.spec import ACTIVATIONS
 
 _RANKS = (1, 3, 8, 17, 64, 131)  # by slot
 _CELL = (1, 1)

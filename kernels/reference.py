@@ -10,8 +10,8 @@ from torch.nn import functional
 from manylora.kernels.dense import DenseKernels, dense
 from manylora.kernels.interface import ROW_ALIGNMENT, Attention, Batch, Cell, Dispatch, Linear, Norm, Routing, Weight
 from manylora.kernels.stream import Stream
-from manylora.plan import BLOCK_TOKENS
-from manylora.spec import ACTIVATIONS
+from manylora.model.spec import ACTIVATIONS
+from manylora.protocol.commands import BLOCK_TOKENS
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

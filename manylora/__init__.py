@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from manylora.errors import ManyLoraError, ManyLoraWarning
-from manylora.importing import collector_paused
 from manylora.params import SamplingParams
+from manylora.protocol.processes import collector_paused
 from manylora.results import Output, Piece, RankInfo, Result
 
 __all__ = [

@@ -8,14 +8,14 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-from manylora.cluster.jobs import Event, Job
-from manylora.engine import Engine
+from manylora.cluster.decoding.jobs import Event, Job
 from manylora.formats.canonical import Checkpoint
-from manylora.formats.files import Source
+from manylora.frontend.engine import Engine
+from manylora.frontend.requests import as_conversations, as_prompts
 from manylora.llm import LLM
 from manylora.params import Adapters, Messages, Params, Prompts
-from manylora.requests import as_conversations, as_prompts
 from manylora.results import Piece, RankInfo, Result
+from manylora.storage.files import Source
 
 T = TypeVar("T")
 

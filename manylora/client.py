@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError, show
-from manylora.fields import number
 from manylora.params import Adapters, Messages, Params, Prompts, SamplingParams
+from manylora.protocol.fields import number
 from manylora.results import Output, Piece, RankInfo, Result
 
 T = TypeVar("T", bound=Output | RankInfo | Result)

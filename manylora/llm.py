@@ -5,18 +5,18 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from manylora.cluster.jobs import Event
-from manylora.engine import Engine
+from manylora.cluster.decoding.jobs import Event
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.described import described
 from manylora.formats.detect import open_model
-from manylora.formats.files import Source
-from manylora.options import Options
+from manylora.frontend.engine import Engine
+from manylora.frontend.requests import as_conversations, as_prompts
+from manylora.frontend.text import Tokenizers
 from manylora.params import Adapters, Messages, Params, Prompts
-from manylora.requests import as_conversations, as_prompts
+from manylora.protocol.options import Options
 from manylora.results import Piece, RankInfo, Result
-from manylora.text import Tokenizers
+from manylora.storage.files import Source
 
 
 class LLM:

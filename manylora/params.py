@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from manylora.errors import ManyLoraError, show, some
-from manylora.fields import choice, flag, integer, number
+from manylora.protocol.fields import choice, flag, integer, number
 
 
 @dataclass(frozen=True, kw_only=True)

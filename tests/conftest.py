@@ -55,7 +55,7 @@ def llm(zoo):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    from manylora.cluster.ray_session import ray_session
+    from manylora.cluster.deploy.ray_session import ray_session
 
     os.environ["RAY_ADDRESS"] = "local"  # never a developer's running cluster
     with ray_session():

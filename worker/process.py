@@ -5,8 +5,8 @@ import gc
 import os
 import socket
 
-from manylora.importing import collector_paused
-from manylora.worker.network import address_of
+from manylora.protocol.processes import collector_paused
+from manylora.worker.comm.network import address_of
 from manylora.worker.session import Session
 
 
@@ -28,7 +28,7 @@ class RankActor:
         session = Session(connection, token, rank)
 
         with collector_paused():
-            from manylora.worker.distributed import connect
+            from manylora.worker.comm.distributed import connect
             from manylora.worker.rank import Rank
 
             gc.freeze()  # or a full collection would walk all of torch, and hold up a step for a tenth of a second

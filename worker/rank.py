@@ -9,8 +9,8 @@ import torch
 from manylora.errors import ManyLoraError
 from manylora.kernels.interface import Kernels
 from manylora.kernels.select import select_kernels
-from manylora.layout import Layout
-from manylora.plan import (
+from manylora.model.layout import Layout
+from manylora.protocol.commands import (
     Allocate,
     Busy,
     Commit,
@@ -26,16 +26,16 @@ from manylora.plan import (
     Trace,
     Traced,
 )
-from manylora.worker.adapters import AdapterSlice, read_slice
-from manylora.worker.groups import Communicator
+from manylora.worker.adapters.host_cache import HostCache
+from manylora.worker.adapters.loading import AdapterSlice, read_slice
+from manylora.worker.comm.groups import Communicator
+from manylora.worker.comm.measure import measure
+from manylora.worker.comm.watch import Watch
 from manylora.worker.host import free_bytes, usable_cores
-from manylora.worker.host_cache import HostCache
-from manylora.worker.measure import measure
+from manylora.worker.model.weights import WeightReader
 from manylora.worker.runner import Runner
 from manylora.worker.session import Session
 from manylora.worker.timeline import Timeline
-from manylora.worker.watch import Watch
-from manylora.worker.weights import WeightReader
 
 _REPORT_SECONDS = 0.25
 

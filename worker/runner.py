@@ -7,18 +7,18 @@ import torch
 
 from manylora.kernels.batching import spread
 from manylora.kernels.interface import Kernels
-from manylora.layout import Layout
-from manylora.options import Options
-from manylora.plan import Allocate, Outputs, Step
+from manylora.model.layout import Layout
+from manylora.protocol.commands import Allocate, Outputs, Step
+from manylora.protocol.options import Options
 from manylora.worker import warmup
-from manylora.worker.encoder import Encoder
-from manylora.worker.ends import Ends
-from manylora.worker.groups import Communicator, Link
-from manylora.worker.inputs import InputBuilder, Inputs
-from manylora.worker.model import Layers
-from manylora.worker.sampler import Sampler
-from manylora.worker.tables import PointerTables
-from manylora.worker.weights import Weights
+from manylora.worker.adapters.tables import PointerTables
+from manylora.worker.comm.groups import Communicator, Link
+from manylora.worker.model.encoder import Encoder
+from manylora.worker.model.ends import Ends
+from manylora.worker.model.inputs import InputBuilder, Inputs
+from manylora.worker.model.layers import Layers
+from manylora.worker.model.weights import Weights
+from manylora.worker.sampling.sampler import Sampler
 
 
 class Runner:

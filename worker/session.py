@@ -14,21 +14,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import manylora
 from manylora import errors
-from manylora.wire import Channel, record
-from manylora.worker.shipping import Fetch, Parcel, ReachableFile
+from manylora.protocol.wire import Channel, record
+from manylora.worker.comm.shipping import Fetch, Parcel, ReachableFile
 
-_PEER_MODULES = ("worker/groups.py", "worker/distributed.py")
 _NO_PARCEL = Parcel(error="the controller has gone")
 
 
 @functools.cache
 def code_version() -> str:
     """A digest of the source: ranks and controller must agree on much more than a version number would say."""
-    root, digest = Path(errors.__file__).parent, hashlib.sha256()
-    for pattern in ("*.py", "*/*.py", "kernels/*/*.py", "kernels/cpu/*.[ch]"):
-        for path in sorted(root.glob(pattern)):
-            digest.update(path.read_bytes())
+    folders = os.walk(Path(manylora.__file__).parent, followlinks=True)
+    files = [Path(folder, name) for folder, _, names in folders for name in names]
+    digest = hashlib.sha256()
+    for path in sorted(file for file in files if file.suffix in (".py", ".c", ".h")):
+        digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 
 
@@ -105,9 +106,10 @@ class Session:
             while True:
                 message = self._channel.receive()
                 if isinstance(message, Probe):
-                    stack = traceback.extract_stack(sys._current_frames()[main_thread], limit=6)
-                    waits = any(frame.filename.endswith(_PEER_MODULES) for frame in stack)
-                    self.send(Status(self._is_busy and not waits, "".join(stack.format()), self.last_collective()))
+                    top = sys._current_frames()[main_thread]
+                    waits = any(frame.f_globals.get("WAITS_FOR_PEERS") for frame, _ in traceback.walk_stack(top))
+                    stack = "".join(traceback.format_stack(top, limit=6))
+                    self.send(Status(self._is_busy and not waits, stack, self.last_collective()))
                 elif isinstance(message, Parcel):
                     self._parcels.put(message)
                 else:

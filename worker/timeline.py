@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from manylora.plan import Span
+from manylora.protocol.commands import Span
 
 _MOST_SPANS = 500_000  # the latest are kept
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from manylora.layout import Layout
-from manylora.plan import NO_ADAPTER, SAMPLE, OpenRow, Sampling, Step
-from manylora.spec import Module
-from manylora.worker.adapters import AdapterSlice
-from manylora.worker.slices import Entry
+from manylora.adapters.slices import Entry
+from manylora.model.layout import Layout
+from manylora.model.spec import Module
+from manylora.protocol.commands import NO_ADAPTER, SAMPLE, OpenRow, Sampling, Step
+from manylora.worker.adapters.loading import AdapterSlice
 
 SLOT = 0
 _SAMPLING = Sampling(prompt_length=1, temperature=1, top_k=2, top_p=0.5, logit_bias={0: 1})

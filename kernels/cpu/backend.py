@@ -25,8 +25,8 @@ from manylora.kernels.interface import (
     Weight,
 )
 from manylora.kernels.stream import Stream
-from manylora.plan import BLOCK_TOKENS
-from manylora.spec import ACTIVATIONS
+from manylora.model.spec import ACTIVATIONS
+from manylora.protocol.commands import BLOCK_TOKENS
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _CALL_BYTES = 28 * 8  # CALL_WORDS in team.h

@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from manylora.plan import BLOCK_TOKENS
+from manylora.protocol.commands import BLOCK_TOKENS
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 

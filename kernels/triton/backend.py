@@ -17,8 +17,8 @@ from manylora.kernels.interface import Attention, Batch, Cell, Dispatch, Linear,
 from manylora.kernels.stream import Stream
 from manylora.kernels.triton import attention as attention_kernels
 from manylora.kernels.triton import experts, lora, rowwise, sampling
-from manylora.plan import BLOCK_TOKENS
-from manylora.spec import ACTIVATIONS
+from manylora.model.spec import ACTIVATIONS
+from manylora.protocol.commands import BLOCK_TOKENS
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 _INTERPRETER = threading.Lock()  # it keeps the running program's id in a global

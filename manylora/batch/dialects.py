@@ -6,13 +6,13 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 from manylora.batch.inputs import Entry
-from manylora.cluster.jobs import Events, Job
-from manylora.engine import Engine
+from manylora.cluster.decoding.jobs import Events, Job
 from manylora.errors import ManyLoraError, show, some
-from manylora.fields import choice
-from manylora.openai_format import Completion, error_body, parse_request, status_of
+from manylora.frontend.engine import Engine
+from manylora.frontend.openai import Completion, error_body, parse_request, status_of
+from manylora.frontend.requests import Conversation
 from manylora.params import SamplingParams
-from manylora.requests import Conversation
+from manylora.protocol.fields import choice
 from manylora.results import Output
 
 _SAMPLING = tuple(field.name for field in fields(SamplingParams))

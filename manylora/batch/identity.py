@@ -7,7 +7,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from manylora.formats.files import reading
+from manylora.storage.files import reading
 
 _WEIGHTS = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".npy", ".gguf", ".nemo")
 _SETTINGS = ("config.json", "config.ini", "config.yaml", "params.json", "tokenizer.json", "tokenizer.model", ".jinja")

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from manylora.errors import ManyLoraError, show
-from manylora.formats.files import reading
+from manylora.storage.files import reading
 
 MAX_LINE_CHARACTERS = 64 << 20
 _BLANK = " \t\n\0\x1a\xa0\ufeff"  # joining files leaves byte order marks inside them

@@ -15,9 +15,9 @@ from manylora.batch.dialects import OpenAi, Record, dialect_of
 from manylora.batch.identity import fingerprint
 from manylora.batch.inputs import Entry, Input
 from manylora.batch.outputs import Output
-from manylora.cluster.jobs import Event, Generation, Job
-from manylora.engine import Engine
+from manylora.cluster.decoding.jobs import Event, Generation, Job
 from manylora.errors import EngineError, ManyLoraError
+from manylora.frontend.engine import Engine
 
 # In units of max_batch_size. The first leaves the scheduler requests whose adapters it can load ahead. The second
 # bounds memory while finished results wait behind a long answer.

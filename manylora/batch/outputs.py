@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from manylora.errors import ManyLoraError, show
-from manylora.formats.files import read_json
+from manylora.storage.files import read_json
 
 JOB_FORMAT = 1
 _SYNC_SECONDS = 5

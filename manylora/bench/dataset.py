@@ -8,8 +8,8 @@ from typing import Any
 
 from manylora.bench.workload import Request
 from manylora.errors import ManyLoraError, show
-from manylora.fields import Fields, integer
-from manylora.formats.files import reading, refuse_pointer
+from manylora.protocol.fields import Fields, integer
+from manylora.storage.files import reading, refuse_pointer
 
 MAX_BYTES = 1 << 30
 _NO_TASK = -1

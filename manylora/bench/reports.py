@@ -11,7 +11,7 @@ from manylora.bench.measuring import PERCENTILES, Figures
 from manylora.results import RankInfo
 
 if TYPE_CHECKING:
-    from manylora.plan import Span
+    from manylora.protocol.commands import Span
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 

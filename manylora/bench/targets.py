@@ -19,7 +19,7 @@ from manylora.params import SamplingParams
 from manylora.results import Piece
 
 if TYPE_CHECKING:
-    from manylora.engine import Engine
+    from manylora.frontend.engine import Engine
 
 _MOST_CONNECTIONS = 512  # below the usual limit on open files. Later requests wait, and that counts as their latency
 

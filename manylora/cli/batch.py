@@ -12,12 +12,12 @@ from manylora.cli.console import messages, plain, report
 from manylora.cli.engine import EngineFlags, start_engine
 from manylora.cli.flags import with_flags
 from manylora.errors import ManyLoraError, show, warn
-from manylora.fields import number
 from manylora.params import SamplingParams
+from manylora.protocol.fields import number
 
 if TYPE_CHECKING:
     from manylora.batch.job import Batch, Tally
-    from manylora.engine import Engine
+    from manylora.frontend.engine import Engine
 
 _SOME_FAILED, _RUN_AGAIN, _STOPPED = 3, 75, 128 + signal.SIGTERM  # launch/manylora.sbatch requeues on 75
 _LOG_SECONDS = 30

@@ -22,12 +22,12 @@ from manylora.cli.described import progress_bar
 from manylora.cli.engine import start_engine
 from manylora.cli.flags import listed, with_flags
 from manylora.errors import ManyLoraError, show
-from manylora.fields import choice, integer
-from manylora.options import DTYPES
+from manylora.protocol.fields import choice, integer
+from manylora.protocol.options import DTYPES
 
 if TYPE_CHECKING:
-    from manylora.engine import Engine
     from manylora.formats.canonical import Checkpoint
+    from manylora.frontend.engine import Engine
 
 
 @with_flags

@@ -12,7 +12,7 @@ from manylora.bench.workload import MIXES, Length
 from manylora.cli.engine import EngineFlags
 from manylora.cli.flags import listed
 from manylora.errors import ManyLoraError, show
-from manylora.fields import choice, integer, number
+from manylora.protocol.fields import choice, integer, number
 
 MAX_ADAPTERS, MAX_REQUESTS, MAX_TOKENS = 100_000, 1_000_000, 200_000_000
 # TensorRT-LLM's reference run for LoRA, but for its model and its TP of 2.

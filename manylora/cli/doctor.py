@@ -20,7 +20,7 @@ def doctor(
 ) -> None:
     """Check the machines: their software, their kernels, and a tiny model at this TP x PP."""
     from manylora.doctor import examine
-    from manylora.options import Options
+    from manylora.protocol.options import Options
 
     options = Options(tp=tp, pp=pp, backend=backend, network_interface=network_interface, launcher=launcher)
     console, place, faults = Console(highlight=False, soft_wrap=True), None, 0

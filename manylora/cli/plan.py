@@ -15,8 +15,8 @@ from manylora.cli.console import plain
 from manylora.cli.described import DescribedFlags
 from manylora.cli.flags import listed, with_flags
 from manylora.errors import ManyLoraError, show
-from manylora.fields import integer
-from manylora.options import MAX_RANKS, Options
+from manylora.protocol.fields import integer
+from manylora.protocol.options import MAX_RANKS, Options
 
 if TYPE_CHECKING:
     from manylora.tools.sizing import Choice, Sizing

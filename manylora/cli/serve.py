@@ -14,7 +14,7 @@ from manylora.cli.console import messages
 from manylora.cli.engine import EngineFlags, start_engine
 from manylora.cli.flags import with_flags
 from manylora.errors import ManyLoraError
-from manylora.fields import choice
+from manylora.protocol.fields import choice
 from manylora.server.logs import log, logging_to_stderr
 from manylora.server.settings import Settings
 

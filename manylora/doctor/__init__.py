@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from manylora.cluster.launcher import forwarded_environment, uses_ray
+from manylora.cluster.deploy.launcher import forwarded_environment, uses_ray
 from manylora.doctor.finding import Finding
 from manylora.doctor.node import examine_node
 from manylora.doctor.ranks import examine_ranks
 from manylora.errors import ManyLoraError
-from manylora.options import Options
+from manylora.protocol.options import Options
 
 
 def examine(options: Options) -> Iterator[Finding]:
     with ExitStack() as stack:
         if uses_ray(options):
-            from manylora.cluster.ray_session import ray_session
+            from manylora.cluster.deploy.ray_session import ray_session
 
             stack.enter_context(ray_session())
             yield from _examine_every_node(options)

@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from manylora.cluster.startup import deploy
+from manylora.cluster.deploy.startup import deploy
 from manylora.doctor.finding import Finding
-from manylora.families import parse_config
-from manylora.fields import Fields
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Term
-from manylora.formats.tensors import LazyTensor
-from manylora.layout import Layout
 from manylora.llm import LLM
-from manylora.options import Options
+from manylora.model.families import parse_config
+from manylora.model.layout import Layout
+from manylora.model.spec import modules_of
 from manylora.params import SamplingParams
-from manylora.plan import Measure, Measured
-from manylora.spec import modules_of
+from manylora.protocol.commands import Measure, Measured
+from manylora.protocol.fields import Fields
+from manylora.protocol.options import Options
+from manylora.storage.tensors import LazyTensor
 
 _FLOATS = 1 << 18
 _TOLERANCE = 1e-3
@@ -97,7 +97,7 @@ def _paths(model: Checkpoint, options: Options) -> Iterator[Finding]:
 
 @contextmanager
 def _nccl_logging() -> Iterator[None]:
-    """For the ranks that start meanwhile; worker/measure.py reads and removes each one's file."""
+    """For the ranks that start meanwhile; worker/comm/measure.py reads and removes each one's file."""
     ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"/tmp/manylora-doctor-{secrets.token_hex(8)}-%p.log"}
     before = {name: os.environ[name] for name in ours if name in os.environ}
     os.environ.update(ours)

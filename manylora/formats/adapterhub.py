@@ -7,16 +7,16 @@ from pathlib import Path
 import torch
 
 from manylora.errors import ManyLoraError, show, some
-from manylora.families.family import activation_named
-from manylora.fields import Fields, integer, number
 from manylora.formats.canonical import Adapter, Bottleneck, Changes, Checkpoint, Offset
-from manylora.formats.containers import open_tensors
 from manylora.formats.derived import changed_rows
-from manylora.formats.files import read_json
 from manylora.formats.names import unwrapped
 from manylora.formats.peft_keys import FOR_THIS_MODEL
-from manylora.formats.tensors import LazyTensor
-from manylora.spec import ENCODER, ModelSpec, Module
+from manylora.model.families.family import activation_named
+from manylora.model.spec import ENCODER, ModelSpec, Module
+from manylora.protocol.fields import Fields, integer, number
+from manylora.storage.containers import open_tensors
+from manylora.storage.files import read_json
+from manylora.storage.tensors import LazyTensor
 
 _SITES = {"attention": "mh_adapter", "cross": "cross_adapter", "mlp": "output_adapter"}
 _APPLIED = {*_SITES.values(), "original_ln_before", "non_linearity", "scaling", "leave_out", "inv_adapter"}

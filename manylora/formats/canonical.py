@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from manylora.formats.tensors import LazyTensor
 from manylora.formats.tokenizer_files import TokenizerFiles
+from manylora.model.spec import ModelSpec, Module, TensorKey
 from manylora.params import SamplingParams
-from manylora.spec import ModelSpec, Module, TensorKey
-from manylora.wire import record
+from manylora.protocol.wire import record
+from manylora.storage.tensors import LazyTensor
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import Adapter, Changes, Lora, Rows, Term
-from manylora.formats.tensors import LazyTensor
-from manylora.spec import Module
+from manylora.model.spec import Module
+from manylora.storage.tensors import LazyTensor
 
 _BAND_ROWS, _BAND_ELEMENTS = 4096, 1 << 22
 _SPARSE_SHARE = 1 / 8  # up to which changed rows are served as a patch on the base's table

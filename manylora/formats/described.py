@@ -4,7 +4,7 @@ import os
 from dataclasses import KW_ONLY, dataclass
 
 from manylora.errors import ManyLoraError, show
-from manylora.fields import choice, flag, integer, number
+from manylora.protocol.fields import choice, flag, integer, number
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from manylora.errors import ManyLoraError, some, warn
 from manylora.formats import adapterhub, fairseq, gguf_lora, hf, meta, nemo, peft, raw, trtllm
-from manylora.formats.archives import GZIP_MAGIC, Member
 from manylora.formats.canonical import Adapter, Checkpoint
-from manylora.formats.containers import ZIP_MAGIC, is_safetensors, open_tensors
 from manylora.formats.described import Described, described
-from manylora.formats.files import WEIGHT_SUFFIXES, Source, find_path, read_json, reading
 from manylora.formats.stored import Stored
-from manylora.formats.tensors import commonest_type
 from manylora.formats.vocabularies import holds_tokenizer, open_tokenizer
+from manylora.storage.archives import GZIP_MAGIC, Member
+from manylora.storage.containers import ZIP_MAGIC, is_safetensors, open_tensors
+from manylora.storage.files import WEIGHT_SUFFIXES, Source, find_path, read_json, reading
+from manylora.storage.tensors import commonest_type
 
 # What a folder holds is told by the first of these that it has.
 _MARKS = {

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from manylora.errors import ManyLoraError, show, some
-from manylora.families import parse_config
-from manylora.fields import Fields
 from manylora.formats.adapterhub import bottleneck_of
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
-from manylora.formats.containers import open_tensors
-from manylora.formats.files import MAX_JSON_BYTES, read_json, reading
 from manylora.formats.hf_names import name_tensors
 from manylora.formats.names import unwrapped
-from manylora.formats.tensors import LazyTensor, commonest_type
-from manylora.spec import ModelSpec
+from manylora.model.families import parse_config
+from manylora.model.spec import ModelSpec
+from manylora.protocol.fields import Fields
+from manylora.storage.containers import open_tensors
+from manylora.storage.files import MAX_JSON_BYTES, read_json, reading
+from manylora.storage.tensors import LazyTensor, commonest_type
 
 _SIDES = ("encoder", "decoder")
 _START_AND_END = 2

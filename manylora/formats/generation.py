@@ -3,8 +3,8 @@
 from typing import Any
 
 from manylora.errors import ManyLoraError, some, warn
-from manylora.fields import Fields
 from manylora.params import ModelDefaults
+from manylora.protocol.fields import Fields
 
 _OURS = {
     "max_new_tokens": "max_tokens",

@@ -10,14 +10,14 @@ from typing import Any, BinaryIO
 import torch
 
 from manylora.errors import ManyLoraError, show
-from manylora.fields import Fields, number
-from manylora.formats.archives import Member
 from manylora.formats.canonical import Adapter, Checkpoint, Lora, Replacement, Term
 from manylora.formats.derived import shifted
 from manylora.formats.peft_keys import FOR_THIS_MODEL
 from manylora.formats.stored import Entry, Stored, bind_loras
-from manylora.formats.tensors import LazyTensor, commonest_type
-from manylora.spec import ModelSpec, Module
+from manylora.model.spec import ModelSpec, Module
+from manylora.protocol.fields import Fields, number
+from manylora.storage.archives import Member
+from manylora.storage.tensors import LazyTensor, commonest_type
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES, MAX_HEADER_ITEMS = 64 << 20, 1 << 20

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, some, warn
-from manylora.families import parse_config
-from manylora.fields import Fields, integer
 from manylora.formats.canonical import Checkpoint
-from manylora.formats.containers import open_tensors
-from manylora.formats.files import Source, read_json
 from manylora.formats.generation import parse_generation_config
 from manylora.formats.hf_names import name_tensors
-from manylora.formats.tensors import LazyTensor, commonest_type
+from manylora.model.families import parse_config
+from manylora.protocol.fields import Fields, integer
+from manylora.storage.containers import open_tensors
+from manylora.storage.files import Source, read_json
+from manylora.storage.tensors import LazyTensor, commonest_type
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 SHARDS = "*model-0*-of-0*"

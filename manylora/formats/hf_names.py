@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from manylora.errors import ManyLoraError, some
-from manylora.families import FAMILIES
 from manylora.formats.names import sites_of, unwrapped
-from manylora.formats.tensors import LazyTensor
-from manylora.spec import ModelSpec, TensorKey
+from manylora.model.families import FAMILIES
+from manylora.model.spec import ModelSpec, TensorKey
+from manylora.storage.tensors import LazyTensor
 
 _BUFFER = re.compile(
     r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)|bias|.*EncDecAttention\.relative_attention_bias\.weight"

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from manylora.errors import ManyLoraError, show
-from manylora.fields import Fields
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.peft import make_adapter
-from manylora.formats.tensors import File, LazyTensor, dtype_name
+from manylora.protocol.fields import Fields
+from manylora.storage.tensors import File, LazyTensor, dtype_name
 
 
 def open_tensors_in_memory(tensors: Mapping[str, Any], config: Any, model: Checkpoint) -> Adapter:

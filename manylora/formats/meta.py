@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from manylora.errors import ManyLoraError, some
-from manylora.families import parse_config
-from manylora.fields import Fields
 from manylora.formats.canonical import Checkpoint
-from manylora.formats.containers import open_tensors
 from manylora.formats.described import Described, UnrecordedError
-from manylora.formats.files import read_json
-from manylora.formats.tensors import LazyTensor, commonest_type
 from manylora.formats.tokenizer_files import TokenizerFiles
 from manylora.formats.vocabularies import bare_tokenizer, open_tokenizer, special_ids
-from manylora.spec import Module
+from manylora.model.families import parse_config
+from manylora.model.spec import Module
+from manylora.protocol.fields import Fields
+from manylora.storage.containers import open_tensors
+from manylora.storage.files import read_json
+from manylora.storage.tensors import LazyTensor, commonest_type
 
 PARAMS_FILE, SHARDS = "params.json", "consolidated.*.pth"
 LLAMA_3_THETA = 500_000

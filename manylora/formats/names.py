@@ -4,9 +4,9 @@ import functools
 import re
 from dataclasses import dataclass
 
-from manylora.families import FAMILIES
-from manylora.formats.tensors import LazyTensor
-from manylora.spec import ENCODER, Axes, ModelSpec, Module, modules_of
+from manylora.model.families import FAMILIES
+from manylora.model.spec import ENCODER, Axes, ModelSpec, Module, modules_of
+from manylora.storage.tensors import LazyTensor
 
 # Trainers wrap models to different depths, and some checkpoints leave out the top, so any run of these means the same.
 _WRAPPERS = re.compile(r"((base_model|model|transformer|module|_orig_mod)\.)*")

@@ -6,19 +6,19 @@ from pathlib import Path
 import torch
 
 from manylora.errors import ManyLoraError, show, some, warn
-from manylora.families.family import MAX_VOCAB_SIZE
-from manylora.fields import Fields
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Offset, Replacement, Rows, Term
-from manylora.formats.containers import open_tensors
 from manylora.formats.derived import changed_rows, initial_factors
-from manylora.formats.files import read_json
 from manylora.formats.names import Site, sites_of
 from manylora.formats.peft_config import LoraConfig
 from manylora.formats.peft_keys import FOR_THIS_MODEL, Found, require_pair, sort_tensors
 from manylora.formats.peft_survey import entries_of, survey
 from manylora.formats.stored import PeftState, Stored
-from manylora.formats.tensors import LazyTensor, commonest_type
 from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_chat_template, read_tokenizer_files
+from manylora.model.families.family import MAX_VOCAB_SIZE
+from manylora.protocol.fields import Fields
+from manylora.storage.containers import open_tensors
+from manylora.storage.files import read_json
+from manylora.storage.tensors import LazyTensor, commonest_type
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _LORA_ROLES = {"A", "B", "magnitude", "lora bias"}

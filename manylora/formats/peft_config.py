@@ -8,8 +8,8 @@ from typing import Any
 import regex
 
 from manylora.errors import ManyLoraError, show
-from manylora.fields import Fields, integer, number
 from manylora.formats.names import Site
+from manylora.protocol.fields import Fields, integer, number
 
 _APPLIED = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights", "bias"),

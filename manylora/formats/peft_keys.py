@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from manylora.errors import ManyLoraError, show
 from manylora.formats.names import Site, sites_of, unwrapped
 from manylora.formats.peft_config import LoraConfig
-from manylora.formats.tensors import LazyTensor
-from manylora.spec import ModelSpec
+from manylora.model.spec import ModelSpec
+from manylora.storage.tensors import LazyTensor
 
 FOR_THIS_MODEL = "this model needs {}. Was the adapter trained for another model?"
 

@@ -9,8 +9,8 @@ from manylora.errors import ManyLoraError
 from manylora.formats.names import unwrapped
 from manylora.formats.peft_keys import split_key
 from manylora.formats.stored import Entry
-from manylora.formats.tensors import LazyTensor
-from manylora.spec import Module
+from manylora.model.spec import Module
+from manylora.storage.tensors import LazyTensor
 
 _IN_LAYER = re.compile(
     r"(layers|h)\.(?P<layer>\d{1,9})\.(?P<block>\w+)(\.experts\.(?P<expert>\d{1,9}))?\.(?P<name>\w+)"

@@ -2,13 +2,13 @@
 
 import math
 
-from manylora.families import parse_config
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import described
 from manylora.formats.detect import open_model
-from manylora.formats.files import Source, find_path, read_json
-from manylora.formats.tensors import FLOAT_TYPES, LazyTensor, Noise
-from manylora.spec import ENCODER, ModelSpec, TensorKey
+from manylora.model.families import parse_config
+from manylora.model.spec import ENCODER, ModelSpec, TensorKey
+from manylora.storage.files import Source, find_path, read_json
+from manylora.storage.tensors import FLOAT_TYPES, LazyTensor, Noise
 
 _CONFIG_FILE = "config.json"
 _SHIFT_BYTES = 4 * 7919  # between one tensor's numbers and the next one's

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from manylora.errors import ManyLoraError, show, some
-from manylora.families import FAMILIES
-from manylora.fields import Fields
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import Described, UnrecordedError
-from manylora.formats.files import read_json
 from manylora.formats.names import sites_of, unwrapped
 from manylora.formats.peft import CONFIG_FILE, bind_state
 from manylora.formats.peft_config import LoraConfig
 from manylora.formats.peft_keys import split_key
 from manylora.formats.peft_survey import entries_of, model_path, survey
 from manylora.formats.stored import PeftState, Stored
-from manylora.formats.tensors import FLOAT_TYPES, LazyTensor, commonest_type
+from manylora.model.families import FAMILIES
+from manylora.protocol.fields import Fields
+from manylora.storage.files import read_json
+from manylora.storage.tensors import FLOAT_TYPES, LazyTensor, commonest_type
 
 _ADAPTER_NAME = re.compile(
     r"(?P<role>\.(lora_(embedding_)?[AB]|lora_magnitude_vector|modules_to_save))\.(?!(weight|bias)$)(?P<name>[^.]+)"

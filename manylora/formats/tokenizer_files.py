@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, show
-from manylora.formats.files import Source, reading
+from manylora.storage.files import Source, reading
 
 MAX_FILE_BYTES = 256 << 20
 TEMPLATE_FILE = "chat_template.jinja"

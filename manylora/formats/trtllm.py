@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from manylora.errors import ManyLoraError
-from manylora.formats.archives import Member
 from manylora.formats.canonical import Adapter, Checkpoint, Lora, Term
 from manylora.formats.derived import row_norms
 from manylora.formats.described import Described, UnrecordedError
 from manylora.formats.stored import Entry, Stored, bind_loras, fused_names, shape_of
-from manylora.formats.tensors import LazyTensor
-from manylora.spec import ModelSpec, Module
+from manylora.model.spec import ModelSpec, Module
+from manylora.storage.archives import Member
+from manylora.storage.tensors import LazyTensor
 
 CONFIG_FILE, WEIGHTS_FILE = "model.lora_config.npy", "model.lora_weights.npy"
 MAX_ROWS = 1 << 16

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from manylora.errors import ManyLoraError
-from manylora.formats.archives import Member
-from manylora.formats.files import Source, find_path, parse_json, read_json
 from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS, TokenizerFiles, read_tokenizer_files
+from manylora.storage.archives import Member
+from manylora.storage.files import Source, find_path, parse_json, read_json
 
 MODEL_FILE, _SETTINGS_FILE = "tokenizer.model", "tokenizer_config.json"
 _RANKS = re.compile(rb"\s*[A-Za-z0-9+/=]+ \d+\r?\n")

@@ -8,9 +8,9 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 
 from manylora.errors import ManyLoraError, show
-from manylora.fields import flag
-from manylora.openai_format.errors import Refusal
-from manylora.openai_format.request import given_fields
+from manylora.frontend.openai.errors import Refusal
+from manylora.frontend.openai.request import given_fields
+from manylora.protocol.fields import flag
 from manylora.server import schemas
 from manylora.server.calls import Service
 from manylora.server.gate import json_response

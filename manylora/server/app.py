@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 
 from manylora.async_llm import Call
 from manylora.errors import ManyLoraError, UnknownAdapterError, show
-from manylora.openai_format import Completion, error_body, parse_request
-from manylora.openai_format.errors import Refusal
+from manylora.frontend.openai import Completion, error_body, parse_request
+from manylora.frontend.openai.errors import Refusal
 from manylora.server import schemas
 from manylora.server.adapters import adapter_routes
 from manylora.server.calls import Answering, Service, Work

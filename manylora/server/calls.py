@@ -12,10 +12,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from manylora.async_llm import Call, make_off_loop
-from manylora.cluster.jobs import Event, Generation, Job, Scoring
-from manylora.engine import Engine
+from manylora.cluster.decoding.jobs import Event, Generation, Job, Scoring
+from manylora.frontend.engine import Engine
+from manylora.frontend.openai.errors import Refusal
 from manylora.llm import LLM
-from manylora.openai_format.errors import Refusal
 from manylora.results import Piece
 from manylora.server.gate import Visit, event, json_response
 from manylora.server.metrics import Metrics, label

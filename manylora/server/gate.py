@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manylora.errors import EngineError, ManyLoraError
-from manylora.openai_format.errors import Refusal, error_body, status_of
+from manylora.frontend.openai.errors import Refusal, error_body, status_of
 from manylora.server.logs import log, logger
 from manylora.server.metrics import Metrics
 from manylora.server.settings import Settings

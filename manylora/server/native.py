@@ -7,12 +7,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from manylora.async_llm import Call
-from manylora.engine import Engine
 from manylora.errors import ManyLoraError
-from manylora.fields import flag
-from manylora.openai_format.request import check_answers, count_answers, given_fields, sampling_params
+from manylora.frontend.engine import Engine
+from manylora.frontend.openai.request import check_answers, count_answers, given_fields, sampling_params
+from manylora.frontend.requests import as_conversations, as_prompts
 from manylora.params import SamplingParams
-from manylora.requests import as_conversations, as_prompts
+from manylora.protocol.fields import flag
 from manylora.server import schemas
 from manylora.server.calls import Answering, Service, Work
 from manylora.server.gate import Visit, json_response

@@ -14,8 +14,8 @@ from types import FrameType
 import uvicorn
 
 from manylora.errors import ManyLoraError, show
-from manylora.fields import integer
 from manylora.llm import LLM
+from manylora.protocol.fields import integer
 from manylora.server.app import make_app
 from manylora.server.calls import Service
 from manylora.server.logs import log

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, show
-from manylora.fields import integer, number
+from manylora.protocol.fields import integer, number
 
 
 @dataclass(frozen=True, kw_only=True)

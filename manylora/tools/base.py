@@ -2,14 +2,14 @@
 
 from typing import NoReturn
 
-from manylora.families import parse_config
 from manylora.formats import hf, meta
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import UnrecordedError
 from manylora.formats.detect import find_source, open_model
-from manylora.formats.files import Source, read_json
-from manylora.formats.tensors import LazyTensor
-from manylora.spec import ModelSpec, TensorKey
+from manylora.model.families import parse_config
+from manylora.model.spec import ModelSpec, TensorKey
+from manylora.storage.files import Source, read_json
+from manylora.storage.tensors import LazyTensor
 
 
 class _NoWeights(dict[TensorKey, LazyTensor]):

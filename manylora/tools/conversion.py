@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, some
-from manylora.fields import choice
 from manylora.formats import peft
 from manylora.formats.canonical import Changes, Checkpoint, Lora
-from manylora.formats.containers import open_tensors
 from manylora.formats.described import Described
 from manylora.formats.detect import find_source, open_path, open_stored
-from manylora.formats.files import Source
 from manylora.formats.names import sites_of
 from manylora.formats.peft_survey import END_NAMES
 from manylora.formats.stored import PeftState, Stored
-from manylora.formats.tensors import LazyTensor
 from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_tokenizer_files
+from manylora.protocol.fields import choice
+from manylora.storage.containers import open_tensors
+from manylora.storage.files import Source
+from manylora.storage.tensors import LazyTensor
 from manylora.tools import to_gguf, to_peft, to_trtllm
 from manylora.tools.base import open_base
 from manylora.tools.checks import Differences, compare_loras, count_values

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Lora, Term
-from manylora.formats.tensors import LazyTensor
+from manylora.storage.tensors import LazyTensor
 
 
 @dataclass(frozen=True)

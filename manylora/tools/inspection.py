@@ -13,10 +13,10 @@ from manylora.formats import trtllm
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import Described, UnrecordedError
 from manylora.formats.detect import RESULTS, NothingToOpenError, find_source, open_path
-from manylora.formats.files import WEIGHT_SUFFIXES, Source, reading
 from manylora.formats.peft_survey import UNGATED_NAMES
 from manylora.formats.stored import Entry, Stored
 from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS, read_tokenizer_files
+from manylora.storage.files import WEIGHT_SUFFIXES, Source, reading
 from manylora.tools.base import open_base
 from manylora.tools.findings import FileInfo, Inspection, ModuleInfo
 from manylora.tools.output import size_of

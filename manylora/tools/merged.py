@@ -10,7 +10,7 @@ from torch import Tensor
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Changes, Checkpoint
 from manylora.formats.derived import add_update, bands, row_norms
-from manylora.spec import Module, TensorKey
+from manylora.model.spec import Module, TensorKey
 
 
 class Merged:

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from manylora.errors import ManyLoraError, show, warn
-from manylora.fields import choice, integer, number
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
 from manylora.formats.derived import mix
 from manylora.formats.described import Described
 from manylora.formats.detect import open_adapter, open_model
-from manylora.formats.files import Source, parse_json, read_json
 from manylora.formats.tokenizer_files import TEMPLATE_FILE, TokenizerFiles, read_tokenizer_files
 from manylora.formats.vocabularies import MODEL_FILE, loadable, special_ids
-from manylora.text import Tokenizer
+from manylora.frontend.text import Tokenizer
+from manylora.protocol.fields import choice, integer, number
+from manylora.storage.files import Source, parse_json, read_json
 from manylora.tools.checks import compare_models
 from manylora.tools.merged import Merged
 from manylora.tools.output import (

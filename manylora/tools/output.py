@@ -16,12 +16,12 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from manylora.errors import ManyLoraError, show
-from manylora.fields import choice
-from manylora.formats.containers import SAFETENSORS_TYPES
 from manylora.formats.derived import bands
-from manylora.formats.files import Source
-from manylora.formats.tensors import FLOAT_TYPES, LazyTensor, raw_bytes
 from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS
+from manylora.protocol.fields import choice
+from manylora.storage.containers import SAFETENSORS_TYPES
+from manylora.storage.files import Source
+from manylora.storage.tensors import FLOAT_TYPES, LazyTensor, raw_bytes
 
 OnProgress = Callable[[int, int], None]  # the work done, and all of it
 _SHORT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # as TensorRT-LLM's older scripts spell them

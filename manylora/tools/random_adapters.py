@@ -7,16 +7,16 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from manylora.adapters.slices import largest_slice
 from manylora.errors import ManyLoraError, show, some
-from manylora.fields import Fields
 from manylora.formats import peft
 from manylora.formats.canonical import Changes, Checkpoint
 from manylora.formats.names import Site, sites_of
-from manylora.formats.tensors import LazyTensor, Noise
-from manylora.layout import Layout
-from manylora.spec import ModelSpec
+from manylora.model.layout import Layout
+from manylora.model.spec import ModelSpec
+from manylora.protocol.fields import Fields
+from manylora.storage.tensors import LazyTensor, Noise
 from manylora.tools.output import OnProgress, staged, write_json
-from manylora.worker.slices import largest_slice
 
 MAX_RANK = 4096
 _SPREAD = 0.02

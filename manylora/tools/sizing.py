@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from manylora.cluster.budgets import plan_budgets
+from manylora.adapters.slices import SlicePlan
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Changes, Checkpoint
-from manylora.layout import Layout
-from manylora.options import Options
-from manylora.plan import BLOCK_TOKENS, Loaded
+from manylora.model.budgets import plan_budgets
+from manylora.model.layout import Layout
+from manylora.protocol.commands import BLOCK_TOKENS, Loaded
+from manylora.protocol.options import Options
 from manylora.tools.random_adapters import random_changes
-from manylora.worker.slices import SlicePlan
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from manylora.errors import ManyLoraError
 from manylora.formats import gguf_lora
 from manylora.formats.canonical import Lora
 from manylora.formats.stored import fused_names, parts_of, shape_of
-from manylora.spec import ModelSpec, Module
+from manylora.model.spec import ModelSpec, Module
 from manylora.tools.factors import Factors, fused, stacked
 from manylora.tools.output import Progress, rounded
 from manylora.tools.to_meta import paired

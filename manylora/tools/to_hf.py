@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ManyLoraError
-from manylora.families import FAMILIES, parse_config
-from manylora.fields import Fields
 from manylora.formats.names import Site, sites_of
-from manylora.spec import ENCODER
+from manylora.model.families import FAMILIES, parse_config
+from manylora.model.spec import ENCODER
+from manylora.protocol.fields import Fields
 from manylora.tools.merged import Merged
 from manylora.tools.output import Progress, Streamed, write_json, write_safetensors
 

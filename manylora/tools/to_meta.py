@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ManyLoraError, some
-from manylora.families import parse_config
-from manylora.fields import Fields
 from manylora.formats import meta
 from manylora.formats.described import Described
-from manylora.formats.tensors import raw_bytes
-from manylora.spec import TensorKey
+from manylora.model.families import parse_config
+from manylora.model.spec import TensorKey
+from manylora.protocol.fields import Fields
+from manylora.storage.tensors import raw_bytes
 from manylora.tools.merged import Merged
 from manylora.tools.output import Progress, rounded, write_json
 

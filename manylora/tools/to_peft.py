@@ -9,15 +9,15 @@ from typing import Any
 from torch import Tensor
 
 from manylora.errors import ManyLoraError, some, warn
-from manylora.families import FAMILIES
-from manylora.fields import Fields
 from manylora.formats import peft
 from manylora.formats.canonical import Changes, Checkpoint
 from manylora.formats.names import sites_of, unwrapped
 from manylora.formats.peft_keys import split_key
 from manylora.formats.peft_survey import model_path, survey
 from manylora.formats.stored import PeftState
-from manylora.formats.tensors import LazyTensor
+from manylora.model.families import FAMILIES
+from manylora.protocol.fields import Fields
+from manylora.storage.tensors import LazyTensor
 from manylora.tools.factors import fused, interleaved, magnitudes
 from manylora.tools.output import Progress, Streamed, write_json, write_safetensors
 

@@ -17,8 +17,8 @@ from manylora.formats.peft_config import LoraConfig
 from manylora.formats.peft_keys import split_key
 from manylora.formats.peft_survey import UNGATED_NAMES, survey
 from manylora.formats.stored import PeftState, fused_names, parts_of, shape_of
-from manylora.formats.tensors import LazyTensor, raw_bytes
-from manylora.spec import Module
+from manylora.model.spec import Module
+from manylora.storage.tensors import LazyTensor, raw_bytes
 from manylora.tools.factors import Factors, fused, interleaved, magnitudes, single, stacked
 from manylora.tools.output import Progress, rounded
 

@@ -17,7 +17,7 @@ from manylora import LLM
 from manylora.kernels.checks import CASES, check
 from manylora.kernels.select import select_kernels
 from manylora.kernels.stream import CudaStream
-from manylora.worker.distributed import NcclGroup
+from manylora.worker.comm.distributed import NcclGroup
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make test-gpu`")
 GPU = torch.device("cuda", 0)

@@ -11,7 +11,7 @@ from tiny import prompts, sampled
 
 from manylora import ManyLoraError
 from manylora.doctor import examine
-from manylora.options import Options
+from manylora.protocol.options import Options
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs, and `make test-gpu`")
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, some
-from manylora.formats.archives import open_members
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import Described
 from manylora.formats.nemo.config import CONFIG_FILE, read_config
@@ -11,6 +10,7 @@ from manylora.formats.nemo.lora import open_lora
 from manylora.formats.nemo.model import open_base
 from manylora.formats.nemo.storage import open_weights
 from manylora.formats.stored import Stored
+from manylora.storage.archives import open_members
 
 __all__ = ["CONFIG_FILE", "NEMO_2_FILE", "open_nemo"]
 NEMO_2_FILE = "context/model.yaml"

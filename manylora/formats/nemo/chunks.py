@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from manylora.errors import ManyLoraError, show
-from manylora.fields import integer
-from manylora.formats.archives import Member
-from manylora.formats.containers import open_pickle
-from manylora.formats.files import parse_json, refuse_pointer
-from manylora.formats.tensors import FLOAT_TYPES, LazyTensor
+from manylora.protocol.fields import integer
+from manylora.storage.archives import Member
+from manylora.storage.containers import open_pickle
+from manylora.storage.files import parse_json, refuse_pointer
+from manylora.storage.tensors import FLOAT_TYPES, LazyTensor
 
 _ZARR_TYPES = {"<f8": "float64", "<f4": "float32", "<f2": "float16", "bfloat16": "bfloat16", "<V2": "bfloat16"}
 _ZARR_TYPES["|V2"] = "bfloat16"

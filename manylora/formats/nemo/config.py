@@ -7,14 +7,14 @@ from typing import Any
 import yaml
 
 from manylora.errors import ManyLoraError, show
-from manylora.families import parse_config
-from manylora.families.family import MAX_EXPERTS, MAX_LAYERS
-from manylora.families.rotary import parse_rotary
-from manylora.fields import Fields, integer
-from manylora.formats.archives import Member
-from manylora.formats.files import refuse_pointer
 from manylora.formats.meta import SCALING
-from manylora.spec import ModelSpec
+from manylora.model.families import parse_config
+from manylora.model.families.family import MAX_EXPERTS, MAX_LAYERS
+from manylora.model.families.rotary import parse_rotary
+from manylora.model.spec import ModelSpec
+from manylora.protocol.fields import Fields, integer
+from manylora.storage.archives import Member
+from manylora.storage.files import refuse_pointer
 
 CONFIG_FILE = "model_config.yaml"
 MAX_CONFIG_BYTES = 1 << 20

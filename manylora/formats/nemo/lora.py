@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, show
-from manylora.fields import Fields, number
 from manylora.formats.canonical import Adapter, Checkpoint, Lora, Term
 from manylora.formats.nemo.config import parse
 from manylora.formats.nemo.storage import Weights, join_halves
 from manylora.formats.stored import Entry, Stored, bind_loras
-from manylora.formats.tensors import LazyTensor, commonest_type
+from manylora.protocol.fields import Fields, number
+from manylora.storage.tensors import LazyTensor, commonest_type
 
 _NAMES = {
     "lora_kqv_adapter": "qkv",

@@ -5,17 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, show, some
-from manylora.fields import Fields
-from manylora.formats.archives import Member
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.derived import shifted
 from manylora.formats.described import Described
 from manylora.formats.nemo.config import CONFIG_FILE, gain_offset, parse
 from manylora.formats.nemo.storage import Weights, join_halves
-from manylora.formats.tensors import LazyTensor, commonest_type
 from manylora.formats.tokenizer_files import TokenizerFiles
 from manylora.formats.vocabularies import count_tokens, from_gpt2_files, from_model_file, open_tokenizer, special_ids
-from manylora.spec import ModelSpec, TensorKey
+from manylora.model.spec import ModelSpec, TensorKey
+from manylora.protocol.fields import Fields
+from manylora.storage.archives import Member
+from manylora.storage.tensors import LazyTensor, commonest_type
 
 # Megatron-core's names, and the legacy ones.
 _NAMES = {

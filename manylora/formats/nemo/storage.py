@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, show, some
-from manylora.families.family import MAX_EXPERTS, MAX_LAYERS
-from manylora.fields import Fields
-from manylora.formats.archives import Member
-from manylora.formats.containers import open_pickle
-from manylora.formats.files import parse_json
 from manylora.formats.nemo.chunks import Chunk, Chunked, open_torch_dist, open_zarr
-from manylora.formats.tensors import LazyTensor
+from manylora.model.families.family import MAX_EXPERTS, MAX_LAYERS
+from manylora.protocol.fields import Fields
+from manylora.storage.archives import Member
+from manylora.storage.containers import open_pickle
+from manylora.storage.files import parse_json
+from manylora.storage.tensors import LazyTensor
 
 _RANK_FILE = re.compile(r"((?:mp|tp)_rank_(?P<tp>\d{2,3})(_pp_rank_(?P<pp>\d{3}))?/)?model_weights\.ckpt")
 _KEY = re.compile(

@@ -1,0 +1,1 @@
+"""The kinds of request: what each does with a step's outputs."""

@@ -1,0 +1,1 @@
+"""Starts the ranks, watches them, and replaces them when one fails."""

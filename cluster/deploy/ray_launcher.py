@@ -1,0 +1,156 @@
+"""Ray places the ranks and reports their deaths. Each actor gets one long call, so Ray has no part in a step."""
+
+import socket
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any
+
+import ray
+import torch.distributed as dist
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from manylora.cluster.deploy.launcher import Launcher, forwarded_environment
+from manylora.cluster.deploy.ray_session import ray_session
+from manylora.errors import ManyLoraError
+from manylora.kernels.select import may_use_gpus
+from manylora.protocol.options import Options
+from manylora.worker.comm.network import address_of
+from manylora.worker.process import RankActor
+
+# A token share, so that there can be more ranks than cores, and several engines on one cluster.
+_CPUS_PER_RANK = 0.01
+_RELEASE_SECONDS = 5.0
+
+
+class RayLauncher(Launcher):
+    def __init__(self, options: Options, device: str | None = None) -> None:
+        """With no `device`, the ranks run on GPUs if the cluster has any."""
+        self._options = options
+        self._required_device = device
+        self._undo = ExitStack()
+        self._calls: list[Any] = []
+
+    def start(self, token: str) -> None:
+        options = self._options
+        self._undo.enter_context(ray_session(options.address))
+        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        gpus = [int(resources.get("GPU", 0)) for resources in nodes.values()]
+        self.device = self._required_device or ("cuda" if sum(gpus) and may_use_gpus(options.backend) else "cpu")
+        if self.device == "cuda" and sum(gpus) < options.world_size:
+            raise ManyLoraError(
+                f"tp {options.tp} x pp {options.pp} needs {options.world_size} GPUs, but the Ray cluster has "
+                f'{sum(gpus)}; use fewer ranks, or backend="cpu"'
+            )
+        # A TP group talks twice a layer, so it gets one bundle, and with that one node, wherever it fits.
+        groups_fit = self.device == "cpu" or sum(count // options.tp for count in gpus) >= options.pp
+        per_bundle = options.tp if groups_fit else 1
+        group, rank_nodes = self._place(per_bundle)
+
+        ranks_on = Counter(rank_nodes)
+        self.threads = tuple(max(1, int(nodes.get(node, {}).get("CPU", 1)) // ranks_on[node]) for node in rank_nodes)
+        self.places = [f"GPU {rank}" if self.device == "cuda" else node for rank, node in enumerate(rank_nodes)]
+        is_local = set(rank_nodes) == {ray.get_runtime_context().get_node_id()}
+        interface = options.network_interface
+        host = address_of(interface) if interface else "127.0.0.1" if is_local else ray.util.get_node_ip_address()
+        address = self._listen(host)
+        remote: Any = ray.remote(num_cpus=_CPUS_PER_RANK, num_gpus=int(self.device == "cuda"))(RankActor)
+        actors = []
+        for rank in range(options.world_size):
+            strategy = PlacementGroupSchedulingStrategy(group, rank // per_bundle)
+            actors.append(remote.options(scheduling_strategy=strategy).remote())
+            self._on_stop(ray.kill, actors[-1])
+
+        environment = forwarded_environment()
+        if interface:
+            environment["NCCL_SOCKET_IFNAME"] = f"={interface}"  # without the sign, NCCL takes it for a prefix
+        elif is_local:
+            environment.setdefault("NCCL_SOCKET_IFNAME", "=lo")
+        self.devices, visible = ("cpu",) * len(actors), [dict[str, str]()] * len(actors)
+        if self.device == "cuda":
+            self.devices, visible = self._share_gpus(actors, rank_nodes)
+        for rank, actor in enumerate(actors):
+            self._calls.append(actor.run.remote(address, token, rank, environment | visible[rank], interface))
+
+    def _share_gpus(self, actors: list[Any], nodes: list[str]) -> tuple[tuple[str, ...], list[dict[str, str]]]:
+        """Ray shows an actor its own GPU alone. NCCL's direct transfers want to see the peers', as under Ray Train."""
+        own = []
+        for rank, answer in enumerate([actor.gpus.remote() for actor in actors]):
+            try:
+                own.append(str(ray.get(answer, timeout=self._options.start_timeout)))
+            except ray.exceptions.RayError as error:
+                raise ManyLoraError(f"rank {rank} did not start: {' '.join(str(error).split())}") from None
+        on_node = [[gpu for gpu, other in zip(own, nodes, strict=True) if other == node] for node in nodes]
+        devices = tuple(f"cuda:{gpus.index(gpu)}" for gpu, gpus in zip(own, on_node, strict=True))
+        return devices, [{"CUDA_VISIBLE_DEVICES": ",".join(gpus)} for gpus in on_node]
+
+    def _place(self, per_bundle: int) -> tuple[Any, list[str]]:
+        options, on_gpus = self._options, self.device == "cuda"
+        bundle = {"CPU": round(_CPUS_PER_RANK * per_bundle, 4)} | ({"GPU": per_bundle} if on_gpus else {})
+        # GPUs are best close together; stages on CPUs want all the cores that the cluster has.
+        group = ray.util.placement_group([bundle] * (options.world_size // per_bundle), "PACK" if on_gpus else "SPREAD")
+        self._on_stop(ray.util.remove_placement_group, group)
+        if not group.wait(options.start_timeout):
+            raise ManyLoraError(
+                f"Ray found no room for ranks 0 to {options.world_size - 1} in {options.start_timeout:g} s: they need "
+                f"{group.bundle_count} times {bundle}, and free are {ray.available_resources()}. "
+                "End other jobs, or raise start_timeout"
+            )
+        bundle_nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        return group, [bundle_nodes[rank // per_bundle] for rank in range(options.world_size)]
+
+    def _listen(self, host: str) -> tuple[str, int]:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = self._undo.enter_context(socket.create_server((host, 0), family=family, backlog=1024))
+        meeting = socket.create_server((host, 0), family=family, backlog=1024)  # torch's own would listen everywhere
+        self.store = (host, meeting.getsockname()[1])
+        self._store: dist.TCPStore | None = dist.TCPStore(
+            *self.store,
+            is_master=True,
+            wait_for_workers=False,
+            timeout=timedelta(seconds=self._options.start_timeout),
+            master_listen_fd=meeting.detach(),
+        )
+        return host, self._listener.getsockname()[1]
+
+    def _on_stop(self, release: Callable[[Any], None], resource: object) -> None:
+        def attempt() -> None:
+            # If the program has left Ray, that released everything, and any further call would start a new cluster.
+            if ray.is_initialized():
+                release(resource)
+
+        def attempt_briefly() -> None:  # a call to a cluster that has died never returns
+            try:
+                (thread := threading.Thread(target=attempt, daemon=True)).start()
+            except RuntimeError:  # Python 3.12 starts no threads during its exit
+                attempt()
+            else:
+                thread.join(_RELEASE_SECONDS)
+
+        self._undo.callback(attempt_briefly)
+
+    def accept(self, timeout: float) -> socket.socket | None:
+        self._listener.settimeout(timeout)
+        try:
+            return self._listener.accept()[0]
+        except TimeoutError:
+            return None
+
+    def death(self, rank: int, timeout: float) -> str | None:
+        try:
+            if ray.is_initialized():
+                ray.get(self._calls[rank], timeout=timeout)
+        except ray.exceptions.GetTimeoutError:
+            return None
+        except ray.exceptions.RayError as error:
+            return " ".join(str(error).split())
+        return "its call ended"
+
+    def stop(self) -> None:
+        self._calls.clear()
+        try:
+            self._undo.close()
+        finally:
+            self._store = None

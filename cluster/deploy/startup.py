@@ -1,0 +1,121 @@
+"""Brings up the ranks: launch, load the weights, then size and allocate the KV cache."""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+from manylora.cluster.deploy.launcher import Launcher, ThreadLauncher, uses_ray
+from manylora.cluster.deploy.ranks import Ranks
+from manylora.errors import ManyLoraError, warn
+from manylora.formats.canonical import Checkpoint
+from manylora.model.budgets import Budgets, plan_budgets
+from manylora.model.layout import Layout
+from manylora.protocol.commands import BLOCK_TOKENS, Allocate, Load, Loaded, Progress, Ready
+from manylora.protocol.options import Options
+from manylora.results import RankInfo
+
+_BATCHED_TOKENS = {"cpu": 192, "cuda": 4096}  # a CPU gains nothing from more, and its activations leave the cache
+_log = logging.getLogger("manylora")
+
+OnProgress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Deployment:
+    model: Checkpoint
+    layouts: list[Layout]
+    ranks: Ranks
+    options: Options
+    budgets: Budgets
+    infos: list[RankInfo]
+    is_asynchronous: bool
+    device: str = "cpu"
+
+
+def _choose_launcher(options: Options, device: str | None) -> Launcher:
+    if not uses_ray(options):
+        return ThreadLauncher(options, device)
+    try:
+        from manylora.cluster.deploy.ray_launcher import RayLauncher
+    except ImportError as error:
+        raise ManyLoraError(f"several ranks need Ray ({error}); pip install 'ray[default]'") from None
+    return RayLauncher(options, device)
+
+
+def hold_cluster(options: Options) -> AbstractContextManager[None]:
+    """Keeps the connection to Ray, and a local cluster, between one group of ranks and the next."""
+    if not uses_ray(options) or "ray" not in sys.modules:
+        return nullcontext()
+    from manylora.cluster.deploy.ray_session import ray_session
+
+    return ray_session(options.address)
+
+
+def deploy(
+    model: Checkpoint,
+    options: Options,
+    layouts: list[Layout],
+    on_progress: OnProgress | None,
+    previous: Deployment | None = None,
+) -> Deployment:
+    """A restart keeps the `previous` deployment's device and budgets, on which the scheduler relies."""
+    if (options.max_model_len or 0) > model.spec.max_positions:
+        raise ManyLoraError(
+            f"max_model_len is {options.max_model_len}, but the model has {model.spec.max_positions} positions"
+        )
+    launcher = _choose_launcher(options, previous.device if previous else None)
+    ranks = Ranks(launcher, layouts)
+    try:
+        ranks.start(options.start_timeout)
+        device, patience = launcher.device, max(options.start_timeout, options.step_timeout)
+        batched_tokens = options.max_num_batched_tokens or max(_BATCHED_TOKENS[device], options.max_batch_size)
+        shares_a_gpu = device == "cuda" and len(set(launcher.places)) < options.world_size  # then one cannot capture
+        options = replace(
+            options, max_num_batched_tokens=batched_tokens, enforce_eager=options.enforce_eager or shares_a_gpu
+        )
+        layers_done = [0] * len(layouts)
+
+        def report(rank: int, progress: Progress) -> None:
+            layers_done[rank] = progress.layers
+            if on_progress:
+                on_progress(sum(layers_done), options.tp * model.spec.num_layers)
+
+        load = Load(
+            spec=model.spec,
+            tensors=model.tensors,
+            options=options,
+            devices=launcher.devices,
+            threads=launcher.threads,
+            store=launcher.store,
+        )
+        loaded = ranks.ask(load, Loaded, patience, report)
+        for warning in dict.fromkeys(warning for rank in loaded for warning in rank.warnings):
+            warn(warning)
+        hosts = [ranks.hellos[layout.rank].host for layout in layouts]
+        budgets = (
+            previous.budgets if previous else plan_budgets(options, model.spec, device, loaded, launcher.places, hosts)
+        )
+        ranks.ask(Allocate(budgets.num_blocks, budgets.max_model_len, budgets.host_bytes), Ready, patience, report)
+    except BaseException:
+        ranks.close()
+        raise
+    _log.info(
+        "the KV cache holds %d tokens; a request may have %d", budgets.num_blocks * BLOCK_TOKENS, budgets.max_model_len
+    )
+    infos = [
+        RankInfo(
+            rank=layout.rank,
+            stage=layout.stage,
+            tp_rank=layout.tp_rank,
+            host=ranks.hellos[layout.rank].host,
+            pid=ranks.hellos[layout.rank].pid,
+            layers=layout.layers,
+            backend=loaded[layout.rank].backend,
+        )
+        for layout in layouts
+    ]
+    return Deployment(
+        model, layouts, ranks, options, budgets, infos, all(rank.is_asynchronous for rank in loaded), device
+    )

@@ -1,0 +1,1 @@
+"""Decides what each step computes, and who holds KV blocks and adapter memory."""

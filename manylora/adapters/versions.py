@@ -1,0 +1,66 @@
+"""An adapter's version: a digest of what it does, so that its file's name, format and order do not enter."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+
+import torch
+
+from manylora.formats.canonical import Adapter
+from manylora.storage.tensors import File, LazyTensor
+
+_BUFFER_BYTES = 4 << 20
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def version_of(adapter: Adapter) -> str:
+    """Reads every tensor once, and keeps their files open, so that this version can be read again."""
+    changes, tensors, digest = adapter.changes, list[LazyTensor](), hashlib.sha256()
+
+    def outline(value: object) -> object:
+        if isinstance(value, LazyTensor):
+            tensors.append(value)
+            return value.dtype, value.shape
+        if isinstance(value, tuple):
+            return [outline(each) for each in value]
+        return [outline(each) for each in vars(value).values()] if is_dataclass(value) else value
+
+    kinds = (changes.loras, changes.offsets, changes.replacements, changes.bottlenecks)
+    by_module = [sorted(kind, key=lambda change: repr(next(iter(vars(change).values())))) for kind in kinds]
+    shape = outline((*map(tuple, by_module), changes.rows, changes.vocab_size))
+    for tensor in tensors:
+        if isinstance(tensor.source, File):
+            tensor.source.keep_open()
+    for data in _values(tensors):
+        digest.update(data)
+    for _, contents in sorted(adapter.tokenizer.contents.items()) if adapter.tokenizer else ():
+        digest.update(contents)
+    return digest_of(shape, adapter.chat_template, digest.digest())
+
+
+def _values(tensors: list[LazyTensor]) -> Iterator[memoryview]:
+    """Row-major. Adapters have hundreds of small tensors, so those that lie so in one file are read together."""
+    buffer, used = memoryview(bytearray(_BUFFER_BYTES)), 0
+    file: File | None = None
+    pieces: list[tuple[memoryview, int]] = []
+    for tensor in tensors:
+        size, rows = math.prod(tensor.shape) * tensor.itemsize, range(tensor.shape[0])
+        is_plain = not tensor.runs and tensor.strides == (*tensor.shape[1:], 1) and size <= _BUFFER_BYTES
+        if file and (not is_plain or tensor.source is not file or used + size > _BUFFER_BYTES):
+            file.read_into(pieces)
+            yield buffer[:used]
+            file, pieces, used = None, [], 0
+        if is_plain and isinstance(tensor.source, File):
+            pieces.append((buffer[used : used + size], tensor.offset))
+            file, used = tensor.source, used + size
+            continue
+        band = max(1, _BUFFER_BYTES * len(rows) // size)
+        for first in rows[::band]:
+            yield tensor.read(rows[first : first + band]).flatten().clone().view(torch.uint8).numpy().data
+    if file:
+        file.read_into(pieces)
+        yield buffer[:used]

@@ -1,0 +1,1 @@
+"""Text in and out: checks, chat templates, detokenising, stop strings and grammars, behind one `Engine`."""

@@ -1,0 +1,117 @@
+"""One request's jobs, and the response or the chunks that they make."""
+
+import time
+import uuid
+from dataclasses import replace
+from typing import Any
+
+from manylora.cluster.decoding.jobs import Events, Job, Scoring
+from manylora.errors import ManyLoraError
+from manylora.frontend.engine import Engine
+from manylora.frontend.openai.logprobs import Spelling, TextLogprobs, chat_logprobs, rows
+from manylora.frontend.openai.request import Request
+from manylora.frontend.text import Tokenizer
+from manylora.results import Output, Piece
+
+
+class Completion:
+    """Making one may read files and tokenise. The caller runs `jobs`, which report to `events`."""
+
+    def __init__(
+        self, request: Request, engine: Engine, events: Events, *, streamed: bool = False, request_id: str | None = None
+    ) -> None:
+        if request.echo and engine.model.spec.encoder_layers:
+            raise ManyLoraError(
+                "echo is not supported for an encoder-decoder model, whose answer does not go on from its prompt"
+            )
+        self.request, self._per_prompt = request, request.params.n or 1
+        self._generations = engine.jobs.generations(
+            request.prompts, request.params, request.adapter, events, streamed=streamed
+        )
+        self._echoes = [  # made from the generations, so that both have the same version of the adapter
+            Scoring(generation.prompt, generation.adapter, events, [], request.params.logprobs)
+            for generation in self._generations
+            if request.echo and request.params.logprobs is not None
+        ]
+        self.jobs: list[Job] = [*self._echoes, *(self._generations if request.generates else ())]
+        adapter = self._generations[0].adapter
+        tokenizer = engine.tokenizers.find(adapter.contents if adapter else None)
+        self._spell = Spelling(tokenizer if isinstance(tokenizer, Tokenizer) else None)
+        self._streams: dict[int, TextLogprobs] = {}  # of the choices that have begun
+        self._head = {
+            "id": f"{'chatcmpl' if request.is_chat else 'cmpl'}-{request_id or uuid.uuid4().hex}",
+            "object": "chat.completion" if request.is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": request.model,
+            "adapter_version": adapter.version if adapter else None,
+        }
+        self._chunk_head = self._head | ({"object": "chat.completion.chunk"} if request.is_chat else {})
+
+    def body(self) -> dict[str, Any]:
+        """Once every job has ended without an error."""
+        choices = [
+            self._choice(prompt, output, TextLogprobs(self._spell), "message", is_first=True)
+            for prompt in range(len(self._generations))
+            for output in self._outputs(prompt)
+        ]
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def chunk(self, piece: Piece) -> dict[str, Any]:
+        index = piece.prompt_index * self._per_prompt + piece.index
+        if is_first := index not in self._streams:
+            self._streams[index] = TextLogprobs(self._spell)
+        choice = self._choice(piece.prompt_index, piece, self._streams[index], "delta", is_first=is_first)
+        return self._chunk_head | {"choices": [choice]}
+
+    def usage_chunk(self) -> dict[str, Any]:
+        return self._chunk_head | {"choices": [], "usage": self._usage()}
+
+    def _outputs(self, prompt: int) -> list[Output]:
+        if self.request.generates:
+            return self._generations[prompt].result().outputs
+        empty = Output(index=0, text="", token_ids=[], finish_reason="length", logprobs=[], top_logprobs=None)
+        return [replace(empty, index=index) for index in range(self._per_prompt)]
+
+    def _choice(
+        self, prompt: int, output: Output, text_logprobs: TextLogprobs, key: str, *, is_first: bool
+    ) -> dict[str, Any]:
+        request, prompt_ids = self.request, self._generations[prompt].prompt
+        choice: dict[str, Any] = {"index": prompt * self._per_prompt + output.index, "logprobs": None}
+        echoed = self._prompt_text(prompt) if request.echo and is_first else ""
+        if request.is_chat:
+            choice[key] = {"role": "assistant", "content": output.text} if is_first else {"content": output.text}
+        else:
+            choice["text"] = echoed + output.text
+        if request.params.logprobs is not None:
+            answer = rows(output.token_ids, output.logprobs or [], output.top_logprobs)
+            if request.is_chat:
+                choice["logprobs"] = chat_logprobs(self._spell, answer)
+            elif self._echoes:
+                echo = self._echoes[prompt]
+                before = text_logprobs(rows(prompt_ids, [None, *echo.logprobs], [{}, *echo.top_logprobs]))
+                text_logprobs.offset = len(echoed)
+                choice["logprobs"] = {name: before[name] + after for name, after in text_logprobs(answer).items()}
+            else:
+                choice["logprobs"] = text_logprobs(answer)
+        choice["finish_reason"] = output.finish_reason
+        if output.score is not None:
+            choice["score"] = output.score
+        if request.return_token_ids:
+            choice |= {"token_ids": output.token_ids} | ({"prompt_token_ids": prompt_ids} if is_first else {})
+        return choice
+
+    def _prompt_text(self, prompt: int) -> str:
+        if isinstance(given := self.request.prompts[prompt], str):
+            return given
+        return self._spell.tokenizer.decode(self._generations[prompt].prompt) if self._spell.tokenizer else ""
+
+    def _usage(self) -> dict[str, Any]:
+        read = sum(len(generation.prompt) for generation in self._generations)
+        written = sum(len(each.token_ids) for prompt in range(len(self._generations)) for each in self._outputs(prompt))
+        cached = sum(generation.num_cached_tokens for generation in self._generations)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }

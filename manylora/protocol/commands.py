@@ -1,0 +1,226 @@
+"""What the controller and the ranks say to each other.
+
+Every change of a rank's state is a command in one ordered stream that all ranks see. So a block, a row or a slot
+that one command frees is free for the next, however many plans are still in the pipeline.
+"""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manylora.protocol.options import Options
+from manylora.protocol.wire import record
+
+if TYPE_CHECKING:
+    from manylora.formats.canonical import Changes
+    from manylora.model.spec import ModelSpec, TensorKey
+    from manylora.storage.tensors import LazyTensor
+
+BLOCK_TOKENS = 16
+NO_ADAPTER = -1  # as a slot
+SAMPLE = -1  # as a target
+LAST_SAMPLE = -1  # as a token: the one that the row sampled last, which the controller has not seen yet
+
+Ints = NDArray[np.int32]
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    spec: "ModelSpec"
+    tensors: "dict[TensorKey, LazyTensor]"
+    options: Options  # with dtype and max_num_batched_tokens resolved
+    devices: tuple[str, ...]  # by rank
+    threads: tuple[int, ...]  # by rank
+    store: tuple[str, int] | None  # where torch.distributed's ranks meet; None for threads
+
+
+@record
+@dataclass(frozen=True)
+class Progress:
+    layers: int  # of the model, read so far. Later on, it only says that a load has not stalled
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    backend: str
+    is_asynchronous: bool  # it can queue a step while the one before still runs
+    block_bytes: int
+    free_bytes: int  # on this rank's device, which other ranks may share
+    warnings: tuple[str, ...]
+    free_host_bytes: int = 0  # within the job's limit
+
+
+@record
+@dataclass(frozen=True)
+class Allocate:
+    num_blocks: int
+    max_model_len: int
+    host_bytes: int = 0  # for adapters, where the device is not the host
+
+
+@record
+@dataclass(frozen=True)
+class Ready:
+    pass
+
+
+@record
+@dataclass(frozen=True)
+class Measure:
+    """Check and time the paths to the peers, and answer with Measured."""
+
+    floats: int
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Measured:
+    group: str  # how the TP group communicates
+    all_reduce_seconds: float | None
+    transfer_seconds: float | None  # from the stage before
+    is_exact: bool
+    nccl_network: str | None
+
+
+@record
+@dataclass(frozen=True)
+class Trace:
+    """Start or stop keeping a timeline, and answer with Traced."""
+
+    is_on: bool
+
+
+@record
+@dataclass(frozen=True)
+class Span:
+    name: str
+    thread: str
+    start: int  # in nanoseconds since 1970
+    end: int
+    facts: dict[str, int]
+
+
+@record
+@dataclass(frozen=True)
+class Traced:
+    spans: tuple[Span, ...]
+
+
+@record
+@dataclass(frozen=True)
+class Prepare:
+    """Read an adapter's slice in the background, and answer with Prepared."""
+
+    adapter_id: int
+    changes: "Changes"
+
+
+@record
+@dataclass(frozen=True)
+class Prepared:
+    adapter_id: int
+    error: str | None
+
+
+@record
+@dataclass(frozen=True)
+class Commit:
+    """Fill a column of the pointer tables with a prepared adapter."""
+
+    adapter_id: int
+    slot: int
+
+
+@record
+@dataclass(frozen=True)
+class Evict:
+    """Drop an adapter, whether it was committed or only prepared."""
+
+    adapter_id: int
+    may_return: bool = False  # so a GPU's rank may keep its slice in host memory
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    prompt_length: int
+    seed: int = 0
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    top_logprobs: int = 0
+    logit_bias: dict[int, float] | None = None
+    repetition_penalty: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()  # banned until there are min_tokens
+    no_repeat_ngram_size: int = 0
+    candidates: int = 0  # a beam's output also lists so many of its best continuations
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @property
+    def needs_history(self) -> bool:
+        return self.is_penalised or self.no_repeat_ngram_size > 0
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+
+@record
+@dataclass(frozen=True)
+class OpenRow:
+    row: int
+    slot: int
+    sampling: Sampling
+    history: Ints  # the tokens so far, where penalties and n-gram bans need them
+    source: tuple[int, int] = (0, 0)  # with an encoder: the row whose blocks hold the source's KV, and its length
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    opened: tuple[OpenRow, ...]
+    copies: Ints  # [n, 2]: source block and target block, to be done in order
+    new_blocks: Ints  # [n, 3]: row, index in the row's block table, block
+    segments: Ints  # [n, 4]: row, first position, tokens, how many of the last of them give an output
+    tokens: Ints
+    targets: Ints  # per output: the token whose log-probability is wanted, or SAMPLE
+    masks: dict[int, bytes] = field(default_factory=dict)  # by output: a bit per token, set where it is allowed
+    # Whole sources for the encoder, as segments from position 0 with no outputs. Their rows follow the decoder's.
+    sources: Ints = field(default_factory=lambda: np.zeros((0, 4), np.int32))
+    source_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
+
+
+@record
+@dataclass(frozen=True)
+class Busy:
+    """The time that a stage has spent on steps since it last said so, without its waits for the stage before."""
+
+    stage: int
+    seconds: float
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Outputs:
+    """The last stage's answer to a Step, per output. A log-probability is NaN where the logits were not finite."""
+
+    tokens: Ints
+    logprobs: NDArray[np.float32]
+    top_logprobs: dict[int, dict[int, float]]  # for the outputs that asked
+    # For beams, [n, 3]: the log-probability after penalties and bans, the model's own, and the token. Best first.
+    candidates: dict[int, NDArray[np.float32]] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Bytes: files, archives, and tensors that are read only when a rank asks for its slice."""

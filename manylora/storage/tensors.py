@@ -1,0 +1,292 @@
+"""Tensors that stay where they are until a rank reads its own slice."""
+
+import functools
+import math
+import os
+import resource
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from manylora.errors import ManyLoraError, show
+from manylora.protocol.wire import record
+from manylora.storage.files import reading
+
+FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+_descriptors: dict[int, int] = {}  # by the identity of a File, since they cannot travel with it
+_NOISE_PERIOD = 1_000_003  # a prime, so that the rows of a matrix differ
+_PAGE_BYTES = 4096  # a smaller gap between two rows costs the disk nothing, so it is read too
+
+
+@record
+@dataclass(frozen=True)
+class File:
+    path: str
+    version: tuple[int, int]  # its size and modification time when its header was read
+
+    @classmethod
+    def opened_as(cls, path: Path | str, descriptor: int) -> "File":
+        status = os.fstat(descriptor)
+        return cls(str(path), (status.st_size, status.st_mtime_ns))
+
+    def own(self, descriptor: int) -> None:
+        """This record reads through it from now on, whatever becomes of the path, and closes it when it dies."""
+        _descriptors[key := id(self)] = descriptor
+        weakref.finalize(self, lambda: os.close(_descriptors.pop(key)))
+
+    def keep_open(self) -> None:
+        """So that this version outlasts its deletion, or another file's taking its name. Descriptors are scarce."""
+        if id(self) not in _descriptors and len(_descriptors) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
+            with reading(self.path):
+                self.own(os.open(self.path, os.O_RDONLY))
+
+    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+        """The file is not mapped: one that shrinks must give an error, not a crash."""
+        kept = _descriptors.get(id(self))
+        with reading(self.path), open(kept or self.path, "rb", buffering=0, closefd=not kept) as file:
+            missing = 0
+            for target, offset in pieces:
+                done = 0
+                while done < len(target) and (count := os.preadv(file.fileno(), [target[done:]], offset + done)):
+                    done += count
+                missing += len(target) - done
+            if missing or File.opened_as(self.path, file.fileno()) != self:
+                raise ManyLoraError(f"{self.path} has changed since it was opened; load it again")
+
+
+@record
+@dataclass(frozen=True)
+class Memory:
+    """Bytes that no file holds in a form that ranks could read. They travel in the plan stream."""
+
+    path: str  # what they were made from
+    data: bytes
+
+    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+        for target, offset in pieces:
+            target[:] = memoryview(self.data)[offset : offset + len(target)]
+
+
+@record
+@dataclass(frozen=True)
+class Noise:
+    """Normally distributed numbers without end: a stretch of them, again and again, the same in every process."""
+
+    path: str  # what they stand for
+    dtype: str
+    mean: float
+    deviation: float
+
+    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+        stretch = _stretch(self)
+        for target, offset in pieces:
+            while target:
+                part = stretch[offset % len(stretch) :][: len(target)]
+                target[: len(part)] = part
+                target, offset = target[len(part) :], 0
+
+
+@functools.lru_cache(8)
+def _stretch(noise: Noise) -> memoryview:
+    values = torch.randn(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    return raw_bytes((values * noise.deviation + noise.mean).to(getattr(torch, noise.dtype)))
+
+
+@record
+@dataclass(frozen=True)
+class Joined:
+    """The bytes of a vector or a matrix that is stored in parts, one after another along an axis."""
+
+    path: str
+    axis: int
+    parts: tuple["LazyTensor", ...]
+
+    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+        widths = [math.prod(part.shape[1:]) for part in self.parts]
+        _read_block(pieces, sum(widths) if self.axis else widths[0], self.parts[0].itemsize, self._block)
+
+    def _block(self, *spans: range) -> Tensor:
+        blocks, first, wanted = [], 0, spans[self.axis]
+        for part in self.parts:
+            if own := range(max(wanted.start - first, 0), min(wanted.stop - first, part.shape[self.axis])):
+                blocks.append(part.read(spans[0], own) if self.axis else part.read(own, spans[1]))
+            first += part.shape[self.axis]
+        return torch.cat(blocks, self.axis)
+
+
+@record
+@dataclass(frozen=True)
+class Unpaired:
+    """The bytes, in our order, of a matrix stored in Meta's: there, the rows of a head that turn together adjoin."""
+
+    path: str
+    stored: "LazyTensor"
+    head_size: int
+
+    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+        _read_block(pieces, self.stored.shape[1], self.stored.itemsize, self._block)
+
+    def _block(self, rows: range, columns: range) -> Tensor:
+        before = rows.start % self.head_size
+        heads = self.stored.read(range(rows.start - before, rows.stop + -rows.stop % self.head_size), columns)
+        return (
+            torch.unflatten(heads, 0, (-1, self.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)[before:][: len(rows)]
+        )
+
+
+def _read_block(
+    pieces: Iterable[tuple[memoryview, int]], width: int, itemsize: int, read: Callable[[range, range], Tensor]
+) -> None:
+    """Serves pieces of a row-major matrix's bytes from the one block that covers them."""
+    row_bytes = width * itemsize
+    places = [(target, *divmod(offset, row_bytes)) for target, offset in pieces]
+    top, left = min(row for _, row, _ in places), min(column for _, _, column in places)
+    bottom = max(row + math.ceil((column + len(target)) / row_bytes) for target, row, column in places)
+    if (right := max(column + len(target) for target, _, column in places)) > row_bytes:
+        left, right = 0, row_bytes
+    data = raw_bytes(read(range(top, bottom), range(left // itemsize, right // itemsize)))
+    for target, row, column in places:
+        start = (row - top) * (right - left) + column - left
+        target[:] = data[start : start + len(target)]
+
+
+Bytes = File | Memory | Noise | Joined | Unpaired
+
+
+@record
+@dataclass(frozen=True)
+class LazyTensor:
+    """A strided view. Transposing, picking an expert and unfusing only change the view."""
+
+    name: str
+    source: Bytes
+    dtype: str
+    offset: int  # in bytes
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    runs: tuple[int, int] | None = None  # (length, period): the rows come in runs that start `period` rows apart
+
+    @classmethod
+    def holding(cls, name: str, origin: str, values: Tensor) -> "LazyTensor":
+        return cls.at(name, Memory(origin, bytes(raw_bytes(values))), dtype_name(values.dtype), 0, values.shape)
+
+    @classmethod
+    def at(cls, name: str, source: Bytes, dtype: str, offset: int, shape: Sequence[int]) -> "LazyTensor":
+        """Row-major, with no gaps."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(name, source, dtype, offset, tuple(shape), strides)
+
+    @classmethod
+    def joining(cls, parts: Sequence["LazyTensor"], axis: int) -> "LazyTensor":
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        for part in parts:
+            across = [(each.dtype, each.shape[:axis], each.shape[axis + 1 :]) for each in (first, part)]
+            if not axis < len(part.shape) <= 2 or part.dtype not in FLOAT_TYPES or across[0] != across[1]:
+                raise ManyLoraError(
+                    f"{part.label} is {part.dtype} {list(part.shape)}, and its first shard {first.dtype} "
+                    f"{list(first.shape)}; expected floating-point shards that join along axis {axis}"
+                )
+        shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
+        return cls.at(first.name, Joined(first.source.path, axis, tuple(parts)), first.dtype, 0, shape)
+
+    def unpaired(self, head_size: int) -> "LazyTensor":
+        """Of q or k, or their LoRA's B, from Meta's rotary order to ours."""
+        return self.at(self.name, Unpaired(self.source.path, self, head_size), self.dtype, 0, self.shape)
+
+    def with_values(self, values: Tensor) -> "LazyTensor":
+        return self.holding(self.name, self.source.path, values)
+
+    @property
+    def label(self) -> str:
+        return f"{self.source.path}: {show(self.name)}"
+
+    @property
+    def itemsize(self) -> int:
+        return int(getattr(torch, self.dtype).itemsize)
+
+    def require(self, shape: tuple[int, ...], by: str) -> "LazyTensor":
+        if self.dtype not in FLOAT_TYPES:
+            raise ManyLoraError(
+                f"{self.label} has type {self.dtype}; expected float32, float16 or bfloat16 "
+                "(quantised weights are not supported)"
+            )
+        if self.shape != shape:
+            raise ManyLoraError(f"{self.label} has shape {list(self.shape)}, but {by.format(list(shape))}")
+        return self
+
+    def transposed(self) -> "LazyTensor":
+        assert self.runs is None
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def item(self, index: int) -> "LazyTensor":
+        return replace(self.rows(index, 1), shape=self.shape[1:], strides=self.strides[1:])
+
+    def rows(self, first: int, count: int, *, step: int = 1) -> "LazyTensor":
+        assert self.runs is None
+        offset, strides = (
+            self.offset + first * self.strides[0] * self.itemsize,
+            (self.strides[0] * step, *self.strides[1:]),
+        )
+        return replace(self, offset=offset, shape=(count, *self.shape[1:]), strides=strides)
+
+    def unfuse(self, sizes: list[int], groups: int) -> list["LazyTensor"]:
+        """The parts of rows that are `groups` runs, each with an equal share of every part in turn."""
+        parts = [self.rows(sum(sizes[:index]) // groups, size) for index, size in enumerate(sizes)]
+        if groups == 1 or len(sizes) == 1:
+            return parts
+        return [replace(part, runs=(part.shape[0] // groups, sum(sizes) // groups)) for part in parts]
+
+    def read(self, rows: range | None = None, columns: range | None = None) -> Tensor:
+        """Of a vector or a matrix; all of an axis by default."""
+        rows = range(self.shape[0]) if rows is None else rows
+        if self.runs and rows:
+            (length, period), plain = self.runs, replace(self, runs=None)
+            pieces = []
+            for run in range(rows.start // length, (rows.stop - 1) // length + 1):
+                first, end = max(rows.start - run * length, 0), min(rows.stop - run * length, length)
+                pieces.append(plain.read(range(run * period + first, run * period + end), columns))
+            return torch.cat(pieces)
+        if len(self.shape) == 1:
+            return self._read((rows, self.strides[0]), (range(1), 1))[:, 0]
+        axes = (rows, self.strides[0]), (range(self.shape[1]) if columns is None else columns, self.strides[1])
+        return self._read(*axes) if self.strides[0] >= self.strides[1] else self._read(*axes[::-1]).T
+
+    def _read(self, outer_axis: tuple[range, int], inner_axis: tuple[range, int]) -> Tensor:
+        (outer, outer_stride), (inner, inner_stride), size = outer_axis, inner_axis, self.itemsize
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        if not outer or not inner:
+            return torch.empty(len(outer), len(inner), dtype=dtype)
+        start = self.offset + (outer.start * outer_stride + inner.start * inner_stride) * size
+        span = (len(inner) - 1) * inner_stride + 1
+        at_once = (outer_stride - span) * size < _PAGE_BYTES
+        stride = outer_stride if at_once else span
+        values = torch.empty((len(outer) - 1) * stride + span, dtype=dtype)
+        target = values.view(torch.uint8).numpy().data
+        by_row = (
+            (target[i * span * size : (i + 1) * span * size], start + i * outer_stride * size)
+            for i in range(len(outer))
+        )
+        self.source.read_into([(target, start)] if at_once else by_row)
+        return values.as_strided((len(outer), len(inner)), (stride, inner_stride))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def raw_bytes(values: Tensor) -> memoryview:
+    flat = torch.empty(values.numel(), dtype=values.dtype)
+    flat.view(values.shape).copy_(values.detach())
+    return flat.view(torch.uint8).numpy().data
+
+
+def commonest_type(tensors: Iterable[LazyTensor]) -> str:
+    """Of the matrices. Nothing is served or written in float64."""
+    types = [tensor.dtype for tensor in tensors if len(tensor.shape) > 1 and tensor.dtype in FLOAT_TYPES[1:]]
+    return max(FLOAT_TYPES[1:], key=types.count)

@@ -1,0 +1,185 @@
+"""Every family against transformers with PEFT, on contexts longer than its window."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from seq2seq import CONFIGS
+from tiny import (
+    TOLERANCE,
+    VOCAB,
+    assert_matches,
+    assert_serves,
+    edit_json,
+    edit_tensors,
+    expected_scores,
+    make_adapter,
+    prompts,
+    sampled,
+    save_model,
+)
+from transformers import AutoConfig
+
+from manylora import LLM
+from manylora.model.families import FAMILIES, parse_config
+from manylora.protocol.fields import Fields
+
+COMMON = {"vocab_size": VOCAB, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}
+COMMON |= {"bos_token_id": None, "eos_token_id": 2, "pad_token_id": None, "max_position_embeddings": 128}
+GROUPED = {"num_key_value_heads": 3, "intermediate_size": 68}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.7, 2.5], "long_factor": [9.0] * 3, "rope_theta": 500.0}
+VARIANTS = {
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 7, "head_dim": 10},
+    "mixtral": GROUPED | {"num_local_experts": 3, "sliding_window": 9},
+    "gemma": GROUPED | {"head_dim": 16},
+    "gemma2": GROUPED
+    | {
+        "head_dim": 16,
+        "sliding_window": 7,
+        "query_pre_attn_scalar": 9,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gpt_bigcode": {"n_inner": 68},
+    "gpt_bigcode with all heads": {"multi_query": False, "scale_attn_weights": False},
+    "starcoder2": GROUPED | {"sliding_window": 7},
+    "nemotron": GROUPED | {"attention_bias": True},
+    "falcon 7b": {},
+    "falcon 40b": {"new_decoder_architecture": True, "num_kv_heads": 3},
+    "falcon 11b": {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1},
+    "falcon rw": {"alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
+    "qwen2": GROUPED | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "qwen3": GROUPED | {"head_dim": 12, "tie_word_embeddings": True},
+    "phi3": GROUPED | {"sliding_window": 7, "original_max_position_embeddings": 128},
+    "phi3 long": GROUPED
+    | {
+        "max_position_embeddings": 999,
+        "original_max_position_embeddings": 128,
+        "rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75},
+    },
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+}
+ALWAYS_ON_TRITON = ("mixtral", "gemma2", "nemotron", "falcon 40b", "falcon rw", "qwen3", "phi3 long", "gpt2")
+
+
+def build(root, variant, **options):
+    model = save_model(
+        root / "model", AutoConfig.for_model(variant.split()[0], **COMMON | VARIANTS[variant]), **options
+    )
+    return model, make_adapter(root / "all", model, target_modules="all-linear", fan_in_fan_out=variant == "gpt2")
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def family(request, tmp_path_factory):
+    return build(tmp_path_factory.mktemp("family"), request.param)
+
+
+def test_no_family_is_left_out():
+    assert {variant.split()[0] for variant in VARIANTS} | {family for family, _ in CONFIGS.values()} == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("ranks", [1, 2], ids="tp and pp {}".format)
+def test_on_the_c_kernels(family, ranks):
+    model, adapter = family
+    with LLM(model, {"a": adapter}, tp=ranks, pp=ranks, launcher="threads") as llm:
+        assert_serves(llm, model, {None: None, "a": adapter})
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.thorough] * (name not in ALWAYS_ON_TRITON)) for name in VARIANTS],
+    indirect=True,
+)
+def test_on_triton(family):
+    model, adapter = family
+    with LLM(model, {"a": adapter}, tp=2, pp=2, launcher="threads", backend="triton") as llm:
+        for result in llm.generate(prompts(11, 2), sampled(1), ["a", None]):
+            assert_matches(result, model, adapter if result.adapter else None)
+
+
+@pytest.mark.parametrize("variant", ["falcon 40b", "gpt2", "phi3", "qwen3", "nemotron"])
+def test_dora_biases_norms_and_rebuilt_starts_on_fused_and_transposed_modules(tmp_path, variant):
+    model, _ = build(tmp_path, variant)
+    norms = [
+        name
+        for name in ("ln_attn", "ln_2", "ln_f", "k_norm", "input_layernorm")
+        if name in str(load_file(model / "model.safetensors").keys())
+    ]
+    kinds = {
+        "dora": {"use_dora": True, "bias": "all"},
+        "norms": {"modules_to_save": norms},
+        "pissa": {"init_lora_weights": "pissa"},
+        "olora": {"init_lora_weights": "olora"},
+    }
+    common = {"target_modules": "all-linear", "fan_in_fan_out": variant == "gpt2"}
+    adapters = {name: make_adapter(tmp_path / name, model, **common, **kind) for name, kind in kinds.items()}
+    with LLM(model, adapters, tp=2, launcher="threads") as llm:
+        assert_serves(llm, model, adapters)
+
+
+def test_every_layout_of_experts(tmp_path):
+    """Stacked in the model's file too; and the adapter as PEFT saves it now, as 0.18 did, and by expert."""
+    model, stacked = build(tmp_path, "mixtral", save_original_format=False)
+    assert "model.layers.0.mlp.experts.down_proj" in load_file(model / "model.safetensors")
+    down = make_adapter(tmp_path / "down", model, target_modules=[], target_parameters=["mlp.experts.down_proj"])
+    swapped = make_adapter(
+        tmp_path / "old" / "down", model, target_modules=[], target_parameters=["mlp.experts.down_proj"]
+    )
+
+    def swap(tensors):  # A is [expert, rank, in] and B is [out, rank, expert]
+        for name in [name for name in tensors if "lora_A" in name]:
+            a, b = tensors[name].view(3, 4, -1), tensors[name.replace("_A", "_B")].view(-1, 4, 3)
+            tensors[name] = b.permute(2, 1, 0).reshape(12, -1).contiguous()
+            tensors[name.replace("_A", "_B")] = a.permute(2, 1, 0).reshape(-1, 12).contiguous()
+
+    edit_tensors(swapped / "adapter_model.safetensors", swap)
+    by_expert = make_adapter(tmp_path / "by expert", model, target_modules=["q_proj"])
+    shapes = {f"experts.{e}.w{n}": (48, 68) if n == 2 else (68, 48) for e in range(3) for n in (1, 2, 3)} | {
+        "gate": (3, 48)
+    }
+    factors = {
+        f"base_model.model.model.layers.{layer}.block_sparse_moe.{name}.lora_{factor}.weight": 0.15 * torch.randn(shape)
+        for layer in range(2)
+        for name, (outputs, inputs) in shapes.items()
+        for factor, shape in (("A", (4, inputs)), ("B", (outputs, 4)))
+    }
+    edit_tensors(by_expert / "adapter_model.safetensors", lambda tensors: tensors.update(factors))
+    edit_json(by_expert / "adapter_config.json", target_modules=["q_proj", "w1", "w2", "w3", "gate"])
+    adapters = {"stacked": stacked, "down": down, "swapped": swapped, "by expert": by_expert}
+    with LLM(model, adapters, tp=2, pp=2, launcher="threads") as llm:
+        assert_serves(llm, model, adapters | {"swapped": down, None: None})
+
+
+@pytest.mark.parametrize(("variant", "zipped"), [("gpt2", False), ("falcon 40b", True)])
+def test_pytorch_model_bin_in_shards(tmp_path, variant, zipped):
+    model, adapter = build(tmp_path, variant)
+    (prompt,) = prompts(20)
+    expected, tensors = expected_scores(model, adapter, prompt), load_file(model / "model.safetensors")
+    weight_map = {name: f"pytorch_model-{index % 2}.bin" for index, name in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        shard = {name: tensor.clone() for name, tensor in tensors.items() if weight_map[name] == file}
+        torch.save(shard, model / file, _use_new_zipfile_serialization=zipped)
+    (model / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (model / "model.safetensors").unlink()
+    with LLM(model, {"a": adapter}, tp=2, launcher="threads") as llm:
+        assert llm.score([prompt], "a")[0] == pytest.approx(expected, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_absent_and_null_fields_take_transformers_defaults(name):
+    written = AutoConfig.for_model(name).to_dict()
+    spec = parse_config(Fields({"model_type": name}, ""))
+    assert spec == parse_config(Fields(written, ""))
+    assert spec == parse_config(Fields(written | {"vocab_size": float(spec.vocab_size)}, ""))
+    meaningful = (
+        "model_type",
+        "sliding_window",
+        "num_key_value_heads",
+        "attn_logit_softcapping",
+        "final_logit_softcapping",
+    )
+    assert spec == parse_config(
+        Fields({key: value if key in meaningful else None for key, value in written.items()}, "")
+    )

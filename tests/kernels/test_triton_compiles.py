@@ -1,0 +1,42 @@
+"""Every kernel compiles for real GPUs, into the instructions that it was written for."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import triton
+
+from manylora.kernels.triton import attention, experts, lora, rowwise, sampling
+
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # per block; sm_86 and sm_89 have less than sm_80 itself
+HELPERS = {"activation_of", "pointer_to", "vector_or"}
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.thorough), 90], ids="sm_{}".format)
+def test_ahead_of_time(capability, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, Path(__file__).parents[1] / "support" / "compile_ahead.py", str(capability)]
+    report = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)[
+        str(capability)
+    ]
+    variants = report["llama"] + report["others"]
+
+    kernels = {
+        name
+        for module in (attention, experts, lora, rowwise, sampling)
+        for name, value in vars(module).items()
+        if isinstance(value, triton.KernelInterface) and not name.startswith("_")
+    }
+    assert {variant["kernel"] for variant in variants} == kernels - HELPERS
+    assert report["compiled later"] == []  # not by other batches, a new rank of 777, or wider tables
+    assert [v for v in variants if v["shared"] > SHARED_MEMORY[capability] or v["atomics"]] == []
+    for variant in report["llama"]:
+        if variant["kernel"] in ("shrink", "expand", "attend"):
+            assert (variant["tensor cores"], variant["2-byte loads"]) == (True, 0), variant
+            assert variant["16-byte loads"], variant
+    assert all(variant["tensor cores"] for variant in variants if variant["kernel"] == "multiply")

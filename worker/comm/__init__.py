@@ -1,0 +1,1 @@
+"""How a rank exchanges tensors with its peers, and fetches files that its node cannot see."""

@@ -1,0 +1,78 @@
+"""Reading a file that only the controller's node can see. cluster/deploy/shipping.py is the other end."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from manylora.errors import ManyLoraError
+from manylora.protocol.wire import record
+
+if TYPE_CHECKING:
+    from manylora.storage.tensors import File
+
+PARCEL_BYTES = 2 << 20  # parcels share a connection with the steps, and a step waits for one at most
+
+Pieces = Iterable[tuple[memoryview, int]]
+
+
+@record
+@dataclass(frozen=True)
+class Fetch:
+    file: "File"
+    ranges: tuple[tuple[int, int], ...]  # offset and length
+
+
+@record
+@dataclass(frozen=True)
+class Parcel:
+    """The answer to a Fetch: its ranges, end to end."""
+
+    data: bytes | bytearray = b""
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class ReachableFile:
+    """Stands in for a File on a rank: read here if this node has that version of it, else by the controller."""
+
+    file: "File"
+    fetch: Callable[[Fetch], Parcel]
+
+    @property
+    def path(self) -> str:
+        return self.file.path
+
+    def read_into(self, pieces: Pieces) -> None:
+        if is_here(self.file):
+            self.file.read_into(pieces)
+            return
+        for wanted in _by_parcel(pieces):
+            parcel = self.fetch(Fetch(self.file, tuple((offset, len(target)) for target, offset in wanted)))
+            if parcel.error:
+                raise ManyLoraError(parcel.error)
+            left = memoryview(parcel.data)
+            for target, _ in wanted:
+                target[:], left = left[: len(target)], left[len(target) :]
+
+
+def is_here(file: "File") -> bool:
+    try:
+        status = os.stat(file.path)  # noqa: PTH116 (a Path costs more than the call)
+        return (status.st_size, status.st_mtime_ns) == file.version and os.access(file.path, os.R_OK)
+    except OSError:
+        return False
+
+
+def _by_parcel(pieces: Pieces) -> Iterator[list[tuple[memoryview, int]]]:
+    wanted, room = [], PARCEL_BYTES
+    for target, offset in pieces:
+        while target:
+            size = min(len(target), room)
+            wanted.append((target[:size], offset))
+            target, offset, room = target[size:], offset + size, room - size
+            if not room:
+                yield wanted
+                wanted, room = [], PARCEL_BYTES
+    if wanted:
+        yield wanted

@@ -1,0 +1,155 @@
+"""Reads this rank's slice of the base model into the back end's storage."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from manylora.kernels.interface import Kernels, Linear, Norm, Weight
+from manylora.model.layout import Layout
+from manylora.model.spec import Module, TensorKey
+from manylora.storage.tensors import LazyTensor
+
+_BAND_ELEMENTS = 1 << 20
+
+
+def bands(weight: Weight, rows: int | None = None) -> list[range]:
+    """Matrices are handled some rows at a time, so that loading needs little spare memory."""
+    every, size = range(weight.shape[0] if rows is None else rows), max(1, _BAND_ELEMENTS // weight.shape[1])
+    return [every[first : first + size] for first in every[::size]]
+
+
+@dataclass(frozen=True)
+class Cross:
+    """A decoder layer's attention to the source."""
+
+    q: Linear
+    kv: Linear
+    o: Linear
+
+
+@dataclass(frozen=True)
+class Block:
+    layer: int  # global
+    norms: dict[str, Norm]
+    qkv: Linear
+    o: Linear
+    cross: Cross | None
+    router: Linear | None
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Of the model's ends, the dicts hold by name those that this rank has."""
+
+    tables: dict[str, Weight]
+    norms: dict[str, Norm]
+    position_biases: dict[str, Tensor]  # [bucket, head]
+    blocks: list[Block]
+    head: Linear | None
+    places: dict[Module, tuple[Weight, int]]  # each matrix's storage, and its first row there
+
+
+class WeightReader:
+    def __init__(self, tensors: Mapping[TensorKey, LazyTensor], layout: Layout, kernels: Kernels) -> None:
+        self._tensors, self._layout, self._kernels = tensors, layout, kernels
+        self._axes = layout.spec.tensors()
+        self._places: dict[Module, tuple[Weight, int]] = {}
+
+    def read(self, report: Callable[[int], None]) -> Weights:
+        layout, blocks = self._layout, list[Block]()
+        for layer in layout.layers:
+            report(len(blocks))
+            blocks.append(self._block(layer))
+        tables, norms, biases, head = dict[str, Weight](), {}, {}, None
+        for name, axes in layout.spec.end_modules().items():
+            if not layout.cell((None, name)):
+                continue
+            if len(axes) == 1:
+                norms[name] = self._norm(None, name)
+            elif axes[0] == "buckets":
+                biases[name] = self._vector(None, [name], "weight")
+            else:
+                tables[name] = self._table(name, tables)
+        if weight := tables.pop("head", None):
+            has_bias = (None, "head", "bias") in self._axes
+            bias = self._kernels.new_bias(self._vector(None, ["head"], "bias")) if has_bias else None
+            head = Linear(weight, bias, (0, weight.shape[0]), self._cell(None, "head"))
+        report(len(blocks))
+        return Weights(tables, norms, biases, blocks, head, self._places)
+
+    def _table(self, name: str, others: dict[str, Weight]) -> Weight:
+        """Tied tables share their storage."""
+        own = self._tensors[None, name, "weight"]
+        tied = next((weight for other, weight in others.items() if self._tensors[None, other, "weight"] == own), None)
+        self._places[None, name] = (tied or self._weights(None, [name])[0], 0)
+        return self._places[None, name][0]
+
+    def _block(self, layer: int) -> Block:
+        spec = self._layout.spec
+        modules, cross = spec.layer_modules(layer), (["cross_q"], ["cross_k", "cross_v"], ["cross_o"])
+        return Block(
+            layer=layer,
+            cross=Cross(*(self._linear(layer, names) for names in cross)) if "cross_q" in modules else None,
+            norms={name: self._norm(layer, name) for name, axes in modules.items() if len(axes) == 1},
+            qkv=self._linear(layer, ["q", "k", "v"]),
+            o=self._linear(layer, ["o"]),
+            router=self._linear(layer, ["router"]) if spec.num_experts else None,
+            gate_up=self._linear(
+                layer, *([name + suffix for name in spec.mlp_inputs] for suffix in spec.expert_suffixes)
+            ),
+            down=self._linear(layer, *(["down" + suffix] for suffix in spec.expert_suffixes)),
+        )
+
+    def _cell(self, layer: int | None, name: str) -> tuple[int, int]:
+        cell = self._layout.cell((layer, name))
+        assert cell is not None
+        return cell
+
+    def _spans(self, key: TensorKey) -> list[range]:
+        return [self._layout.axes[axis] for axis in self._axes[key]]
+
+    def _vector(self, layer: int | None, names: list[str], kind: str) -> Tensor:
+        return torch.cat(
+            [self._tensors[layer, name, kind].read(*self._spans((layer, name, kind))) for name in names]
+        ).float()
+
+    def _norm(self, layer: int | None, name: str) -> Norm:
+        spec, kernels = self._layout.spec, self._kernels
+        return Norm(
+            gain=kernels.new_vector(self._vector(layer, [name], "weight") + spec.gain_offset),
+            epsilon=spec.norm_epsilon,
+            cell=self._cell(layer, name),
+            bias=kernels.new_vector(self._vector(layer, [name], "bias")) if spec.centred_norms else None,
+            centred=spec.centred_norms,
+        )
+
+    def _weights(self, layer: int | None, *experts: list[str]) -> tuple[Weight, ...]:
+        """One for each list of modules, which it holds one below the other."""
+        spans = [self._spans((layer, name, "weight")) for name in experts[0]]
+        weights = self._kernels.new_weights(len(experts), sum(len(rows) for rows, _ in spans), len(spans[0][1]))
+        for weight, names in zip(weights, experts, strict=True):
+            first_row = 0
+            for name, (rows, columns) in zip(names, spans, strict=True):
+                self._places[layer, name] = (weight, first_row)
+                for band in bands(weight, len(rows)):
+                    values = self._tensors[layer, name, "weight"].read(rows[band.start : band.stop], columns)
+                    weight.write(first_row + band.start, values)
+                first_row += len(rows)
+        return weights
+
+    def _linear(self, layer: int, *experts: list[str]) -> Linear:
+        names, weights = experts[0], self._weights(layer, *experts)
+        axes = [self._axes[layer, name, "weight"][0] for name in names]
+        has_bias = (layer, names[0], "bias") in self._axes and self._layout.adds_bias(axes[0])
+        return Linear(
+            weight=weights[0],
+            bias=self._kernels.new_bias(self._vector(layer, names, "bias")) if has_bias else None,
+            bounds=tuple(accumulate((len(self._layout.axes[axis]) for axis in axes), initial=0)),
+            cell=self._cell(layer, names[0]),
+            experts=weights,
+        )
