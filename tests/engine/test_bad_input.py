@@ -10,17 +10,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from json_values import JSON_VALUES
 from tiny import VOCAB, edit_json, edit_tensors, make_model, prompts, sampled
 
 from manylora import LLM, ManyLoraError, ManyLoraWarning
 from manylora.model.families import FAMILIES, parse_config
 from manylora.protocol.fields import Fields
-
-JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "yarn", "llama3", "x"]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["type", "factor", "(", "q"]), inner),
-    max_leaves=4,
-)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from json_values import JSON_VALUES
 from safetensors.torch import load_file
-from test_bad_input import JSON_VALUES
 from tiny import assert_serves, edit_json, edit_tensors, make_adapter, make_model, prompts
 
 from manylora import ManyLoraError, ManyLoraWarning

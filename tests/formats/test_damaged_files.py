@@ -15,7 +15,7 @@ import torch
 from foreign import GROUPED, NEMO_LLAMA, make_family, write_nemo
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_bad_input import JSON_VALUES
+from json_values import JSON_VALUES
 from tiny import make_adapter
 
 from manylora import Described, ManyLoraError

@@ -9,8 +9,9 @@ import pytest
 import seq2seq
 import torch
 import torch.distributed as dist
-from test_adapter_kinds import Kinds
-from test_families import build
+from adapter_kinds import Kinds
+from families import build
+from gpu_options import SMALL
 from tiny import assert_matches, assert_serves, expected_scores, make_adapter, prompts, sampled
 
 from manylora import LLM
@@ -21,7 +22,6 @@ from manylora.worker.comm.distributed import NcclGroup
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make test-gpu`")
 GPU = torch.device("cuda", 0)
-SMALL = {"max_batch_size": 8, "max_num_batched_tokens": 300, "kv_cache_bytes": 1 << 26, "adapter_cache_bytes": 1 << 26}
 
 
 @pytest.mark.parametrize("case", CASES)

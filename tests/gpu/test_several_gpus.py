@@ -5,8 +5,8 @@ import signal
 
 import pytest
 import torch
+from gpu_options import SMALL
 from processes import use_processes
-from test_one_gpu import SMALL
 from tiny import prompts, sampled
 
 from manylora import ManyLoraError

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import seq2seq
 from fake_cuda import FakeCuda
-from test_families import build
+from families import build
 from tiny import assert_matches, make_adapter, make_model, prompts, sampled
 
 from manylora import LLM, ManyLoraError

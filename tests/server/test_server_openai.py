@@ -10,8 +10,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from schemas import SCHEMA, as_format
 from serving import http, serving
-from test_grammar import SCHEMA, as_format
 from tiny import EOS, TOLERANCE, expected_distributions, expected_scores, prompts, reference
 
 from manylora import SamplingParams

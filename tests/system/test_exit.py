@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from test_ray import assert_gone
+from pids import assert_gone
 
 PROGRAM = """
 import sys

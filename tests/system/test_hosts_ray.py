@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from batch_files import REQUESTS, expected_results, read, write
 from hosts import ROOT, two_hosts
-from test_batch import REQUESTS, expected_results, read, write
 from tiny import prompts, sampled
 
 PROGRAM = """

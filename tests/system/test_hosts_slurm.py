@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from batch_files import REQUESTS, expected_results, read, write
 from hosts import ROOT, require_programs, wait_for
 from slurm import SCRIPT, slurm_cluster
-from test_batch import REQUESTS, expected_results, read, write
 
 # The script's own logic needs neither a model nor Ray, which take long to start.
 FAKE_RAY = """

@@ -9,9 +9,9 @@ import threading
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 import ray
+from pids import assert_gone
 from processes import use_processes
 from tiny import assert_matches, prompts, sampled
 
@@ -22,13 +22,6 @@ from manylora.protocol.options import Options
 from manylora.worker.process import RankActor
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
-
-
-def assert_gone(pids):
-    deadline = time.monotonic() + 30
-    while left := [p for p in psutil.process_iter(["status"]) if p.pid in pids and p.info["status"] != "zombie"]:
-        assert time.monotonic() < deadline, left
-        time.sleep(0.1)
 
 
 def test_more_ranks_than_cores_give_the_bits_that_threads_give(zoo):

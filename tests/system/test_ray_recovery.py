@@ -6,8 +6,8 @@ import os
 import signal
 
 import pytest
+from pids import assert_gone
 from safetensors.torch import load_file
-from test_ray import assert_gone
 from tiny import prompts, sampled
 
 from manylora.cluster.deploy import ranks

@@ -7,7 +7,7 @@ import pytest
 import seq2seq
 import tiny
 import torch
-from test_families import build
+from families import build
 
 from manylora import LLM
 from manylora.kernels.dense import DenseWeight
