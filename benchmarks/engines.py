@@ -13,10 +13,10 @@ from workloads import AT_ONCE, download
 
 from manylora import LLM, SamplingParams
 from manylora.formats.detect import open_adapter
-from manylora.formats.gguf_lora import NAMES
-from manylora.tools.output import Progress
-from manylora.tools.to_gguf import write_gguf
-from manylora.tools.to_meta import paired
+from manylora.formats.gguf.reader import NAMES
+from manylora.formats.gguf.writer import write_gguf
+from manylora.formats.meta.writer import paired
+from manylora.storage.writing import Progress
 from manylora.worker.host import usable_cores
 
 _GGUF_NAMES = {ours: theirs for theirs, ours in NAMES.items()}

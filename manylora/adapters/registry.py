@@ -12,15 +12,14 @@ from typing import Any
 import torch
 
 from manylora.adapters.folder import AdapterFolder, State, state_of, wait_until_quiet
+from manylora.adapters.mixing import mix, stack
 from manylora.adapters.slices import largest_slice
 from manylora.adapters.versions import digest_of, version_of
 from manylora.errors import ManyLoraError, UnknownAdapterError, show, some, warn
-from manylora.formats.adapterhub import stack
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
-from manylora.formats.derived import mix
 from manylora.formats.described import Described
 from manylora.formats.detect import open_adapter
-from manylora.formats.in_memory import open_tensors_in_memory
+from manylora.formats.peft.in_memory import open_tensors_in_memory
 from manylora.model.layout import Layout
 from manylora.model.spec import STACK_DEPTH, ModelSpec
 from manylora.protocol.fields import number

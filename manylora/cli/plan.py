@@ -90,7 +90,7 @@ def _table(*headings: str) -> Table:
 
 
 def _print(sizing: "Sizing", rank: int) -> None:
-    from manylora.tools.output import in_units
+    from manylora.storage.writing import in_units
 
     console = Console(highlight=False)
     table = _table("TP", "PP", "Weights", "KV tokens", "Adapter room", "One adapter", "Adapters", "Copies*")
@@ -116,7 +116,7 @@ def _print(sizing: "Sizing", rank: int) -> None:
 
 def _ranks(choice: "Choice") -> Table:
     """Neighbours that are alike share a row."""
-    from manylora.tools.output import in_units
+    from manylora.storage.writing import in_units
 
     table = _table("Ranks", "Stage", "Layers", "Weights", "KV a token", "One adapter")
     rows = []

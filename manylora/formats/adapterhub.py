@@ -9,8 +9,8 @@ import torch
 from manylora.errors import ManyLoraError, show, some
 from manylora.formats.canonical import Adapter, Bottleneck, Changes, Checkpoint, Offset
 from manylora.formats.derived import changed_rows
-from manylora.formats.names import unwrapped
-from manylora.formats.peft_keys import FOR_THIS_MODEL
+from manylora.formats.sites import unwrapped
+from manylora.formats.stored import FOR_THIS_MODEL
 from manylora.model.families.family import activation_named
 from manylora.model.spec import ENCODER, ModelSpec, Module
 from manylora.protocol.fields import Fields, integer, number
@@ -166,17 +166,3 @@ def _with_head(changes: Changes, folder: Path, model: Checkpoint) -> Changes:
     if rows and is_changed:  # an offset goes by whole tables
         rows = changed_rows("head", weight, model.tensors[None, "head", "weight"], has_lora=True)
     return replace(changes, rows=tuple(rows), offsets=(Offset((None, "head"), tuple(terms)),) if is_changed else ())
-
-
-def stack(parts: list[tuple[str, Adapter]]) -> Adapter:
-    """A language adapter, and a task adapter that takes its result. The task's head wins."""
-    for depth, (name, adapter) in enumerate(parts):
-        modules = [each.module for each in adapter.changes.bottlenecks]
-        if not modules or any(kind == "language" for _, kind in modules):
-            raise ManyLoraError(f"{show(name)} is not an AdapterHub adapter, and only those can be stacked")
-        if depth and any(layer is None for layer, _ in modules):
-            raise ManyLoraError(f"{show(name)} has an invertible adapter, which only the first of a stack may have")
-    (_, first), (_, second) = parts
-    above = [replace(each, module=(each.module[0], each.module[1][:-1] + "1")) for each in second.changes.bottlenecks]
-    headed = second.changes if second.has_head else first.changes
-    return Adapter(changes=replace(headed, bottlenecks=(*first.changes.bottlenecks, *above)))

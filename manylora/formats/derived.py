@@ -1,17 +1,12 @@
 """Parts of adapters that are worked out, and not read: from the base model, or from other adapters."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from manylora.errors import ManyLoraError, show
-from manylora.formats.canonical import Adapter, Changes, Lora, Rows, Term
-from manylora.model.spec import Module
-from manylora.storage.tensors import LazyTensor
+from manylora.formats.canonical import Lora, Rows
+from manylora.storage.tensors import LazyTensor, bands
 
-_BAND_ROWS, _BAND_ELEMENTS = 4096, 1 << 22
+_BAND_ROWS = 4096
 _SPARSE_SHARE = 1 / 8  # up to which changed rows are served as a patch on the base's table
 
 
@@ -46,26 +41,6 @@ def changed_rows(module: str, saved: LazyTensor, base: LazyTensor, *, has_lora: 
     return [Rows(module, tuple(sorted(tokens)), LazyTensor.holding(saved.name, saved.source.path, values))]
 
 
-def mix(parts: Sequence[tuple[str, Adapter, float]], vocab_size: int) -> Adapter:
-    """The weighted sum of plain LoRAs is a LoRA with all their factors side by side."""
-    terms: dict[Module, list[Term]] = {}
-    for name, adapter, weight in parts:
-        changes = adapter.changes
-        unmixable = {
-            "DoRA": any(lora.magnitude for lora in changes.loras),
-            "bottleneck layers": changes.bottlenecks,
-            "biases": changes.offsets,
-            "its own norms": changes.replacements,
-            "its own embedding or head": changes.rows or changes.vocab_size != vocab_size,
-        }
-        if found := [what for what, is_there in unmixable.items() if is_there]:
-            raise ManyLoraError(f"adapter {show(name)} has {' and '.join(found)}; only plain LoRAs can be mixed")
-        for lora in changes.loras:
-            terms.setdefault(lora.module, []).extend(replace(term, scale=term.scale * weight) for term in lora.terms)
-    loras = tuple(Lora(module, tuple(own)) for module, own in terms.items())
-    return Adapter(changes=Changes(vocab_size=vocab_size, loras=loras))
-
-
 def shifted(gain: LazyTensor, by: float) -> LazyTensor:
     """Between norms that store their gain and those that store it less 1. In float32, if its own type would round."""
     if not by:
@@ -73,11 +48,6 @@ def shifted(gain: LazyTensor, by: float) -> LazyTensor:
     stored = gain.read()
     values = stored.float() + by
     return gain.with_values(values.to(stored.dtype) if torch.equal(values.to(stored.dtype).float(), values) else values)
-
-
-def bands(rows: range, width: int) -> list[range]:
-    size = max(1, _BAND_ELEMENTS // width)
-    return [rows[first : first + size] for first in range(0, len(rows), size)]
 
 
 def add_update(weight: Tensor, lora: Lora, rows: range) -> Tensor:

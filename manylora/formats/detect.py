@@ -5,10 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, some, warn
-from manylora.formats import adapterhub, fairseq, gguf_lora, hf, meta, nemo, peft, raw, trtllm
+from manylora.formats import adapterhub, fairseq, raw
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.described import Described, described
+from manylora.formats.gguf import reader as gguf_reader
+from manylora.formats.hf import reader as hf
+from manylora.formats.meta import reader as meta
+from manylora.formats.nemo import reader as nemo
+from manylora.formats.nemo.config import CONFIG_FILE as NEMO_CONFIG_FILE
+from manylora.formats.peft import reader as peft
 from manylora.formats.stored import Stored
+from manylora.formats.trtllm import reader as trtllm
 from manylora.formats.vocabularies import holds_tokenizer, open_tokenizer
 from manylora.storage.archives import GZIP_MAGIC, Member
 from manylora.storage.containers import ZIP_MAGIC, is_safetensors, open_tensors
@@ -20,7 +27,7 @@ _MARKS = {
     peft.CONFIG_FILE: "peft",
     "config.json": "hf",
     meta.PARAMS_FILE: "meta",
-    nemo.CONFIG_FILE: "nemo",
+    NEMO_CONFIG_FILE: "nemo",
     nemo.NEMO_2_FILE: "nemo",
     trtllm.CONFIG_FILE: "trtllm",
     trtllm.WEIGHTS_FILE: "trtllm",
@@ -146,8 +153,8 @@ class NothingToOpenError(ManyLoraError):
 
 def _open_file(path: Path, facts: Described) -> Checkpoint | Stored:
     head, folder = Member.whole(path).head(262), path.parent
-    if head.startswith(gguf_lora.MAGIC):
-        return gguf_lora.open_gguf(path)
+    if head.startswith(gguf_reader.MAGIC):
+        return gguf_reader.open_gguf(path)
     if head.startswith(b"\x93NUMPY") and path.name in _MARKS:
         return trtllm.open_trtllm(folder, facts)
     if head[257:] == b"ustar" or (head.startswith(GZIP_MAGIC) and not is_safetensors(head)):

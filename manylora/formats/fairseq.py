@@ -15,8 +15,8 @@ import torch
 from manylora.errors import ManyLoraError, show, some
 from manylora.formats.adapterhub import bottleneck_of
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
-from manylora.formats.hf_names import name_tensors
-from manylora.formats.names import unwrapped
+from manylora.formats.hf.tensor_names import name_tensors
+from manylora.formats.sites import unwrapped
 from manylora.model.families import parse_config
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields

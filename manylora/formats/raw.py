@@ -11,11 +11,11 @@ import torch
 from manylora.errors import ManyLoraError, show, some
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import Described, UnrecordedError
-from manylora.formats.names import sites_of, unwrapped
-from manylora.formats.peft import CONFIG_FILE, bind_state
-from manylora.formats.peft_config import LoraConfig
-from manylora.formats.peft_keys import split_key
-from manylora.formats.peft_survey import entries_of, model_path, survey
+from manylora.formats.peft.config import LoraConfig
+from manylora.formats.peft.keys import split_key
+from manylora.formats.peft.reader import CONFIG_FILE, bind_state
+from manylora.formats.peft.survey import entries_of, model_path, survey
+from manylora.formats.sites import sites_of, unwrapped
 from manylora.formats.stored import PeftState, Stored
 from manylora.model.families import FAMILIES
 from manylora.protocol.fields import Fields

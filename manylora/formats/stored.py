@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Term
-from manylora.formats.names import sites_of
-from manylora.formats.peft_keys import FOR_THIS_MODEL
+from manylora.formats.sites import sites_of
 from manylora.model.spec import ModelSpec, Module, modules_of
 from manylora.protocol.fields import Fields
 from manylora.storage.tensors import LazyTensor
 
+FOR_THIS_MODEL = "this model needs {}. Was the adapter trained for another model?"
 FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}  # beside our own names, these say what a module holds
 
 

@@ -18,6 +18,7 @@ from manylora.storage.files import reading
 
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
 _descriptors: dict[int, int] = {}  # by the identity of a File, since they cannot travel with it
+_BAND_ELEMENTS = 1 << 22
 _NOISE_PERIOD = 1_000_003  # a prime, so that the rows of a matrix differ
 _PAGE_BYTES = 4096  # a smaller gap between two rows costs the disk nothing, so it is read too
 
@@ -274,6 +275,11 @@ class LazyTensor:
         )
         self.source.read_into([(target, start)] if at_once else by_row)
         return values.as_strided((len(outer), len(inner)), (stride, inner_stride))
+
+
+def bands(rows: range, width: int) -> list[range]:
+    size = max(1, _BAND_ELEMENTS // width)
+    return [rows[first : first + size] for first in range(0, len(rows), size)]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

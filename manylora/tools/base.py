@@ -2,10 +2,11 @@
 
 from typing import NoReturn
 
-from manylora.formats import hf, meta
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import UnrecordedError
 from manylora.formats.detect import find_source, open_model
+from manylora.formats.hf import reader as hf
+from manylora.formats.meta import reader as meta
 from manylora.model.families import parse_config
 from manylora.model.spec import ModelSpec, TensorKey
 from manylora.storage.files import Source, read_json

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import Checkpoint, Lora
-from manylora.tools.merged import Merged
-from manylora.tools.output import Progress
+from manylora.formats.merged import Merged
+from manylora.storage.writing import Progress
 
 _PROBES = 16
 _MOST_LOSS = 0.05  # of any one module. Rounding both factors to bfloat16 loses about 0.003

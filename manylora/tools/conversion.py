@@ -6,32 +6,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, some
-from manylora.formats import peft
 from manylora.formats.canonical import Changes, Checkpoint, Lora
 from manylora.formats.described import Described
 from manylora.formats.detect import find_source, open_path, open_stored
-from manylora.formats.names import sites_of
-from manylora.formats.peft_survey import END_NAMES
+from manylora.formats.gguf import writer as gguf_writer
+from manylora.formats.peft import reader as peft
+from manylora.formats.peft import writer as peft_writer
+from manylora.formats.peft.survey import END_NAMES
+from manylora.formats.sites import sites_of
 from manylora.formats.stored import PeftState, Stored
 from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_tokenizer_files
+from manylora.formats.trtllm import writer as trtllm_writer
 from manylora.protocol.fields import choice
 from manylora.storage.containers import open_tensors
 from manylora.storage.files import Source
 from manylora.storage.tensors import LazyTensor
-from manylora.tools import to_gguf, to_peft, to_trtllm
+from manylora.storage.writing import OnProgress, Progress, Streamed, size_of
 from manylora.tools.base import open_base
 from manylora.tools.checks import Differences, compare_loras, count_values
 from manylora.tools.merging import MODEL_FORMATS, write_model
-from manylora.tools.output import (
-    OnProgress,
-    Progress,
-    Streamed,
-    Written,
-    free_target,
-    size_of,
-    staged,
-    storage_dtype,
-)
+from manylora.tools.output import Written, free_target, staged, storage_dtype
 
 ADAPTER_FORMATS = ("peft", "trtllm", "gguf")
 
@@ -109,16 +103,16 @@ def _plan(
         changes, dtype = stored.bind(model).changes, dtype or stored.dtype
         if to != "peft" and not drop:
             return _to_factors(to, changes, model, dtype, order)
-        state = to_peft.state_of(changes, model, str(path))
+        state = peft_writer.state_of(changes, model, str(path))
     else:
         raise ManyLoraError(f"converting {path} to {to} needs the base model's sizes; give --base")
-    state = to_peft.without(state, drop) if drop else state
+    state = peft_writer.without(state, drop) if drop else state
     if drop or not changes:
         changes = peft.make_adapter(state.tensors, state.config, model).changes if model else None
     if to == "peft":
         keeps_tokenizer = stored.as_peft and not END_NAMES.keys() & drop
         beside = (path if path.is_dir() else path.parent) if keeps_tokenizer else None
-        return _to_peft(to_peft.as_saved(state, model), changes, model, dtype, beside)
+        return _to_peft(peft_writer.as_saved(state, model), changes, model, dtype, beside)
     if model and changes:
         return _to_factors(to, changes, model, dtype or stored.dtype, order)
     return _to_trtllm_without_base(state, dtype or stored.dtype)
@@ -128,7 +122,7 @@ def _to_peft(
     state: PeftState, changes: Changes | None, model: Checkpoint | None, dtype: str | None, beside: Path | None
 ) -> _Export:
     def write(folder: Path, progress: Progress) -> None:
-        to_peft.write_peft(folder, state, dtype, progress)
+        peft_writer.write_peft(folder, state, dtype, progress)
         contents = dict(files.contents) if (files := read_tokenizer_files(beside)) else {}
         if beside and (beside / TEMPLATE_FILE).exists():
             contents[TEMPLATE_FILE] = (beside / TEMPLATE_FILE).read_bytes()
@@ -152,7 +146,7 @@ def _to_peft(
 def _to_factors(to: str, changes: Changes, model: Checkpoint, dtype: str, qkv_order: str | None) -> _Export:
     spec = model.spec
     if to == "gguf":
-        to_gguf.require_architecture(spec)
+        gguf_writer.require_architecture(spec)
     elif spec.encoder_layers:
         raise ManyLoraError("an encoder-decoder model's adapter can be written only for peft")
     paths = {module: site.path for site in sites_of(spec).values() for module in site.modules}
@@ -160,7 +154,7 @@ def _to_factors(to: str, changes: Changes, model: Checkpoint, dtype: str, qkv_or
     lost += [(each.values, paths[each.key[:2]].rpartition(".")[2]) for each in changes.replacements]
     lost += [(offset.terms[0][0], "bias") for offset in changes.offsets]
     for lora in changes.loras:
-        if not (to_gguf.can_hold(lora.module, spec) if to == "gguf" else to_trtllm.can_hold(lora.module)):
+        if not (gguf_writer.can_hold(lora.module, spec) if to == "gguf" else trtllm_writer.can_hold(lora.module)):
             lost.append((lora.terms[0].a, paths[lora.module].rpartition(".")[2]))
         elif lora.magnitude and to == "gguf":
             lost.append((lora.magnitude, "lora_magnitude_vector"))
@@ -170,9 +164,11 @@ def _to_factors(to: str, changes: Changes, model: Checkpoint, dtype: str, qkv_or
 
     def write(place: Path, progress: Progress) -> None:
         if to == "gguf":
-            to_gguf.write_gguf(place, changes.loras, spec, dtype, progress)
+            gguf_writer.write_gguf(place, changes.loras, spec, dtype, progress)
         else:
-            to_trtllm.write_trtllm(place, to_trtllm.rows_with_base(changes.loras, model, qkv_order), dtype, progress)
+            trtllm_writer.write_trtllm(
+                place, trtllm_writer.rows_with_base(changes.loras, model, qkv_order), dtype, progress
+            )
 
     def compare(place: Path, progress: Progress) -> Differences:
         stored = open_stored(Described(place, qkv_order=qkv_order, dora_values="normalized"))
@@ -182,8 +178,8 @@ def _to_factors(to: str, changes: Changes, model: Checkpoint, dtype: str, qkv_or
 
 
 def _to_trtllm_without_base(state: PeftState, dtype: str) -> _Export:
-    loras, others = to_trtllm.loras_without_base(state)
-    _refuse_loss("trtllm", [(tensor, to_peft.drop_word(tensor.name)) for tensor in others], loras)
+    loras, others = trtllm_writer.loras_without_base(state)
+    _refuse_loss("trtllm", [(tensor, peft_writer.drop_word(tensor.name)) for tensor in others], loras)
     names = {lora.module[1] for lora in loras}
     notes = {
         "attn_qkv keeps the source's order of rows. With --base it is put in TensorRT-LLM's.": "attn_qkv" in names,
@@ -191,8 +187,10 @@ def _to_trtllm_without_base(state: PeftState, dtype: str) -> _Export:
         == {"mlp_gate"},
     }
     return _Export(
-        lambda folder, progress: to_trtllm.write_trtllm(folder, to_trtllm.rows_without_base(loras), dtype, progress),
-        lambda folder, progress: compare_loras(loras, to_trtllm.read_without_base(folder, loras), progress),
+        lambda folder, progress: trtllm_writer.write_trtllm(
+            folder, trtllm_writer.rows_without_base(loras), dtype, progress
+        ),
+        lambda folder, progress: compare_loras(loras, trtllm_writer.read_without_base(folder, loras), progress),
         sum(map(count_values, loras)),
         tuple(note for note, applies in notes.items() if applies),
     )

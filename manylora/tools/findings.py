@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from manylora.tools.output import in_units
+from manylora.storage.writing import in_units
 
 
 @dataclass(frozen=True, kw_only=True)

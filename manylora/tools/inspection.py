@@ -9,17 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, ManyLoraWarning, some
-from manylora.formats import trtllm
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import Described, UnrecordedError
 from manylora.formats.detect import RESULTS, NothingToOpenError, find_source, open_path
-from manylora.formats.peft_survey import UNGATED_NAMES
+from manylora.formats.peft.survey import UNGATED_NAMES
 from manylora.formats.stored import Entry, Stored
 from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS, read_tokenizer_files
+from manylora.formats.trtllm import reader as trtllm
 from manylora.storage.files import WEIGHT_SUFFIXES, Source, reading
+from manylora.storage.writing import size_of
 from manylora.tools.base import open_base
 from manylora.tools.findings import FileInfo, Inspection, ModuleInfo
-from manylora.tools.output import size_of
 
 MAX_LISTED = 200
 _MODEL_FORMATS = {"hf": "Hugging Face's format", "meta": "Meta's format", "nemo": "NeMo's format"}

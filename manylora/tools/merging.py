@@ -5,30 +5,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from manylora.adapters.mixing import mix
 from manylora.errors import ManyLoraError, show, warn
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
-from manylora.formats.derived import mix
 from manylora.formats.described import Described
 from manylora.formats.detect import open_adapter, open_model
+from manylora.formats.hf.writer import HfWriter
+from manylora.formats.merged import Merged
+from manylora.formats.meta.writer import MetaWriter
 from manylora.formats.tokenizer_files import TEMPLATE_FILE, TokenizerFiles, read_tokenizer_files
 from manylora.formats.vocabularies import MODEL_FILE, loadable, special_ids
 from manylora.frontend.text import Tokenizer
 from manylora.protocol.fields import choice, integer, number
 from manylora.storage.files import Source, parse_json, read_json
+from manylora.storage.writing import OnProgress, Progress, size_of, write_json
 from manylora.tools.checks import compare_models
-from manylora.tools.merged import Merged
-from manylora.tools.output import (
-    OnProgress,
-    Progress,
-    Written,
-    free_target,
-    size_of,
-    staged,
-    storage_dtype,
-    write_json,
-)
-from manylora.tools.to_hf import HfWriter
-from manylora.tools.to_meta import MetaWriter
+from manylora.tools.output import Written, free_target, staged, storage_dtype
 
 MODEL_FORMATS: dict[str, type[HfWriter | MetaWriter]] = {"hf": HfWriter, "meta": MetaWriter}
 _NOTABLE_LOSS = 0.1

@@ -9,14 +9,15 @@ from safetensors.torch import save_file
 
 from manylora.adapters.slices import largest_slice
 from manylora.errors import ManyLoraError, show, some
-from manylora.formats import peft
 from manylora.formats.canonical import Changes, Checkpoint
-from manylora.formats.names import Site, sites_of
+from manylora.formats.peft import reader as peft
+from manylora.formats.sites import Site, sites_of
 from manylora.model.layout import Layout
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields
 from manylora.storage.tensors import LazyTensor, Noise
-from manylora.tools.output import OnProgress, staged, write_json
+from manylora.storage.writing import OnProgress, write_json
+from manylora.tools.output import staged
 
 MAX_RANK = 4096
 _SPREAD = 0.02

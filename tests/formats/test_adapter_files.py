@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tiny import assert_serves, edit_json, edit_tensors, make_adapter, make_model, prompts
 
 from manylora import ManyLoraError, ManyLoraWarning
-from manylora.formats.peft_config import LoraConfig
+from manylora.formats.peft.config import LoraConfig
 from manylora.protocol.fields import Fields
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -25,8 +25,9 @@ from tiny import (
 from transformers import AutoTokenizer
 
 from manylora import LLM, ManyLoraError, ManyLoraWarning, convert, inspect, merge
-from manylora.formats import derived
-from manylora.tools import to_hf, to_trtllm
+from manylora.formats.hf import writer as hf_writer
+from manylora.formats.trtllm import writer as trtllm_writer
+from manylora.storage import tensors as lazy_tensors
 
 (PROMPT,) = prompts(70)
 TYPES = ("float32", "float16", "bfloat16")
@@ -34,7 +35,7 @@ TYPES = ("float32", "float16", "bfloat16")
 
 @pytest.fixture(autouse=True)
 def small_bands(monkeypatch):
-    monkeypatch.setattr(derived, "_BAND_ELEMENTS", 3000)
+    monkeypatch.setattr(lazy_tensors, "_BAND_ELEMENTS", 3000)
 
 
 @pytest.fixture(scope="module")
@@ -311,9 +312,9 @@ def test_nothing_is_left_of_an_output_that_fails(llama, lora, tmp_path, monkeypa
     with pytest.raises(ManyLoraError, match="too large for float16"):
         convert(diverged, out, "trtllm", storage_type="fp16")
     # The check of the output catches a writer's faults.
-    fused, single = to_hf._fused, to_trtllm.single
-    monkeypatch.setattr(to_hf, "_fused", lambda *arguments: (band.flip(0) for band in fused(*arguments)))
-    monkeypatch.setattr(to_trtllm, "single", lambda lora: replace(single(lora), scale=2))
+    fused, single = hf_writer._fused, trtllm_writer.single
+    monkeypatch.setattr(hf_writer, "_fused", lambda *arguments: (band.flip(0) for band in fused(*arguments)))
+    monkeypatch.setattr(trtllm_writer, "single", lambda lora: replace(single(lora), scale=2))
     for attempt in (lambda: merge(llama, lora, out), lambda: convert(lora, out, "trtllm")):
         with pytest.raises(ManyLoraError, match="differs from its source"):
             attempt()

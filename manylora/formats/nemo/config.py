@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from manylora.errors import ManyLoraError, show
-from manylora.formats.meta import SCALING
+from manylora.formats.meta.reader import SCALING
 from manylora.model.families import parse_config
 from manylora.model.families.family import MAX_EXPERTS, MAX_LAYERS
 from manylora.model.families.rotary import parse_rotary

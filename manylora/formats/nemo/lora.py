@@ -7,7 +7,7 @@ from pathlib import Path
 from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import Adapter, Checkpoint, Lora, Term
 from manylora.formats.nemo.config import parse
-from manylora.formats.nemo.storage import Weights, join_halves
+from manylora.formats.nemo.weights import Weights, join_halves
 from manylora.formats.stored import Entry, Stored, bind_loras
 from manylora.protocol.fields import Fields, number
 from manylora.storage.tensors import LazyTensor, commonest_type

@@ -9,7 +9,7 @@ from manylora.formats.canonical import Checkpoint
 from manylora.formats.derived import shifted
 from manylora.formats.described import Described
 from manylora.formats.nemo.config import CONFIG_FILE, gain_offset, parse
-from manylora.formats.nemo.storage import Weights, join_halves
+from manylora.formats.nemo.weights import Weights, join_halves
 from manylora.formats.tokenizer_files import TokenizerFiles
 from manylora.formats.vocabularies import count_tokens, from_gpt2_files, from_model_file, open_tokenizer, special_ids
 from manylora.model.spec import ModelSpec, TensorKey

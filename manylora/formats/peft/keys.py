@@ -4,12 +4,11 @@ import re
 from dataclasses import dataclass, field
 
 from manylora.errors import ManyLoraError, show
-from manylora.formats.names import Site, sites_of, unwrapped
-from manylora.formats.peft_config import LoraConfig
+from manylora.formats.peft.config import LoraConfig
+from manylora.formats.sites import Site, sites_of, unwrapped
+from manylora.formats.stored import FOR_THIS_MODEL
 from manylora.model.spec import ModelSpec
 from manylora.storage.tensors import LazyTensor
-
-FOR_THIS_MODEL = "this model needs {}. Was the adapter trained for another model?"
 
 _ROLES = {
     "lora_A.weight": "A",

@@ -10,7 +10,7 @@ import torch
 
 from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import Adapter, Checkpoint
-from manylora.formats.peft import make_adapter
+from manylora.formats.peft.reader import make_adapter
 from manylora.protocol.fields import Fields
 from manylora.storage.tensors import File, LazyTensor, dtype_name
 

@@ -8,11 +8,11 @@ import torch
 from manylora.errors import ManyLoraError, show, some, warn
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Offset, Replacement, Rows, Term
 from manylora.formats.derived import changed_rows, initial_factors
-from manylora.formats.names import Site, sites_of
-from manylora.formats.peft_config import LoraConfig
-from manylora.formats.peft_keys import FOR_THIS_MODEL, Found, require_pair, sort_tensors
-from manylora.formats.peft_survey import entries_of, survey
-from manylora.formats.stored import PeftState, Stored
+from manylora.formats.peft.config import LoraConfig
+from manylora.formats.peft.keys import Found, require_pair, sort_tensors
+from manylora.formats.peft.survey import entries_of, survey
+from manylora.formats.sites import Site, sites_of
+from manylora.formats.stored import FOR_THIS_MODEL, PeftState, Stored
 from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_chat_template, read_tokenizer_files
 from manylora.model.families.family import MAX_VOCAB_SIZE
 from manylora.protocol.fields import Fields

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from manylora.errors import ManyLoraError
-from manylora.formats.names import unwrapped
-from manylora.formats.peft_keys import split_key
+from manylora.formats.peft.keys import split_key
+from manylora.formats.sites import unwrapped
 from manylora.formats.stored import Entry
 from manylora.model.spec import Module
 from manylora.storage.tensors import LazyTensor

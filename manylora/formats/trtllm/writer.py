@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ManyLoraError
-from manylora.formats import trtllm
 from manylora.formats.canonical import Checkpoint, Lora, Term
 from manylora.formats.derived import row_norms
-from manylora.formats.peft_config import LoraConfig
-from manylora.formats.peft_keys import split_key
-from manylora.formats.peft_survey import UNGATED_NAMES, survey
+from manylora.formats.factors import Factors, fused, interleaved, magnitudes, single, stacked
+from manylora.formats.peft.config import LoraConfig
+from manylora.formats.peft.keys import split_key
+from manylora.formats.peft.survey import UNGATED_NAMES, survey
 from manylora.formats.stored import PeftState, fused_names, parts_of, shape_of
+from manylora.formats.trtllm import reader
 from manylora.model.spec import Module
 from manylora.storage.tensors import LazyTensor, raw_bytes
-from manylora.tools.factors import Factors, fused, interleaved, magnitudes, single, stacked
-from manylora.tools.output import Progress, rounded
+from manylora.storage.writing import Progress, rounded
 
 _DESCRIPTIONS = {"float16": "<f2", "float32": "<f4", "bfloat16": "|V2"}
 
@@ -39,20 +39,20 @@ class Row:
 
 
 def can_hold(module: Module) -> bool:
-    return module[0] is not None and trtllm.module_id(module[1]) is not None
+    return module[0] is not None and reader.module_id(module[1]) is not None
 
 
 def rows_with_base(loras: Sequence[Lora], model: Checkpoint, qkv_order: str | None) -> list[Row]:
     """Q, K and V are fused only on request, or where the model fuses them and no reader can mistake their order."""
     spec, by_module = model.spec, {lora.module: lora for lora in loras}
     wholes = {
-        part: whole for part, whole in fused_names(spec).items() if whole != "qkv" or trtllm.has_one_qkv_order(spec)
+        part: whole for part, whole in fused_names(spec).items() if whole != "qkv" or reader.has_one_qkv_order(spec)
     }
     wholes |= dict.fromkeys("qkv", "qkv") if qkv_order else {}
     rows: dict[tuple[int, int], Row] = {}
     for layer, own in by_module:
         name = wholes.get(own, own)
-        id_ = trtllm.module_id(name, is_gated=spec.gated)
+        id_ = reader.module_id(name, is_gated=spec.gated)
         assert id_ is not None
         assert layer is not None
         if (id_, layer) in rows:
@@ -101,9 +101,9 @@ def loras_without_base(state: PeftState) -> tuple[list[Lora], list[LazyTensor]]:
         b.require((max(b.shape[0], 2), a.shape[0]), "its lora_A calls for {}")
         if name == "gate_up":
             b = LazyTensor.joining(b.unfuse([b.shape[0] // 2] * 2, 1)[::-1], 0)
-        id_ = trtllm.module_id(name, is_gated=not pair.path.endswith(UNGATED_NAMES))
+        id_ = reader.module_id(name, is_gated=not pair.path.endswith(UNGATED_NAMES))
         assert id_ is not None
-        loras.append(Lora((layer, trtllm.MODULES[id_][0]), (Term(a, b, config.scale(pair.path, a.shape[0])),)))
+        loras.append(Lora((layer, reader.MODULES[id_][0]), (Term(a, b, config.scale(pair.path, a.shape[0])),)))
     for tensor in others:
         if split_key(tensor.name)[1] in ("A", "B") and tensor not in {half for p in pairs for half in (p.a, p.b)}:
             raise ManyLoraError(f"{tensor.label} is not a matrix, or comes without its other factor")
@@ -111,24 +111,24 @@ def loras_without_base(state: PeftState) -> tuple[list[Lora], list[LazyTensor]]:
 
 
 def rows_without_base(loras: Sequence[Lora]) -> list[Row]:
-    ids = {theirs: index for index, (theirs, _) in enumerate(trtllm.MODULES)}
+    ids = {theirs: index for index, (theirs, _) in enumerate(reader.MODULES)}
     return [Row(ids[lora.module[1]], lora.module[0] or 0, single(lora)) for lora in loras]
 
 
 def read_without_base(folder: Path, like: Sequence[Lora]) -> list[Lora]:
     terms, loras = {lora.module: lora.terms[0] for lora in like}, []
-    for row in trtllm.read_rows(folder):
-        module = (row.layer, trtllm.MODULES[row.id][0])
-        loras += trtllm.cut(row, module, terms[module].b.shape[0], terms[module].a.shape[1])
+    for row in reader.read_rows(folder):
+        module = (row.layer, reader.MODULES[row.id][0])
+        loras += reader.cut(row, module, terms[module].b.shape[0], terms[module].a.shape[1])
     return loras
 
 
 def write_trtllm(folder: Path, rows: Sequence[Row], dtype: str, progress: Progress) -> None:
     rows = sorted(rows, key=lambda row: (row.layer, row.id))
     table = np.array([[(row.id, row.layer, row.factors.b.shape[-1], bool(row.gains)) for row in rows]], np.int32)
-    np.save(folder / trtllm.CONFIG_FILE, table if table[..., 3].any() else table[..., :3])  # older releases take 3
+    np.save(folder / reader.CONFIG_FILE, table if table[..., 3].any() else table[..., :3])  # older releases take 3
     width = max(row.size for row in rows)
-    with (folder / trtllm.WEIGHTS_FILE).open("wb") as file:
+    with (folder / reader.WEIGHTS_FILE).open("wb") as file:
         header = {"descr": _DESCRIPTIONS[dtype], "fortran_order": False, "shape": (1, len(rows), width)}
         np.lib.format.write_array_header_1_0(file, header)
         for row in rows:

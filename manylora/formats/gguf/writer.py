@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 from manylora.errors import ManyLoraError
-from manylora.formats import gguf_lora
 from manylora.formats.canonical import Lora
+from manylora.formats.factors import Factors, fused, stacked
+from manylora.formats.gguf import reader
+from manylora.formats.meta.writer import paired
 from manylora.formats.stored import fused_names, parts_of, shape_of
 from manylora.model.spec import ModelSpec, Module
-from manylora.tools.factors import Factors, fused, stacked
-from manylora.tools.output import Progress, rounded
-from manylora.tools.to_meta import paired
+from manylora.storage.writing import Progress, rounded
 
 
 def can_hold(module: Module, spec: ModelSpec) -> bool:
@@ -21,7 +21,7 @@ def can_hold(module: Module, spec: ModelSpec) -> bool:
 
 
 def _by_name(loras: Sequence[Lora], spec: ModelSpec) -> dict[str, tuple[Module, Factors]]:
-    by_module, theirs = {lora.module: lora for lora in loras}, {ours: name for name, ours in gguf_lora.NAMES.items()}
+    by_module, theirs = {lora.module: lora for lora in loras}, {ours: name for name, ours in reader.NAMES.items()}
     tensors = {}
     for layer, own in by_module:
         kind, is_expert, _ = fused_names(spec).get(own, own).partition(".")
@@ -38,9 +38,9 @@ def _by_name(loras: Sequence[Lora], spec: ModelSpec) -> dict[str, tuple[Module, 
 
 
 def require_architecture(spec: ModelSpec) -> str:
-    if spec.family not in gguf_lora.ARCHITECTURES:
+    if spec.family not in reader.ARCHITECTURES:
         raise ManyLoraError(f"GGUF adapters are not supported for {spec.family} models")
-    return gguf_lora.ARCHITECTURES[spec.family]
+    return reader.ARCHITECTURES[spec.family]
 
 
 def write_gguf(path: Path, loras: Sequence[Lora], spec: ModelSpec, dtype: str, progress: Progress) -> None:
@@ -56,7 +56,7 @@ def write_gguf(path: Path, loras: Sequence[Lora], spec: ModelSpec, dtype: str, p
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
     for (name, (module, factors)), own_alpha in zip(tensors.items(), alphas, strict=True):
         a = factors.a.T if module[1] == "embedding" else factors.a
-        b = paired(factors.b, spec.head_size) if gguf_lora.is_paired(module, spec) else factors.b
+        b = paired(factors.b, spec.head_size) if reader.is_paired(module, spec) else factors.b
         for suffix, values in (("a", a), ("b", b * (own_alpha / alpha))):
             stored = rounded(values, dtype, factors.name).contiguous()
             if dtype == "bfloat16":

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ManyLoraError
-from manylora.formats.names import Site, sites_of
+from manylora.formats.merged import Merged
+from manylora.formats.sites import Site, sites_of
 from manylora.model.families import FAMILIES, parse_config
 from manylora.model.spec import ENCODER
 from manylora.protocol.fields import Fields
-from manylora.tools.merged import Merged
-from manylora.tools.output import Progress, Streamed, write_json, write_safetensors
+from manylora.storage.writing import Progress, Streamed, write_json, write_safetensors
 
 _SHARD_BYTES = 5 * 10**9
 

@@ -9,17 +9,17 @@ from typing import Any
 from torch import Tensor
 
 from manylora.errors import ManyLoraError, some, warn
-from manylora.formats import peft
 from manylora.formats.canonical import Changes, Checkpoint
-from manylora.formats.names import sites_of, unwrapped
-from manylora.formats.peft_keys import split_key
-from manylora.formats.peft_survey import model_path, survey
+from manylora.formats.factors import fused, interleaved, magnitudes
+from manylora.formats.peft import reader
+from manylora.formats.peft.keys import split_key
+from manylora.formats.peft.survey import model_path, survey
+from manylora.formats.sites import sites_of, unwrapped
 from manylora.formats.stored import PeftState
 from manylora.model.families import FAMILIES
 from manylora.protocol.fields import Fields
 from manylora.storage.tensors import LazyTensor
-from manylora.tools.factors import fused, interleaved, magnitudes
-from manylora.tools.output import Progress, Streamed, write_json, write_safetensors
+from manylora.storage.writing import Progress, Streamed, write_json, write_safetensors
 
 _PREFIX = "base_model.model."
 
@@ -125,5 +125,5 @@ def as_saved(state: PeftState, model: Checkpoint | None) -> PeftState:
 
 def write_peft(folder: Path, state: PeftState, dtype: str | None, progress: Progress) -> None:
     tensors = {name: Streamed.copying(tensor, dtype) for name, tensor in state.tensors.items()}
-    write_safetensors(folder / peft.WEIGHTS_FILE, tensors, progress)
-    write_json(folder / peft.CONFIG_FILE, state.config.values)
+    write_safetensors(folder / reader.WEIGHTS_FILE, tensors, progress)
+    write_json(folder / reader.CONFIG_FILE, state.config.values)

@@ -12,8 +12,7 @@ import torch
 from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import Adapter, Checkpoint, Lora, Replacement, Term
 from manylora.formats.derived import shifted
-from manylora.formats.peft_keys import FOR_THIS_MODEL
-from manylora.formats.stored import Entry, Stored, bind_loras
+from manylora.formats.stored import FOR_THIS_MODEL, Entry, Stored, bind_loras
 from manylora.model.spec import ModelSpec, Module
 from manylora.protocol.fields import Fields, number
 from manylora.storage.archives import Member

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Changes, Checkpoint
-from manylora.formats.derived import add_update, bands, row_norms
+from manylora.formats.derived import add_update, row_norms
 from manylora.model.spec import Module, TensorKey
+from manylora.storage.tensors import bands
 
 
 class Merged:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from manylora.errors import ManyLoraError, some, warn
 from manylora.formats.canonical import Checkpoint
-from manylora.formats.generation import parse_generation_config
-from manylora.formats.hf_names import name_tensors
+from manylora.formats.hf.generation import parse_generation_config
+from manylora.formats.hf.tensor_names import name_tensors
 from manylora.model.families import parse_config
 from manylora.protocol.fields import Fields, integer
 from manylora.storage.containers import open_tensors

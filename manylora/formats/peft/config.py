@@ -8,7 +8,7 @@ from typing import Any
 import regex
 
 from manylora.errors import ManyLoraError, show
-from manylora.formats.names import Site
+from manylora.formats.sites import Site
 from manylora.protocol.fields import Fields, integer, number
 
 _APPLIED = {

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ManyLoraError, some
-from manylora.formats import meta
 from manylora.formats.described import Described
+from manylora.formats.merged import Merged
+from manylora.formats.meta import reader
 from manylora.model.families import parse_config
 from manylora.model.spec import TensorKey
 from manylora.protocol.fields import Fields
 from manylora.storage.tensors import raw_bytes
-from manylora.tools.merged import Merged
-from manylora.tools.output import Progress, rounded, write_json
+from manylora.storage.writing import Progress, rounded, write_json
 
 
 class MetaWriter:
@@ -33,11 +33,11 @@ class MetaWriter:
 
     def write(self, folder: Path, progress: Progress) -> list[str]:
         """torch.save wants whole tensors, so each is first streamed to a file of its own, and then mapped."""
-        write_json(folder / meta.PARAMS_FILE, self._params)
+        write_json(folder / reader.PARAMS_FILE, self._params)
         places = [folder / str(shard) for shard in range(self._shards)]
         for place in places:
             place.mkdir()
-        shapes = {meta.tensor_name(key[:2]): self._spill(key, places, progress) for key in self._merged.keys}
+        shapes = {reader.tensor_name(key[:2]): self._spill(key, places, progress) for key in self._merged.keys}
         for shard, place in enumerate(places):
             state = {
                 name: torch.from_file(str(place / name), size=math.prod(shape), dtype=getattr(torch, self._dtype)).view(
@@ -57,8 +57,8 @@ class MetaWriter:
 
     def _spill(self, key: TensorKey, places: list[Path], progress: Progress) -> list[int]:
         """Returns a shard's shape."""
-        merged, name, shape = self._merged, meta.tensor_name(key[:2]), list(self._merged.shape(key))
-        axis = meta.shard_axis(key[1], splits_vocabulary=self._params.get("rope_theta") == meta.LLAMA_3_THETA)
+        merged, name, shape = self._merged, reader.tensor_name(key[:2]), list(self._merged.shape(key))
+        axis = reader.shard_axis(key[1], splits_vocabulary=self._params.get("rope_theta") == reader.LLAMA_3_THETA)
         if axis is not None:
             shape[axis] //= len(places)
 
@@ -106,7 +106,9 @@ def _params(merged: Merged) -> dict[str, Any]:
         params |= {"use_scaled_rope": True, "rope_scaling_factor": scaling.get("factor")}
 
     facts = Described("", context_length=spec.max_positions)
-    held = parse_config(Fields(meta.to_config(Fields(params, meta.PARAMS_FILE), spec.vocab_size, facts), "params.json"))
+    held = parse_config(
+        Fields(reader.to_config(Fields(params, reader.PARAMS_FILE), spec.vocab_size, facts), "params.json")
+    )
     windows = tuple(window * (window < spec.max_positions) for window in spec.windows)
     wanted = asdict(replace(spec, family="llama", tied_head=False, windows=windows))
     if different := [name for name, value in asdict(held).items() if value != wanted[name]]:
@@ -120,6 +122,6 @@ def _params(merged: Merged) -> dict[str, Any]:
 def _ffn_fields(hidden: int, ffn: int) -> dict[str, Any]:
     """The size is not stored, but worked out from these."""
     for multiple in (256, ffn):
-        if meta.ffn_size(hidden, multiple, 1) == ffn:
+        if reader.ffn_size(hidden, multiple, 1) == ffn:
             return {"multiple_of": multiple}
-    return {"multiple_of": ffn, "ffn_dim_multiplier": (ffn + 0.5) / meta.ffn_size(hidden, 1, 1)}
+    return {"multiple_of": ffn, "ffn_dim_multiplier": (ffn + 0.5) / reader.ffn_size(hidden, 1, 1)}

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from manylora.errors import ManyLoraError, some
-from manylora.formats.names import sites_of, unwrapped
+from manylora.formats.sites import sites_of, unwrapped
 from manylora.model.families import FAMILIES
 from manylora.model.spec import ModelSpec, TensorKey
 from manylora.storage.tensors import LazyTensor

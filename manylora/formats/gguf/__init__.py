@@ -1,0 +1,1 @@
+"""LoRA adapters for llama.cpp. Only the writer needs the gguf package."""

@@ -1,0 +1,1 @@
+"""LLaMA models as Meta published them."""

@@ -1,0 +1,1 @@
+"""LoRA adapters as TensorRT-LLM's runtime tensors."""
