@@ -110,7 +110,7 @@ def _write_base(file, model):
     for key, size in (sizes | {"attention.head_count_kv": spec.num_kv_heads}).items():
         writer.add_uint32(f"llama.{key}", size)
     writer.add_layer_norm_rms_eps(spec.norm_epsilon)
-    writer.add_rope_freq_base(spec.rotary.frequencies[1] ** (-spec.head_size / 2))
+    writer.add_rope_freq_base(spec.layers[0].rotary.frequencies[1] ** (-spec.head_size / 2))
     writer.add_tokenizer_model("llama")
     writer.add_token_list([f"<0x{token:02X}>" if token < 256 else f"t{token}" for token in range(spec.vocab_size)])
     for (layer, name, _), tensor in model.tensors.items():

@@ -103,7 +103,7 @@ def _spec(sides: list[Fields], found: dict[str, LazyTensor]) -> ModelSpec:
     spec = parse_config(Fields(as_bart, decoder.origin))
     scales = [side.positive("residual_scaling", 1) for side in sides for _ in range(side.integer("num_hidden_layers"))]
     return replace(
-        spec,
+        spec.with_layers(residual_scale=scales),
         start_token=_START_AND_END,
         biased=tuple(name for name in spec.biased if name != "head"),
         position_offset=0,
@@ -111,7 +111,6 @@ def _spec(sides: list[Fields], found: dict[str, LazyTensor]) -> ModelSpec:
         post_norms=decoder.integer("layernorm_position", low=0, high=1) == 1,
         embedding_norm=decoder.flag("has_embedding_layernorm", "decoder.layernorm_embedding.weight" in found),
         final_norm=decoder.flag("has_model_final_layernorm", "decoder.layer_norm.weight" in found),
-        residual_scales=tuple(scales) if set(scales) != {1} else (),
         language_norm="decoder.layers.0.adapter_layer_norm.weight" in found,
     )
 

@@ -17,16 +17,19 @@ _IDLE_PREFIX_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Budgets:
+    """The limits that hold on every rank."""
+
     num_blocks: int
-    max_idle_blocks: int
+    max_idle_blocks: int  # KV blocks that the prefix cache may keep while no request uses them
     max_model_len: int
     adapter_bytes: int
-    host_bytes: int = 0
+    host_bytes: int = 0  # for a GPU rank's copies of adapters in host memory
 
 
 def plan_budgets(
     options: Options, spec: ModelSpec, device: str, ranks: list[Loaded], places: list[str], hosts: list[str]
 ) -> Budgets:
+    """Divides the ranks' free memory. Ranks with equal `places` share a device's, and with equal `hosts` a node's."""
     sharers = Counter(places)
     free = [rank.free_bytes // sharers[place] for rank, place in zip(ranks, places, strict=True)]
     limits = [options.adapter_cache_bytes, options.host_cache_bytes if device == "cpu" else None]  # one tier on a CPU

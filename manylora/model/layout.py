@@ -1,4 +1,4 @@
-"""Which layers and which index ranges a rank owns. Weights, biases and adapters are all cut by these."""
+"""Which layers and which index ranges a rank owns. Weights, biases and adapters are all sharded by these."""
 
 import math
 from bisect import bisect_left
@@ -7,34 +7,41 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from manylora.errors import ManyLoraError
-from manylora.model.spec import ENCODER, ModelSpec, Module
+from manylora.model.spec import ENCODER, LayerSpec, ModelSpec, Module, modules_of
 
-_DECODES_PER_ENCODE = 2  # a guess at a layer's time: a source is one pass, and an answer one per token and beam
-_TOKENS_PER_OUTPUT = 2  # a guess at the head's time: of a prompt, only the last token goes through it
+# Guesses that balance the stages.
+_DECODES_PER_ENCODE = 2  # an encoder layer runs once per source, and a decoder layer once per token and beam
+_TOKENS_PER_OUTPUT = 2  # only the last token of a prompt goes through the head
 
 
-def deal(total: int, hands: int, hand: int) -> range:
-    """Contiguous shares that differ by at most one, the larger first."""
-    size, extra = divmod(total, hands)
-    return range(hand * size + min(hand, extra), (hand + 1) * size + min(hand + 1, extra))
+def _share(total: int, shares: int, index: int) -> range:
+    """Returns one of the contiguous shares of range(total). Their sizes differ by at most one, the larger first."""
+    size, extra = divmod(total, shares)
+    return range(index * size + min(index, extra), (index + 1) * size + min(index + 1, extra))
 
 
 def _times(units: range, size: int) -> range:
     return range(units.start * size, units.stop * size)
 
 
+def _cost(spec: ModelSpec, layer: LayerSpec) -> int:
+    """Estimates a layer's time, as the multiply-adds for one token over the hidden size."""
+    q, kv = spec.axis_size("q"), spec.axis_size("kv")
+    mlps = spec.experts_per_token if layer.mlp == "experts" else 1
+    cost = 2 * q + 2 * kv + mlps * (len(spec.mlp_inputs) + 1) * spec.ffn_size
+    if layer.cross_attention:
+        cost += 2 * q
+    return cost // _DECODES_PER_ENCODE if layer.mixer == "bidirectional_attention" else cost
+
+
 def balanced_split(spec: ModelSpec, pp: int) -> tuple[int, ...]:
-    """Layers per stage, such that the slowest stage is as fast as can be. The last stage also pays for the head."""
+    """Returns the layers per stage that make the slowest stage fastest. The last stage also runs the head."""
     if pp == 1:
         return (spec.num_layers,)
-    q, kv = spec.axis_size("q"), spec.axis_size("kv")
-    plain = 2 * q + 2 * kv + max(spec.experts_per_token, 1) * (2 + spec.gated) * spec.ffn_size
-    costs = [plain // _DECODES_PER_ENCODE] * spec.encoder_layers
-    costs += [plain + 2 * q * bool(spec.encoder_layers)] * (spec.num_layers - spec.encoder_layers)
-    before = list(accumulate(costs, initial=0))
+    before = list(accumulate((_cost(spec, layer) for layer in spec.layers), initial=0))  # the cost before each layer
 
     def evenly(layers: int, stages: int) -> list[int]:
-        """Where each stage ends."""
+        """Spreads the first `layers` layers over the stages by cost. Returns 0, and then where each stage ends."""
         ends = [0]
         for left in range(stages, 0, -1):
             share = before[ends[-1]] + (before[layers] - before[ends[-1]]) / left
@@ -51,11 +58,13 @@ def balanced_split(spec: ModelSpec, pp: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Layout:
+    """One rank's part of the model: its stage's layers, and its TP share of each axis."""
+
     spec: ModelSpec
     tp: int
     pp: int
     rank: int
-    split: tuple[int, ...] | None = None
+    split: tuple[int, ...] | None = None  # layers per stage; None for the balanced split
 
     def __post_init__(self) -> None:
         spec = self.spec
@@ -87,7 +96,7 @@ class Layout:
 
     @cached_property
     def layers(self) -> range:
-        """Global layer numbers. Stages may be uneven, so the first is a sum, not a product."""
+        """This stage's global layer numbers. Stages may be uneven, so the first is a sum over the earlier stages."""
         split = self.split or balanced_split(self.spec, self.pp)
         first_layer = sum(split[: self.stage])
         return range(first_layer, first_layer + split[self.stage])
@@ -104,18 +113,18 @@ class Layout:
     def kv_heads(self) -> range:
         count = self.spec.num_kv_heads
         if count >= self.tp:
-            return deal(count, self.tp, self.tp_rank)
-        head = next(head for head in range(count) if self.tp_rank in deal(self.tp, count, head))
+            return _share(count, self.tp, self.tp_rank)
+        head = next(head for head in range(count) if self.tp_rank in _share(self.tp, count, head))
         return range(head, head + 1)
 
     @cached_property
     def heads(self) -> range:
-        """The query heads of this rank's KV heads, or its share of them where ranks share a KV head."""
+        """The query heads of this rank's KV heads. Ranks that share a KV head divide its query heads."""
         heads = _times(self.kv_heads, self.spec.num_heads // self.spec.num_kv_heads)
         if self.spec.num_kv_heads >= self.tp:
             return heads
-        sharers = deal(self.tp, self.spec.num_kv_heads, self.kv_heads.start)
-        share = deal(len(heads), len(sharers), sharers.index(self.tp_rank))
+        sharers = _share(self.tp, self.spec.num_kv_heads, self.kv_heads.start)
+        share = _share(len(heads), len(sharers), sharers.index(self.tp_rank))
         return heads[share.start : share.stop]
 
     @cached_property
@@ -132,36 +141,41 @@ class Layout:
         }
 
     def adds_bias(self, out_axis: str) -> bool:
-        """Every TP rank's output on the hidden axis is a term of one sum, which must hold a bias once."""
+        """Whether this rank adds a linear's bias. Outputs on the hidden axis are all-reduced, so only one rank may."""
         return out_axis != "hidden" or self.tp_rank == 0
 
     def vocab_share(self, vocab_size: int) -> range:
-        """Of an adapter's vocabulary. Tokens stay with their rank in the base, and the last gets new ones."""
+        """Returns this rank's tokens of an adapter's vocabulary. The last TP rank gets those that the base lacks."""
         share = self.axes["vocab"]
         end = vocab_size if self.tp_rank == self.tp - 1 else min(share.stop, vocab_size)
         return range(share.start, max(share.start, end))
 
     @cached_property
     def table_rows(self) -> dict[str, int]:
-        names = [*self.spec.layer_modules(), *self.spec.end_modules(), *self.spec.bottleneck_modules()]
+        """Each module name's row in the pointer tables."""
+        names = [*dict.fromkeys(name for _, name in modules_of(self.spec)), *self.spec.bottleneck_modules()]
         return {name: row for row, name in enumerate(names)}
 
     def cell(self, module: Module) -> tuple[int, int] | None:
-        """A module's row and local layer in this rank's tables, in which the model's ends count as layer 0."""
+        """Returns a module's (row, local layer) in the pointer tables, or None if this stage lacks the module.
+
+        End modules count as local layer 0.
+        """
         layer, name = module
         if layer is not None:
             return (self.table_rows[name], layer - self.layers.start) if layer in self.layers else None
-        spec, kind = self.spec, name.removeprefix(ENCODER).partition(".")[0]
+        spec = self.spec
+        kind = name.removeprefix(ENCODER).partition(".")[0]
         side = range(spec.encoder_layers) if name.startswith(ENCODER) else range(spec.encoder_layers, spec.num_layers)
-        if kind != "position_bias":  # which all layers of its side read
+        if kind != "position_bias":  # every layer of a side reads the position bias
             side = side[-1:] if kind in ("final_norm", "uncoupling", "head") else side[:1]
         is_here = max(side.start, self.layers.start) < min(side.stop, self.layers.stop)
         return (self.table_rows[name], 0) if is_here else None
 
     def _aligned_share(self, size: int) -> range:
-        """Cut at multiples of 16 where the axis is long enough, since kernels are fastest on those."""
+        """Returns this rank's share of an axis. A long axis is cut at multiples of 16, where kernels are fastest."""
         unit = 16 if size >= 64 * self.tp else 1
-        share = _times(deal(math.ceil(size / unit), self.tp, self.tp_rank), unit)
+        share = _times(_share(math.ceil(size / unit), self.tp, self.tp_rank), unit)
         return range(share.start, min(share.stop, size))
 
     def describe(self) -> str:

@@ -1,14 +1,15 @@
 """Everything about a model's arithmetic, resolved once from its config."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from manylora.protocol.wire import record
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu_squared")
-ENCODER = "encoder_"  # before the name of one of the model's ends, for the encoder's own
-STACK_DEPTH = 2  # a language adapter, and a task adapter on top of it
-_CROSS = {
+ENCODER = "encoder_"  # the prefix of the encoder's own end modules, as in "encoder_final_norm"
+STACK_DEPTH = 2  # bottleneck adapters in a stack: a language adapter, and a task adapter on top
+_CROSS_ATTENTION = {
     "cross_q": ("q", "hidden"),
     "cross_k": ("kv", "hidden"),
     "cross_v": ("kv", "hidden"),
@@ -16,15 +17,15 @@ _CROSS = {
     "cross_norm": ("hidden",),
 }
 
-Axes = tuple[str, ...]  # a linear's (out, in), or a norm's one
-Module = tuple[int | None, str]  # a global layer, or None at the model's ends; and a name such as "q" or "up.3"
+Axes = tuple[str, ...]  # names of dimensions: (out, in) for a linear, and one for a norm
+Module = tuple[int | None, str]  # a global layer number, or None for an end module; and a name such as "q" or "up.3"
 TensorKey = tuple[int | None, str, str]  # a module, and "weight" or "bias"
 
 
 @record
 @dataclass(frozen=True, kw_only=True)
 class Rotary:
-    """Feature i of a head turns with feature i + len(frequencies), by position * frequencies[i]."""
+    """Rotary positions: features i and i + len(frequencies) of a head rotate by position * frequencies[i]."""
 
     frequencies: tuple[float, ...]
     amplitude: float = 1
@@ -32,12 +33,29 @@ class Rotary:
 
 @record
 @dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """The options that may differ between the layers of one model."""
+
+    # How tokens see each other. An encoder is a run of bidirectional layers before the causal ones.
+    mixer: Literal["causal_attention", "bidirectional_attention"] = "causal_attention"
+    attention_scale: float
+    window: int = 0  # of sliding attention, in tokens; 0 for the whole context
+    rotary: Rotary | None = None
+    cross_attention: bool = False  # to the encoder's output
+    mlp: Literal["dense", "experts"] = "dense"
+    residual_scale: float = 1  # multiplies the residual at every sublayer
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """A model's sizes, its layers, and the options that all its layers share."""
+
     family: str
+    layers: tuple[LayerSpec, ...] = field(hash=False)  # slow to hash, and specs are keys of caches
     vocab_size: int
     hidden_size: int
     ffn_size: int
-    num_layers: int
     num_heads: int
     num_kv_heads: int
     head_size: int
@@ -46,22 +64,17 @@ class ModelSpec:
     biased: tuple[str, ...] = ()  # the linears that have a bias
     embedding_scale: float = 1
     logit_soft_cap: float = 0
-    head_scale: float = 1  # of the head's input
+    head_scale: float = 1  # multiplies the head's input
+    start_token: int | None = None  # the first input of an encoder-decoder model's decoder
 
-    encoder_layers: int = 0  # so many of the layers come first and read the source; the rest attend to their result
-    start_token: int | None = None  # of the decoder
-
-    rotary: Rotary | None = None
     learned_positions: bool = False
     position_offset: int = 0  # rows of the learned table that come before position 0
     alibi: bool = False
-    position_buckets: int = 0  # of T5's bias by distance
-    position_reach: int = 0  # the distance from which on all fall in the last bucket
+    position_buckets: int = 0  # of T5's relative position bias
+    position_reach: int = 0  # distances of this much or more all fall in the last bucket
 
-    attention_scales: tuple[float, ...]  # by layer
-    windows: tuple[int, ...]  # by layer; 0 for the whole context
     attention_soft_cap: float = 0
-    qkv_groups: int = 1  # a checkpoint's fused QKV is so many runs of (queries, keys, values)
+    qkv_groups: int = 1  # a checkpoint's fused QKV holds this many runs of (queries, keys, values)
 
     norm_epsilon: float
     centred_norms: bool = False  # LayerNorm, with a bias, rather than RMSNorm
@@ -69,17 +82,40 @@ class ModelSpec:
     head_norms: bool = False  # on each query and key head
     output_norms: bool = False  # on what attention and the MLP add to the residual
     parallel: bool = False  # the MLP reads the layer's input, and not attention's result
-    shared_norm: bool = False  # and then through attention's norm
+    shared_norm: bool = False  # in a parallel layer, attention and the MLP share one norm
     post_norms: bool = False  # a sublayer's norm comes after the sum with the residual, and not before the sublayer
     embedding_norm: bool = False
     final_norm: bool = True
-    residual_scales: tuple[float, ...] = ()  # by layer, if the residual is scaled at every sublayer
-    language_norm: bool = False  # each layer ends in a norm that the model's own language adapters read
+    language_norm: bool = False  # each layer has a norm for the input of the model's built-in language adapters
 
     activation: str
     gated: bool = True
-    num_experts: int = 0
+    num_experts: int = 0  # in each layer whose MLP is "experts"
     experts_per_token: int = 0
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def encoder_layers(self) -> int:
+        """How many of the layers are the encoder's; 0 for a decoder-only model."""
+        return next(number for number, layer in enumerate(self.layers) if layer.mixer != "bidirectional_attention")
+
+    def with_layers(self, **changes: Any) -> "ModelSpec":
+        """Returns a copy with these fields of every LayerSpec changed. A list gives each layer its own value."""
+        columns = [value if isinstance(value, list) else [value] * self.num_layers for value in changes.values()]
+        layers = (
+            replace(layer, **dict(zip(changes, values, strict=True)))
+            for layer, *values in zip(self.layers, *columns, strict=True)
+        )
+        return replace(self, layers=tuple(layers))
+
+    def differences(self, other: "ModelSpec") -> list[str]:
+        """Returns the names of the fields, of the model or of a layer, in which two equally deep models differ."""
+        pairs = [(self, other), *zip(self.layers, other.layers, strict=True)]
+        names = (name for own, theirs in pairs for name, value in vars(own).items() if value != getattr(theirs, name))
+        return [name for name in dict.fromkeys(names) if name != "layers"]
 
     def axis_size(self, axis: str) -> int:
         return {
@@ -100,32 +136,42 @@ class ModelSpec:
 
     @property
     def expert_suffixes(self) -> list[str]:
+        """What follows "gate", "up" and "down" in each expert's module names; [""] for a model without experts."""
         return [f".{expert}" for expert in range(self.num_experts)] or [""]
 
     @property
     def mlp_inputs(self) -> tuple[str, ...]:
         return ("gate", "up") if self.gated else ("up",)
 
-    def layer_modules(self, layer: int | None = None) -> dict[str, Axes]:
-        """Of one layer, or of any. In the order of the pointer tables' rows: a fused linear's are neighbours."""
-        has_cross = self.encoder_layers and (layer is None or layer >= self.encoder_layers)
-        norms = ["attention_norm", *["mlp_norm"] * (not self.shared_norm)]
-        norms += ["attention_output_norm", "mlp_output_norm"] * self.output_norms
-        norms += ["language_norm"] * self.language_norm
+    def layer_modules(self, layer: int) -> dict[str, Axes]:
+        """Returns one layer's modules, in the order of the pointer tables' rows.
+
+        The parts of a fused linear must be neighbours, since kernels find them from the first part's row.
+        """
+        has_experts = self.layers[layer].mlp == "experts"
+        suffixes = self.expert_suffixes if has_experts else [""]
+        norms = {
+            "attention_norm": True,
+            "mlp_norm": not self.shared_norm,
+            "attention_output_norm": self.output_norms,
+            "mlp_output_norm": self.output_norms,
+            "language_norm": self.language_norm,
+        }
         return {
             "q": ("q", "hidden"),
             "k": ("kv", "hidden"),
             "v": ("kv", "hidden"),
             "o": ("hidden", "q"),
-            **{name + suffix: ("ffn", "hidden") for suffix in self.expert_suffixes for name in self.mlp_inputs},
-            **{"down" + suffix: ("hidden", "ffn") for suffix in self.expert_suffixes},
-            **({"router": ("experts", "hidden")} if self.num_experts else {}),
-            **dict.fromkeys(norms, ("hidden",)),
-            **dict.fromkeys(["q_norm", "k_norm"] * self.head_norms, ("head",)),
-            **(_CROSS if has_cross else {}),
+            **{name + suffix: ("ffn", "hidden") for suffix in suffixes for name in self.mlp_inputs},
+            **{"down" + suffix: ("hidden", "ffn") for suffix in suffixes},
+            **({"router": ("experts", "hidden")} if has_experts else {}),
+            **{name: ("hidden",) for name, is_there in norms.items() if is_there},
+            **({"q_norm": ("head",), "k_norm": ("head",)} if self.head_norms else {}),
+            **(_CROSS_ATTENTION if self.layers[layer].cross_attention else {}),
         }
 
     def end_modules(self) -> dict[str, Axes]:
+        """Returns the modules outside the layers: embeddings, the norms before and after the layers, and the head."""
         present = {
             "embedding": (True, ("vocab", "hidden")),
             "positions": (self.learned_positions, ("positions", "hidden")),
@@ -138,10 +184,10 @@ class ModelSpec:
         return ends | of_encoder | {"head": ("vocab", "hidden")}
 
     def bottleneck_modules(self) -> list[str]:
-        """Places where an adapter may put a small MLP of its own. The base has no weights there.
+        """Returns the places where an adapter may put a small MLP of its own. The base has no weights there.
 
-        After a sublayer, one reads the sublayer's "output" or its "sum" with the residual. An invertible adapter is
-        two couplings on the encoder's embedding, and perhaps their inverses before the head.
+        A bottleneck after a sublayer reads that sublayer's "output", or the output's "sum" with the residual. An
+        invertible adapter is two couplings on the encoder's embedding, and perhaps their inverses before the head.
         """
         sites = [f"{site}_{reads}" for site in ("attention", "cross", "mlp") for reads in ("output", "sum")]
         names = [f"{site}.{depth}" for site in sites for depth in range(STACK_DEPTH)]
@@ -149,6 +195,7 @@ class ModelSpec:
         return names if self.encoder_layers else []
 
     def tensors(self) -> dict[TensorKey, Axes]:
+        """Returns every weight and bias that a checkpoint must provide."""
         tensors: dict[TensorKey, Axes] = {}
         for (layer, name), axes in modules_of(self).items():
             tensors[layer, name, "weight"] = axes
@@ -159,6 +206,7 @@ class ModelSpec:
 
 @functools.lru_cache(8)
 def modules_of(spec: ModelSpec) -> dict[Module, Axes]:
+    """Returns every module of the model that has weights: layer by layer, and then the end modules."""
     modules: dict[Module, Axes] = {
         (layer, name): axes for layer in range(spec.num_layers) for name, axes in spec.layer_modules(layer).items()
     }

@@ -186,7 +186,7 @@ def test_nemo_options_that_are_not_applied_are_refused(llama, tmp_path, fields, 
 def test_a_nemo_model_that_transformers_has_no_family_for_is_served_but_not_converted(llama, tmp_path):
     files = foreign.rank_files(foreign.megatron_state(llama), 1, 1)
     file = write_nemo(tmp_path / "a.nemo", NEMO_LLAMA | {"rotary_percentage": 0.7}, files)
-    assert len(open_model(file).spec.rotary.frequencies) == 2
+    assert len(open_model(file).spec.layers[0].rotary.frequencies) == 2
     with pytest.raises(ManyLoraError, match="no model of transformers' has exactly"):
         convert(file, tmp_path / "hf", "hf")
 
@@ -222,9 +222,11 @@ def test_metas_rotary_factor_is_asked_for(tmp_path):
     with LLM(Described(folder, rope_factor=32, context_length=99)) as llm:
         assert_scores(llm, None, model)
         assert llm.max_model_len == 99
-    assert open_model(Described(folder, rope_factor=32)).spec.rotary == open_model(model).spec.rotary
+    assert (
+        open_model(Described(folder, rope_factor=32)).spec.layers[0].rotary == open_model(model).spec.layers[0].rotary
+    )
     assert "Meta's own code" in str(convert(model, tmp_path / "again", "meta"))
-    assert open_model(tmp_path / "again").spec.rotary == open_model(model).spec.rotary
+    assert open_model(tmp_path / "again").spec.layers[0].rotary == open_model(model).spec.layers[0].rotary
     edit_json(folder / "params.json", moe={"num_experts": 8})
     with pytest.raises(ManyLoraError, match="'moe'"):
         open_model(folder)

@@ -18,7 +18,12 @@ def test_ranks_own_everything_exactly_once(data):
     tp, pp = data.draw(st.integers(1, kv_heads * group)), data.draw(st.integers(1, layers))
     ffn, vocab = (data.draw(st.integers(tp, 9000)) for _ in range(2))
     spec = replace(
-        LLAMA_3_8B, num_heads=kv_heads * group, num_kv_heads=kv_heads, num_layers=layers, ffn_size=ffn, vocab_size=vocab
+        LLAMA_3_8B,
+        num_heads=kv_heads * group,
+        num_kv_heads=kv_heads,
+        layers=LLAMA_3_8B.layers[:1] * layers,
+        ffn_size=ffn,
+        vocab_size=vocab,
     )
     stages, shards = (
         [Layout(spec, tp, pp, stage * tp) for stage in range(pp)],

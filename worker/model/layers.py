@@ -98,8 +98,8 @@ class Layers:
             self._kernels.add(x, residual)
         else:
             self._norm(x, residual, block.norms[f"{site}_norm"], routing)
-        if self._spec.residual_scales:
-            self._kernels.add(residual, residual, None, self._spec.residual_scales[block.layer])
+        if (scale := self._spec.layers[block.layer].residual_scale) != 1:
+            self._kernels.add(residual, residual, None, scale)
 
     def _leave(self, update: Tensor, residual: Tensor, block: Block, site: str, routing: Routing | None) -> None:
         """Takes this rank's term of a sublayer's output."""

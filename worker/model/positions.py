@@ -1,4 +1,4 @@
-"""Each layer's attention, with the tables by which it knows positions."""
+"""Builds each layer's attention settings, with the rotary, ALiBi or T5 table that tells it positions."""
 
 import math
 
@@ -11,7 +11,10 @@ from manylora.model.spec import Rotary
 
 
 def _rotary_table(rotary: Rotary, positions: int) -> Tensor:
-    """Angles are float32 products, as in training. Their float64 cosines round alike on every rank."""
+    """Returns [position, cosines and then sines].
+
+    Angles are float32 products, as in training. Cosines and sines are taken in float64, to round alike on every rank.
+    """
     frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32)
     table = torch.empty(positions, 2 * len(frequencies), dtype=torch.float32)
     for band in torch.arange(positions).split(8192):
@@ -21,7 +24,10 @@ def _rotary_table(rotary: Rotary, positions: int) -> Tensor:
 
 
 def _alibi_table(layout: Layout, positions: int) -> Tensor:
-    """Falcon was trained with slope * key position rounded to bfloat16, so the distance alone does not give it."""
+    """Returns the bias by [head, key position].
+
+    Falcon was trained with slope * key position rounded to bfloat16, so its bias is not a function of the distance.
+    """
     heads = layout.spec.num_heads
     whole = 1 << heads.bit_length() - 1
     exponents = [head + 1 if head < whole else head - whole + 0.5 for head in layout.heads]
@@ -30,35 +36,45 @@ def _alibi_table(layout: Layout, positions: int) -> Tensor:
 
 
 def _bucket_table(by_bucket: Tensor, reach: int, *, sees_ahead: bool) -> Tensor:
-    """T5's buckets hold one distance each at first, and then ever more. An encoder has half of them for each way."""
-    distance, buckets = torch.arange(-reach, reach + 1), len(by_bucket) // (1 + sees_ahead)
-    size, exact = distance.abs() if sees_ahead else (-distance).clamp(min=0), buckets // 2
+    """Expands T5's bias from [bucket, head] to [head, key position minus query position].
+
+    Short distances have a bucket each, and longer ones share buckets on a log scale. An encoder uses half of the
+    buckets for each direction.
+    """
+    distance = torch.arange(-reach, reach + 1)
+    buckets = len(by_bucket) // 2 if sees_ahead else len(by_bucket)
+    size = distance.abs() if sees_ahead else (-distance).clamp(min=0)
+    exact = buckets // 2
     far = exact + (torch.log(size.float() / exact) / math.log(reach / exact) * (buckets - exact)).long()
-    bucket = torch.where(size < exact, size, far.clamp(max=buckets - 1)) + buckets * (distance > 0) * sees_ahead
+    bucket = torch.where(size < exact, size, far.clamp(max=buckets - 1))
+    if sees_ahead:
+        bucket[distance > 0] += buckets
     return by_bucket[bucket].T.contiguous()
 
 
 def attention_by_layer(
     layout: Layout, layers: range, by_bucket: Tensor | None, positions: int, device: torch.device
 ) -> list[Attention]:
-    """The layers are all the encoder's, or all the decoder's."""
-    spec, in_encoder = layout.spec, layers.start < layout.spec.encoder_layers
-    rotary = _rotary_table(spec.rotary, positions).to(device) if spec.rotary else None
+    """Returns an Attention for each of `layers`, which are all the encoder's or all the decoder's."""
+    spec = layout.spec
+    own = spec.layers[layers.start : layers.stop]
+    rotaries = {layer.rotary for layer in own if layer.rotary}  # layers with equal frequencies share a table
+    rotary_tables = {rotary: _rotary_table(rotary, positions).to(device) for rotary in rotaries}
     bias = _alibi_table(layout, positions).to(device) if spec.alibi else None
     if by_bucket is not None:
-        bias = _bucket_table(by_bucket, spec.position_reach, sees_ahead=in_encoder).to(device)
+        bias = _bucket_table(by_bucket, spec.position_reach, sees_ahead=layers.start < spec.encoder_layers).to(device)
     return [
         Attention(
             heads=len(layout.heads),
             kv_heads=len(layout.kv_heads),
             head_size=spec.head_size,
-            scale=spec.attention_scales[layer],
-            rotary=rotary,
-            causal=not in_encoder,
-            window=spec.windows[layer],
+            scale=layer.attention_scale,
+            rotary=rotary_tables[layer.rotary] if layer.rotary else None,
+            causal=layer.mixer == "causal_attention",
+            window=layer.window,
             soft_cap=spec.attention_soft_cap,
             bias=bias,
             bias_by_key=spec.alibi,
         )
-        for layer in layers
+        for layer in own
     ]

@@ -92,17 +92,17 @@ class WeightReader:
     def _block(self, layer: int) -> Block:
         spec = self._layout.spec
         modules, cross = spec.layer_modules(layer), (["cross_q"], ["cross_k", "cross_v"], ["cross_o"])
+        has_experts = spec.layers[layer].mlp == "experts"
+        suffixes = spec.expert_suffixes if has_experts else [""]
         return Block(
             layer=layer,
             cross=Cross(*(self._linear(layer, names) for names in cross)) if "cross_q" in modules else None,
             norms={name: self._norm(layer, name) for name, axes in modules.items() if len(axes) == 1},
             qkv=self._linear(layer, ["q", "k", "v"]),
             o=self._linear(layer, ["o"]),
-            router=self._linear(layer, ["router"]) if spec.num_experts else None,
-            gate_up=self._linear(
-                layer, *([name + suffix for name in spec.mlp_inputs] for suffix in spec.expert_suffixes)
-            ),
-            down=self._linear(layer, *(["down" + suffix] for suffix in spec.expert_suffixes)),
+            router=self._linear(layer, ["router"]) if has_experts else None,
+            gate_up=self._linear(layer, *([name + suffix for name in spec.mlp_inputs] for suffix in suffixes)),
+            down=self._linear(layer, *(["down" + suffix] for suffix in suffixes)),
         )
 
     def _cell(self, layer: int | None, name: str) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +91,7 @@ def paired(rows: Tensor, head_size: int) -> Tensor:
 def _params(merged: Merged) -> dict[str, Any]:
     """Fields at their default are left out, since the first release's code refuses those that came later."""
     spec, config = merged.spec, Fields(merged.model.config or {}, "config.json")
-    if spec.rotary is None:
+    if spec.layers[0].rotary is None:
         raise ManyLoraError(f"Meta's format holds only a plain LLaMA, and this is a {spec.family} model; use --to hf")
     scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     params: dict[str, Any] = {"dim": spec.hidden_size, "n_layers": spec.num_layers, "n_heads": spec.num_heads}
@@ -109,9 +109,9 @@ def _params(merged: Merged) -> dict[str, Any]:
     held = parse_config(
         Fields(reader.to_config(Fields(params, reader.PARAMS_FILE), spec.vocab_size, facts), "params.json")
     )
-    windows = tuple(window * (window < spec.max_positions) for window in spec.windows)
-    wanted = asdict(replace(spec, family="llama", tied_head=False, windows=windows))
-    if different := [name for name, value in asdict(held).items() if value != wanted[name]]:
+    windows = [layer.window if layer.window < spec.max_positions else 0 for layer in spec.layers]
+    wanted = replace(spec.with_layers(window=windows), family="llama", tied_head=False)
+    if different := held.differences(wanted):
         raise ManyLoraError(
             f"Meta's format holds only a plain LLaMA, and this {spec.family} model differs in {some(different)}; "
             "use --to hf"

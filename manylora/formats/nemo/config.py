@@ -145,14 +145,11 @@ def parse(config: Fields, vocab_size: int, *, renormalize_router: bool) -> tuple
     linears = ("q", "k", "v", "o", "gate", "up", "down")
     biased = linears if has_bias else linears[:3] * config.flag("qkv_bias", False)
     spec = replace(
-        nearest,
+        nearest.with_layers(attention_scale=head_size**-0.5, rotary=turns, window=window),
         num_kv_heads=kv_heads,
         qkv_groups=kv_heads if family in ("falcon", "gpt_bigcode") else 1,
         head_size=head_size,
-        attention_scales=(head_size**-0.5,) * layers,
         max_positions=positions,
-        rotary=turns,
-        windows=(window,) * layers,
         biased=biased,
         embedding_scale=hidden**0.5 if scales_input else 1,
         centred_norms=is_centred,

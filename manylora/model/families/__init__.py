@@ -26,7 +26,7 @@ FAMILIES: dict[str, Family] = {
     "t5": t5.T5,
 }
 
-# Options that change the arithmetic. A family that does not read one of them must not find it set.
+# Options that change the arithmetic. A config that sets one is refused, unless its family has read that option.
 _SHARED_OPTIONS = (
     *("quantization_config", "sliding_window", "rope_interleaved", "rope_scaling", "alibi", "add_cross_attention"),
     *("use_bidirectional_attention", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"),
@@ -35,6 +35,7 @@ _SHARED_OPTIONS = (
 
 
 def parse_config(config: Fields) -> ModelSpec:
+    """Returns the spec for a transformers config, or refuses by name an option that would not be applied."""
     name = config.choice("model_type", None, FAMILIES)
     spec = FAMILIES[name].parse(config)
     for key in _SHARED_OPTIONS:

@@ -1,9 +1,18 @@
-"""BART and mBART, and the fairseq models whose names they took."""
+"""BART and mBART. fairseq's models have the same tensor names, and are read as this family."""
 
 from dataclasses import replace
 
 from manylora.errors import ManyLoraError
-from manylora.model.families.family import ATTENTION, MAX_LAYERS, MLP, Family, Sizes, activation, sizes
+from manylora.model.families.family import (
+    ATTENTION,
+    MAX_LAYERS,
+    MLP,
+    Family,
+    Sizes,
+    activation,
+    encoder_decoder_layers,
+    sizes,
+)
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields, integer
 
@@ -23,11 +32,11 @@ def _bart(config: Fields) -> ModelSpec:
     values = {**config.values, "num_hidden_layers": encoder_layers + decoder_layers}
     named = replace(config, values=values, aliases=_NAMES | {"hidden_size": "d_model"})
     fields = sizes(named, Sizes(vocab=50265, hidden=1024, layers=24, heads=16, positions=1024, ffn=4096))
+    fields["layers"] = encoder_decoder_layers(fields["layers"][0], encoder_layers, decoder_layers)
     is_mbart = config.get("model_type") == "mbart"
     start = config.get("decoder_start_token_id", config.get("bos_token_id", 0) if is_mbart else 2)
     return ModelSpec(
         **fields,
-        encoder_layers=encoder_layers,
         start_token=integer(config.label("decoder_start_token_id"), start, 0),
         tied_head=config.flag("tie_word_embeddings", True),
         biased=(*_LINEARS, "head"),

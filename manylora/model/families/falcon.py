@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from manylora.model.families.family import ATTENTION, MLP, Family, Sizes, activation, sizes, with_rotary
+from manylora.model.families.family import ATTENTION, MLP, Family, Sizes, activation, biases, sizes, with_rotary
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields
 
@@ -13,31 +13,34 @@ def _falcon(config: Fields) -> ModelSpec:
     fields = sizes(
         replace(config, aliases=_NAMES), Sizes(vocab=65024, hidden=4544, layers=32, heads=71, positions=2048)
     )
-    is_new, parallel = config.flag("new_decoder_architecture", False), config.flag("parallel_attn", True)
+    is_new = config.flag("new_decoder_architecture", False)
+    parallel = config.flag("parallel_attn", True)
     if is_new and not parallel:
         raise config.refuse("parallel_attn", "the new decoder architecture is always parallel")
     kv_heads = 1 if config.flag("multi_query", True) else fields["num_heads"]
     if is_new:
         kv_heads = config.integer("num_kv_heads", fields["num_heads"])
-    alibi = config.flag("alibi", False)
+    most_norms = 2 if is_new else 1
     fields["num_kv_heads"] = kv_heads
-    return ModelSpec(
-        **(fields if alibi else with_rotary(config, fields)),
-        alibi=alibi,
+    spec = ModelSpec(
+        **fields,
+        alibi=config.flag("alibi", False),
         qkv_groups=kv_heads,
         norm_epsilon=config.positive("layer_norm_epsilon", 1e-5),
         centred_norms=True,
         parallel=parallel,
-        shared_norm=parallel and config.integer("num_ln_in_parallel_attn", 1 + is_new, high=1 + is_new) == 1,
+        shared_norm=parallel and config.integer("num_ln_in_parallel_attn", most_norms, high=most_norms) == 1,
         activation=activation(config, "activation", "gelu"),
         gated=False,
-        biased=(ATTENTION + MLP) * config.flag("bias", False),
+        biased=biases(config, "bias", ATTENTION + MLP),
         tied_head=config.flag("tie_word_embeddings", True),
     )
+    return spec if spec.alibi else with_rotary(config, spec)
 
 
 def _paths(spec: ModelSpec) -> dict[str, str]:
-    layer, two_in_parallel = "transformer.h.{layer}", spec.parallel and not spec.shared_norm
+    layer = "transformer.h.{layer}"
+    two_in_parallel = spec.parallel and not spec.shared_norm
     return {
         "embedding": "transformer.word_embeddings",
         "attention_norm": f"{layer}.ln_attn" if two_in_parallel else f"{layer}.input_layernorm",

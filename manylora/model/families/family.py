@@ -1,11 +1,11 @@
 """What a family is: a function from its config to a spec, and a table of tensor names."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from manylora.model.families.rotary import parse_rotary
-from manylora.model.spec import ModelSpec
+from manylora.model.spec import LayerSpec, ModelSpec
 from manylora.protocol.fields import Fields, choice, integer
 
 # Limits far above any real model's, so that a damaged config is refused at once.
@@ -28,9 +28,10 @@ _ACTIVATIONS = {
 @dataclass(frozen=True)
 class Family:
     parse: Callable[[Fields], ModelSpec]
-    # Our module names -> their paths in transformers' model, with {layer} and {expert}. Modules that have the same path
-    # are fused there, in our order. With an encoder, {side} is "encoder" or "decoder", each counts its own layers, and
-    # "encoder_" before a name gives a path that differs there.
+    # Maps our module names to their paths in transformers' model, with {layer} and {expert} as placeholders.
+    # Modules with the same path are one fused tensor in the checkpoint, in our order.
+    # With an encoder, {side} is "encoder" or "decoder", and each side counts its layers from 0. A name that starts
+    # with "encoder_" overrides the path for the encoder.
     paths: Callable[[ModelSpec], Mapping[str, str]]
     transposed: bool = False  # the layers' weights are stored as [in, out]
 
@@ -44,20 +45,33 @@ def activation_named(label: str, name: object) -> str:
 
 
 def optional(config: Fields, key: str, default: float) -> Any:
-    """For the few fields where null means "off", and only an absent one takes the default. 0 for off."""
+    """Reads a field for which null means "off": returns 0 for null, and the default only for an absent field."""
     return config.get(key, 0 if key in config.values else default)
 
 
-def windows(config: Fields, layers: int, default: int, slides: Callable[[int], bool] | None = None) -> tuple[int, ...]:
-    """Each layer's window. With `slides`, layers differ, by `layer_types` or else by that rule."""
+def biases(config: Fields, key: str, linears: tuple[str, ...], default: bool = False) -> tuple[str, ...]:
+    """Returns `linears` if the config's flag gives them a bias, and otherwise none."""
+    return linears if config.flag(key, default) else ()
+
+
+def with_windows(
+    config: Fields, spec: ModelSpec, default: int, slides: Callable[[int], bool] | None = None
+) -> ModelSpec:
+    """Gives the layers the config's `sliding_window`.
+
+    Without `slides`, every layer gets the window. With it, the config's `layer_types` says which layers do, and
+    `slides(layer)` is the rule for a config that has no such list.
+    """
     window = integer(config.label("sliding_window"), optional(config, "sliding_window", default), 0)
     if slides is None:
-        return (window,) * layers
+        return spec.with_layers(window=window)
+    layers = spec.num_layers
     kinds = ("full_attention", "sliding_attention")
-    listed = config.listed("layer_types") or [kinds[slides(layer)] for layer in range(layers)]
+    listed = config.listed("layer_types") or [kinds[1] if slides(layer) else kinds[0] for layer in range(layers)]
     if len(listed) != layers:
         raise config.refuse("layer_types", f"expected an entry for each of the {layers} layers")
-    return tuple(window * kinds.index(choice(config.label("layer_types"), kind, kinds)) for kind in listed)
+    chosen = [choice(config.label("layer_types"), kind, kinds) for kind in listed]
+    return spec.with_layers(window=[window if kind == "sliding_attention" else 0 for kind in chosen])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +89,9 @@ class Sizes:
 
 
 def sizes(config: Fields, default: Sizes) -> dict[str, Any]:
-    """The spec's fields that most configs name alike, with plain attention and no windows."""
-    hidden, heads = config.integer("hidden_size", default.hidden), config.integer("num_attention_heads", default.heads)
+    """Returns the ModelSpec fields that most configs name alike. Every layer has full attention and a dense MLP."""
+    hidden = config.integer("hidden_size", default.hidden)
+    heads = config.integer("num_attention_heads", default.heads)
     layers = config.integer("num_hidden_layers", default.layers, high=MAX_LAYERS)
     head_size = config.integer("head_dim", default.head_size or hidden // heads, high=MAX_HEAD_SIZE)
     kv_heads = optional(config, "num_key_value_heads", default.kv_heads) or heads
@@ -85,19 +100,24 @@ def sizes(config: Fields, default: Sizes) -> dict[str, Any]:
         "vocab_size": config.integer("vocab_size", default.vocab, high=MAX_VOCAB_SIZE),
         "hidden_size": hidden,
         "ffn_size": config.integer("intermediate_size", default.ffn or 4 * hidden),
-        "num_layers": layers,
+        "layers": (LayerSpec(attention_scale=head_size**-0.5),) * layers,
         "num_heads": heads,
         "num_kv_heads": integer(config.label("num_key_value_heads"), kv_heads),
         "head_size": head_size,
         "max_positions": config.integer("max_position_embeddings", default.positions, high=2**24),
-        "attention_scales": (head_size**-0.5,) * layers,
-        "windows": (0,) * layers,
     }
 
 
-def with_rotary(
-    config: Fields, fields: dict[str, Any], theta: float = 1e4, fraction: float | None = None
-) -> dict[str, Any]:
-    """`fraction` is the default share of a head that turns, in a family that lets it be chosen."""
-    rotary, max_positions = parse_rotary(config, fields["head_size"], fields["max_positions"], theta, fraction)
-    return fields | {"rotary": rotary, "max_positions": max_positions}
+def with_rotary(config: Fields, spec: ModelSpec, theta: float = 1e4, fraction: float | None = None) -> ModelSpec:
+    """Gives every layer the config's rotary positions, whose scaling may change `max_positions`.
+
+    `fraction` is the default `partial_rotary_factor`. With None, a config that rotates only part of a head is refused.
+    """
+    rotary, max_positions = parse_rotary(config, spec.head_size, spec.max_positions, theta, fraction)
+    return replace(spec, max_positions=max_positions).with_layers(rotary=rotary)
+
+
+def encoder_decoder_layers(layer: LayerSpec, in_encoder: int, in_decoder: int) -> tuple[LayerSpec, ...]:
+    """Returns an encoder's layers and then a decoder's, all otherwise like `layer`."""
+    encoder = (replace(layer, mixer="bidirectional_attention"),) * in_encoder
+    return encoder + (replace(layer, cross_attention=True),) * in_decoder

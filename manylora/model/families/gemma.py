@@ -2,23 +2,34 @@
 
 from dataclasses import replace
 
-from manylora.model.families.family import ATTENTION, Family, Sizes, activation, optional, sizes, windows, with_rotary
+from manylora.model.families.family import (
+    ATTENTION,
+    Family,
+    Sizes,
+    activation,
+    biases,
+    optional,
+    sizes,
+    with_rotary,
+    with_windows,
+)
 from manylora.model.families.llama import LAYER, PATHS
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields, number
 
 
 def _common(config: Fields, defaults: Sizes, function: str) -> ModelSpec:
-    fields = with_rotary(config, sizes(config, replace(defaults, head_size=256)))
-    return ModelSpec(
+    fields = sizes(config, replace(defaults, head_size=256))
+    spec = ModelSpec(
         **fields,
         embedding_scale=fields["hidden_size"] ** 0.5,
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
         gain_offset=1,
         activation=function,
-        biased=ATTENTION * config.flag("attention_bias", False),
+        biased=biases(config, "attention_bias", ATTENTION),
         tied_head=config.flag("tie_word_embeddings", True),
     )
+    return with_rotary(config, spec)
 
 
 def _gemma(config: Fields) -> ModelSpec:
@@ -38,11 +49,10 @@ def _gemma2(config: Fields) -> ModelSpec:
     spec = _common(
         config, Sizes(vocab=256000, hidden=2304, ffn=9216, layers=26, heads=8, kv_heads=4, positions=8192), function
     )
+    spec = with_windows(config, spec, 4096, lambda layer: layer % 2 == 0)
     return replace(
-        spec,
+        spec.with_layers(attention_scale=config.positive("query_pre_attn_scalar", 256) ** -0.5),
         output_norms=True,
-        windows=windows(config, spec.num_layers, 4096, lambda layer: layer % 2 == 0),
-        attention_scales=(config.positive("query_pre_attn_scalar", 256) ** -0.5,) * spec.num_layers,
         attention_soft_cap=cap("attn_logit_softcapping", 50),
         logit_soft_cap=cap("final_logit_softcapping", 30),
     )

@@ -26,13 +26,13 @@ def _common(config: Fields, function: str) -> ModelSpec:
         biased=ATTENTION + MLP,
         tied_head=config.flag("tie_word_embeddings", True),
     )
-    return spec if config.flag("scale_attn_weights", True) else replace(spec, attention_scales=(1,) * spec.num_layers)
+    return spec if config.flag("scale_attn_weights", True) else spec.with_layers(attention_scale=1)
 
 
 def _gpt2(config: Fields) -> ModelSpec:
     spec = _common(config, "gelu_new")
     if config.flag("scale_attn_by_inverse_layer_idx", False):
-        return replace(spec, attention_scales=tuple(scale / n for n, scale in enumerate(spec.attention_scales, 1)))
+        return spec.with_layers(attention_scale=[layer.attention_scale / n for n, layer in enumerate(spec.layers, 1)])
     return spec
 
 

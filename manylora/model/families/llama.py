@@ -9,9 +9,10 @@ from manylora.model.families.family import (
     Family,
     Sizes,
     activation,
+    biases,
     sizes,
-    windows,
     with_rotary,
+    with_windows,
 )
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields
@@ -29,64 +30,49 @@ PATHS = {
 
 
 def _biases(config: Fields) -> tuple[str, ...]:
-    return ATTENTION * config.flag("attention_bias", False) + MLP * config.flag("mlp_bias", False)
+    return biases(config, "attention_bias", ATTENTION) + biases(config, "mlp_bias", MLP)
 
 
 def _llama(config: Fields) -> ModelSpec:
-    return ModelSpec(
-        **with_rotary(
-            config, sizes(config, Sizes(vocab=32000, hidden=4096, ffn=11008, layers=32, heads=32, positions=2048))
-        ),
+    spec = ModelSpec(
+        **sizes(config, Sizes(vocab=32000, hidden=4096, ffn=11008, layers=32, heads=32, positions=2048)),
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
         activation=activation(config, "hidden_act", "silu"),
         biased=_biases(config),
         tied_head=config.flag("tie_word_embeddings", False),
     )
+    return with_rotary(config, spec)
 
 
 def _mistral(config: Fields, theta: float = 1e4, epsilon: float = 1e-6, window: int = 4096) -> ModelSpec:
-    fields = with_rotary(
-        config,
-        sizes(config, Sizes(vocab=32000, hidden=4096, ffn=14336, layers=32, heads=32, kv_heads=8, positions=131072)),
-        theta,
-    )
-    fields["windows"] = windows(config, fields["num_layers"], window)
-    return ModelSpec(
-        **fields,
+    spec = ModelSpec(
+        **sizes(config, Sizes(vocab=32000, hidden=4096, ffn=14336, layers=32, heads=32, kv_heads=8, positions=131072)),
         norm_epsilon=config.positive("rms_norm_eps", epsilon),
         activation=activation(config, "hidden_act", "silu"),
         tied_head=config.flag("tie_word_embeddings", False),
     )
+    return with_windows(config, with_rotary(config, spec, theta), window)
 
 
 def _mixtral(config: Fields) -> ModelSpec:
     experts = config.integer("num_local_experts", config.get("num_experts", 8), high=MAX_EXPERTS)
-    dense = _mistral(config, theta=1e6, epsilon=1e-5, window=0)
-    return replace(dense, num_experts=experts, experts_per_token=config.integer("num_experts_per_tok", 2, high=experts))
+    spec = _mistral(config, theta=1e6, epsilon=1e-5, window=0).with_layers(mlp="experts")
+    return replace(spec, num_experts=experts, experts_per_token=config.integer("num_experts_per_tok", 2, high=experts))
 
 
 def _phi3(config: Fields) -> ModelSpec:
-    fields = with_rotary(
-        config,
-        sizes(config, Sizes(vocab=32064, hidden=3072, ffn=8192, layers=32, heads=32, positions=4096)),
-        fraction=1,
-    )
-    fields["windows"] = windows(config, fields["num_layers"], 0)
-    return ModelSpec(
-        **fields,
+    spec = ModelSpec(
+        **sizes(config, Sizes(vocab=32064, hidden=3072, ffn=8192, layers=32, heads=32, positions=4096)),
         norm_epsilon=config.positive("rms_norm_eps", 1e-5),
         activation=activation(config, "hidden_act", "silu"),
         tied_head=config.flag("tie_word_embeddings", False),
     )
+    return with_windows(config, with_rotary(config, spec, fraction=1), 0)
 
 
 def _nemotron(config: Fields) -> ModelSpec:
-    return ModelSpec(
-        **with_rotary(
-            config,
-            sizes(config, Sizes(vocab=256000, hidden=6144, ffn=24576, layers=32, heads=48, positions=4096)),
-            fraction=0.5,
-        ),
+    spec = ModelSpec(
+        **sizes(config, Sizes(vocab=256000, hidden=6144, ffn=24576, layers=32, heads=48, positions=4096)),
         norm_epsilon=config.positive("norm_eps", 1e-5),
         centred_norms=True,
         gain_offset=1,
@@ -95,23 +81,20 @@ def _nemotron(config: Fields) -> ModelSpec:
         biased=_biases(config),
         tied_head=config.flag("tie_word_embeddings", False),
     )
+    return with_rotary(config, spec, fraction=0.5)
 
 
 def _starcoder2(config: Fields) -> ModelSpec:
-    fields = with_rotary(
-        config,
-        sizes(config, Sizes(vocab=49152, hidden=3072, ffn=12288, layers=30, heads=24, kv_heads=2, positions=4096)),
-    )
-    fields["windows"] = windows(config, fields["num_layers"], 0)
-    return ModelSpec(
-        **fields,
+    spec = ModelSpec(
+        **sizes(config, Sizes(vocab=49152, hidden=3072, ffn=12288, layers=30, heads=24, kv_heads=2, positions=4096)),
         norm_epsilon=config.positive("norm_epsilon", 1e-5),
         centred_norms=True,
         activation=activation(config, "hidden_act", "gelu_pytorch_tanh"),
         gated=False,
-        biased=(ATTENTION + MLP) * config.flag("use_bias", True),
+        biased=biases(config, "use_bias", ATTENTION + MLP, True),
         tied_head=config.flag("tie_word_embeddings", True),
     )
+    return with_windows(config, with_rotary(config, spec), 0)
 
 
 _EXPERTS = {

@@ -2,44 +2,40 @@
 
 from dataclasses import replace
 
-from manylora.model.families.family import ATTENTION, Family, Sizes, activation, sizes, windows, with_rotary
+from manylora.model.families.family import (
+    ATTENTION,
+    Family,
+    Sizes,
+    activation,
+    biases,
+    sizes,
+    with_rotary,
+    with_windows,
+)
 from manylora.model.families.llama import LAYER, PATHS
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields
 
+_DEFAULTS = Sizes(vocab=151936, hidden=4096, ffn=22016, layers=32, heads=32, kv_heads=32, positions=32768)
+
 
 def _qwen2(config: Fields, head_size: int = 0) -> ModelSpec:
-    fields = with_rotary(
-        config,
-        sizes(
-            config,
-            Sizes(
-                vocab=151936,
-                hidden=4096,
-                ffn=22016,
-                layers=32,
-                heads=32,
-                kv_heads=32,
-                positions=32768,
-                head_size=head_size,
-            ),
-        ),
-    )
-    first_sliding = config.integer("max_window_layers", 28, low=0)
-    by_layer = windows(config, fields["num_layers"], 4096, lambda layer: layer >= first_sliding)
-    if config.flag("use_sliding_window", False):
-        fields["windows"] = by_layer
-    return ModelSpec(
-        **fields,
+    spec = ModelSpec(
+        **sizes(config, replace(_DEFAULTS, head_size=head_size)),
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
         activation=activation(config, "hidden_act", "silu"),
         biased=("q", "k", "v"),
         tied_head=config.flag("tie_word_embeddings", False),
     )
+    spec = with_rotary(config, spec)
+    # The window's fields are read even if it is off, since a field that is set and unread is refused.
+    first_sliding = config.integer("max_window_layers", 28, low=0)
+    sliding = with_windows(config, spec, 4096, lambda layer: layer >= first_sliding)
+    return sliding if config.flag("use_sliding_window", False) else spec
 
 
 def _qwen3(config: Fields) -> ModelSpec:
-    return replace(_qwen2(config, 128), biased=ATTENTION * config.flag("attention_bias", False), head_norms=True)
+    return replace(_qwen2(config, 128), biased=biases(config, "attention_bias", ATTENTION), head_norms=True)
 
 
 QWEN2 = Family(_qwen2, lambda _: PATHS)

@@ -1,6 +1,7 @@
 """Rotary frequencies from a config of transformers 4 or 5.
 
-They are worked out in float32, as in training: at position 16,000 their last bit moves an angle by a thousandth.
+They are computed in float32, as in training. Rounding matters: at position 16,000, a frequency's last bit moves the
+angle by a thousandth.
 """
 
 import math
@@ -26,7 +27,7 @@ _OWN_KEYS: dict[str, set[str]] = {
 def parse_rotary(
     config: Fields, head_size: int, max_positions: int, default_theta: float, default_fraction: float | None
 ) -> tuple[Rotary, int]:
-    """Also returns the longest context that the frequencies hold for."""
+    """Returns the rotary positions, and the longest context for which their frequencies are valid."""
     scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     kind = scaling.choice("rope_type", scaling.get("type", "default"), _OWN_KEYS)
     for key in scaling.values.keys() - _COMMON_KEYS - _OWN_KEYS[kind]:
@@ -48,7 +49,7 @@ def parse_rotary(
         growth = math.log(max(scaling.positive("factor", max_positions / original), 1), max(original, 2))
         amplitude, max_positions = scaling.positive("attention_factor", math.sqrt(1 + growth)), original
     frequencies = 1 / periods
-    # "dynamic" does the same past max_positions, and is "default" up to there.
+    # "dynamic" also changes every frequency past max_positions, and equals "default" up to there.
     if kind in ("linear", "llama3", "yarn"):
         factor = scaling.positive("factor", max_positions / original if kind == "yarn" else None)
         kept = torch.zeros(())  # how much of each frequency stays as it was; the rest is slowed by the factor

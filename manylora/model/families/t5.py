@@ -1,20 +1,28 @@
 """T5, with 1.1, Flan and mT5."""
 
-from manylora.model.families.family import MAX_HEAD_SIZE, MAX_LAYERS, MAX_VOCAB_SIZE, Family, activation_named
-from manylora.model.spec import ModelSpec
+from manylora.model.families.family import (
+    MAX_HEAD_SIZE,
+    MAX_LAYERS,
+    MAX_VOCAB_SIZE,
+    Family,
+    activation_named,
+    encoder_decoder_layers,
+)
+from manylora.model.spec import LayerSpec, ModelSpec
 from manylora.protocol.fields import Fields, integer
 
-_MAX_POSITIONS = 8192  # its bias by distance sets no limit, but the encoder's buffers hold a whole source
+_MAX_POSITIONS = 8192  # T5 has no limit of its own, but the encoder's buffers must hold a whole source
 
 
 def _parse(config: Fields) -> ModelSpec:
     is_mt5 = config.get("model_type") == "mt5"
-    hidden, heads = config.integer("d_model", 512), config.integer("num_heads", 6 if is_mt5 else 8)
+    hidden = config.integer("d_model", 512)
+    heads = config.integer("num_heads", 6 if is_mt5 else 8)
     encoder_layers = config.integer("num_layers", 8 if is_mt5 else 6, high=MAX_LAYERS)
-    layers = encoder_layers + config.integer("num_decoder_layers", encoder_layers, high=MAX_LAYERS)
+    decoder_layers = config.integer("num_decoder_layers", encoder_layers, high=MAX_LAYERS)
     kind = str(config.get("feed_forward_proj", "gated-gelu" if is_mt5 else "relu"))
     function = config.get("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
-    # transformers 5 writes that every T5 is tied, and tells the later kind apart by its unscaled outputs.
+    # transformers 5 marks every T5 as tied. An untied one (T5 1.1, Flan) shows in `scale_decoder_outputs: false`.
     is_tied = not is_mt5 and config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True))
     buckets = config.integer("relative_attention_num_buckets", 32, low=4, high=2**16)
     return ModelSpec(
@@ -22,8 +30,7 @@ def _parse(config: Fields) -> ModelSpec:
         vocab_size=config.integer("vocab_size", 250112 if is_mt5 else 32128, high=MAX_VOCAB_SIZE),
         hidden_size=hidden,
         ffn_size=config.integer("d_ff", 1024 if is_mt5 else 2048),
-        num_layers=layers,
-        encoder_layers=encoder_layers,
+        layers=encoder_decoder_layers(LayerSpec(attention_scale=1), encoder_layers, decoder_layers),
         start_token=integer(config.label("decoder_start_token_id"), config.get("decoder_start_token_id", 0), 0),
         num_heads=heads,
         num_kv_heads=heads,
@@ -33,8 +40,6 @@ def _parse(config: Fields) -> ModelSpec:
         head_scale=hidden**-0.5 if is_tied else 1,
         position_buckets=buckets,
         position_reach=config.integer("relative_attention_max_distance", 128, low=buckets // 2 + 1, high=2**20),
-        attention_scales=(1,) * layers,
-        windows=(0,) * layers,
         norm_epsilon=config.positive("layer_norm_epsilon", 1e-6),
         activation=activation_named(config.label("feed_forward_proj"), function),
         gated=config.flag("is_gated_act", kind.startswith("gated-")),
@@ -44,9 +49,8 @@ def _parse(config: Fields) -> ModelSpec:
 def _paths(spec: ModelSpec) -> dict[str, str]:
     block = "{side}.block.{layer}.layer"
     inputs = {"gate": "wi_0", "up": "wi_1"} if spec.gated else {"up": "wi"}
-    mlp = {name: f"DenseReluDense.{own}" for name, own in (inputs | {"down": "wo"}).items()} | {
-        "mlp_norm": "layer_norm"
-    }
+    mlp = {name: f"DenseReluDense.{own}" for name, own in (inputs | {"down": "wo"}).items()}
+    mlp["mlp_norm"] = "layer_norm"
     return {
         "embedding": "{side}.embed_tokens",
         "position_bias": "{side}.block.0.layer.0.SelfAttention.relative_attention_bias",
