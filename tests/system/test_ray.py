@@ -40,6 +40,7 @@ def test_more_ranks_than_cores_give_the_bits_that_threads_give(zoo):
     assert_gone(pids)
 
 
+@pytest.mark.thorough
 def test_all_reduce_over_gloo_and_then_a_death(zoo):
     with zoo.engine(launcher="ray", tp=2, backend="reference", max_restarts=0) as llm:
         zoo.check(llm)
@@ -51,7 +52,10 @@ def test_all_reduce_over_gloo_and_then_a_death(zoo):
         assert_gone({llm.ranks[0].pid})
 
 
-@pytest.mark.parametrize(("fate", "message"), [("exits", "died before it joined"), ("sleeps", "did not join within")])
+@pytest.mark.parametrize(
+    ("fate", "message"),
+    [("exits", "died before it joined"), pytest.param("sleeps", "did not join within", marks=pytest.mark.thorough)],
+)
 def test_a_rank_that_never_joins_is_named(zoo, monkeypatch, fate, message):
     class Unreliable(RankActor):
         def run(self, controller, token, rank, *settings):
@@ -113,6 +117,7 @@ print(os.path.exists(os.path.dirname(folder)))
 """
 
 
+@pytest.mark.thorough
 def test_a_dead_address_fails_at_once_and_a_long_tmpdir_does_no_harm(tmp_path):
     (folder := tmp_path / ("t" * 80)).mkdir()
     environment = os.environ | {"TMPDIR": str(folder), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

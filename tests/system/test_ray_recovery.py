@@ -18,6 +18,7 @@ MOMENTS = {
     "decode": lambda command: isinstance(command, Step) and command.segments[:, 1].min() > 30,
     "load": lambda command: isinstance(command, Prepare),
 }
+QUICK_CASE = (signal.SIGKILL, -1, "decode")
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +31,9 @@ def engine(zoo, ray_cluster):
 
 @pytest.mark.parametrize(
     ("number", "victim", "moment"),
-    [  # each signal and victim is always tried at one of the moments
-        pytest.param(number, victim, moment, marks=[pytest.mark.thorough] * (when != which % len(MOMENTS)))
-        for which, (number, victim) in enumerate(itertools.product([signal.SIGKILL, signal.SIGSTOP], [0, -1]))
-        for when, moment in enumerate(MOMENTS)
+    [
+        pytest.param(*case, marks=() if case == QUICK_CASE else pytest.mark.thorough)
+        for case in itertools.product([signal.SIGKILL, signal.SIGSTOP], [0, -1], MOMENTS)
     ],
     ids=str,
 )
