@@ -2,24 +2,37 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 from manylora.batch.inputs import Entry
 from manylora.cluster.decoding.jobs import Events, Job
-from manylora.errors import ManyLoraError, show, some
+from manylora.errors import ManyLoraError, show
 from manylora.frontend.engine import Engine
 from manylora.frontend.openai import Completion, error_body, parse_request, status_of
+from manylora.frontend.openai.body import Body, SamplingFields
 from manylora.frontend.requests import Conversation
 from manylora.params import SamplingParams
-from manylora.protocol.fields import choice
 from manylora.results import Output
-
-_SAMPLING = tuple(field.name for field in fields(SamplingParams))
-_CHAT_URL = "/v1/chat/completions"
 
 Record = dict[str, Any]
 Work = tuple[Sequence[Job], Callable[[], Record]]  # the jobs, and the result once they have all succeeded
+
+
+class PlainLine(SamplingFields):
+    """The engine checks the prompt and the adapter, as it does for `LLM`."""
+
+    id: Any = None
+    prompt: Any = None
+    messages: Any = None
+    adapter: Any = None
+
+
+class OpenAiLine(Body):
+    custom_id: Any = None
+    method: Literal["POST"] = "POST"
+    url: Literal["/v1/chat/completions", "/v1/completions"]
+    body: Any  # parse_request checks it
 
 
 @dataclass(frozen=True)
@@ -33,18 +46,16 @@ class Dialect(ABC):
         found = entry.values.get(self.id_field)
         if found is None and not entry.fault:
             return entry.position
-        if isinstance(found, float) and abs(found) < 2**53:
-            found = _whole(found)
+        if isinstance(found, float) and found.is_integer() and abs(found) < 2**53:
+            found = int(found)  # data frames write 12 as 12.0, in a column that some rows lack
         return found if isinstance(found, str | int) and not isinstance(found, bool) else None
 
-    def _check(self, entry: Entry, *known: str) -> None:
+    def _check(self, entry: Entry) -> None:
         if entry.fault:
             raise ManyLoraError(entry.fault)
         if self.id(entry) is None:
             found = entry.values[self.id_field]
             raise ManyLoraError(f"{self.id_field} is {show(found)}; expected a string or a whole number")
-        if unknown := [name for name in entry.values if name not in known]:
-            raise ManyLoraError(f"it has the unknown field {some(unknown)}; expected some of {some(known, 40)}")
 
     @abstractmethod
     def adapter(self, entry: Entry) -> Any:
@@ -65,15 +76,13 @@ class Plain(Dialect):
         return entry.values.get("adapter")
 
     def work(self, entry: Entry, default_adapter: str | None, engine: Engine, events: Events) -> Work:
-        self._check(entry, "id", "prompt", "messages", "adapter", *_SAMPLING)
-        values = {name: value for name, value in entry.values.items() if value is not None}
-        if ("prompt" in values) == ("messages" in values):
+        self._check(entry)
+        line = PlainLine.read(entry.values, "it")
+        if (line.prompt is None) == (line.messages is None):
             raise ManyLoraError('expected either "prompt" or "messages"')
-        sampling = {**self.defaults, **{name: _whole(values[name]) for name in _SAMPLING if name in values}}
-        if isinstance(biases := sampling.get("logit_bias"), dict):  # JSON's keys are strings
-            sampling["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 12 else k: v for k, v in biases.items()}
-        prompt = values["prompt"] if "prompt" in values else Conversation(values["messages"])
-        adapter = entry.values.get("adapter", default_adapter)
+        sampling = {**self.defaults, **line.sampling()}
+        prompt = Conversation(line.messages) if line.prompt is None else line.prompt
+        adapter = line.adapter if "adapter" in entry.values else default_adapter  # null asks for the base model
         jobs = engine.jobs.generations([prompt], SamplingParams(**sampling), [adapter], events, streamed=False)
 
         def result() -> Record:
@@ -97,13 +106,13 @@ class OpenAi(Dialect):
         return body.get("adapter_mix") if body.get("model") == self.base_name else body.get("model")
 
     def work(self, entry: Entry, default_adapter: str | None, engine: Engine, events: Events) -> Work:
-        self._check(entry, "custom_id", "method", "url", "body")
-        choice("method", entry.values.get("method", "POST"), ("POST",))
-        url, body = choice("url", entry.values.get("url"), (_CHAT_URL, "/v1/completions")), entry.values.get("body", {})
-        request = parse_request(body, chat=url == _CHAT_URL, base_names=(self.base_name,))
+        self._check(entry)
+        line = OpenAiLine.read(entry.values, "it")
+        is_chat = line.url == "/v1/chat/completions"
+        request = parse_request(line.body, chat=is_chat, base_names=(self.base_name,), is_batch=True)
         if request.stream:
             raise ManyLoraError("stream is true, but a batch writes whole answers; leave it out")
-        given = {name.replace("_completion", "") for name, value in body.items() if value is not None}
+        given = {name.replace("_completion", "") for name, value in line.body.items() if value is not None}
         params = replace(request.params, **{name: value for name, value in self.defaults.items() if name not in given})
         adapter = default_adapter if request.adapter is None else request.adapter  # one of the model's languages
         completion = Completion(replace(request, params=params, adapter=adapter), engine, events)
@@ -123,11 +132,6 @@ class OpenAi(Dialect):
 def dialect_of(first: Entry | None) -> type[Dialect]:
     """The first line that holds an object decides for the whole file."""
     return OpenAi if first and first.values.keys() & {"custom_id", "body"} else Plain
-
-
-def _whole(value: Any) -> Any:
-    """Data frames write 12 as 12.0, in a column that some rows lack."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _answer(output: Output) -> Record:

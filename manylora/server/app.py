@@ -11,7 +11,7 @@ from manylora.async_llm import Call
 from manylora.errors import ManyLoraError, UnknownAdapterError, show
 from manylora.frontend.openai import Completion, error_body, parse_request
 from manylora.frontend.openai.errors import Refusal
-from manylora.server import schemas
+from manylora.frontend.openai.request import ChatBody, CompletionBody
 from manylora.server.adapters import adapter_routes
 from manylora.server.calls import Answering, Service, Work
 from manylora.server.gate import Gate, Visit, json_response
@@ -57,11 +57,11 @@ def _openai_routes(service: Service) -> APIRouter:
         more = {"parent": None if name == base else base, "max_model_len": service.engine.max_model_len}
         return {"id": name, "object": "model", "created": service.started, "owned_by": "manylora"} | more
 
-    @router.post("/completions", openapi_extra=schemas.COMPLETION)
+    @router.post("/completions", openapi_extra=CompletionBody.openapi())
     async def completions(request: Request) -> Response:
         return await complete(request.state.visit, chat=False)
 
-    @router.post("/chat/completions", openapi_extra=schemas.CHAT)
+    @router.post("/chat/completions", openapi_extra=ChatBody.openapi())
     async def chat_completions(request: Request) -> Response:
         return await complete(request.state.visit, chat=True)
 

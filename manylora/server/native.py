@@ -5,37 +5,52 @@ from dataclasses import asdict
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from pydantic import SkipValidation
 
 from manylora.async_llm import Call
 from manylora.errors import ManyLoraError
 from manylora.frontend.engine import Engine
-from manylora.frontend.openai.request import check_answers, count_answers, given_fields, sampling_params
+from manylora.frontend.openai.body import Body, SamplingFields, check_answers, count_answers, server_params
 from manylora.frontend.requests import as_conversations, as_prompts
-from manylora.params import SamplingParams
-from manylora.protocol.fields import flag
-from manylora.server import schemas
+from manylora.params import Adapters, Messages, Prompts, SamplingParams
 from manylora.server.calls import Answering, Service, Work
 from manylora.server.gate import Visit, json_response
 
-_FIELDS = ("prompts", "messages", "sampling_params", "adapter", "language_task_uids", "stream")
+
+class GenerateBody(Body):
+    prompts: SkipValidation[Prompts | None] = None
+    messages: SkipValidation[Messages | list[Messages] | None] = None
+    sampling_params: SkipValidation[SamplingFields | list[SamplingFields | None] | None] = None
+    adapter: SkipValidation[Adapters] = None
+    language_task_uids: SkipValidation[int | list[int] | None] = None
+    stream: bool = False
+
+
+class ScoreBody(Body):
+    prompts: SkipValidation[Prompts]
+    adapter: SkipValidation[Adapters] = None
+    targets: SkipValidation[Prompts | None] = None
+
+
+def _params(value: object) -> SamplingParams:
+    return server_params({} if value is None else SamplingFields.read(value, "sampling_params").sampling())
 
 
 def _read(engine: Engine, visit: Visit) -> tuple[list[Any], list[SamplingParams], Any, bool]:
-    values = given_fields("the request", visit.json(), _FIELDS)
-    if ("prompts" in values) == ("messages" in values):
+    body = GenerateBody.read(visit.json())
+    if (body.prompts is None) == (body.messages is None):
         raise ManyLoraError("the request needs either prompts or messages")
-    prompts = as_prompts(values["prompts"]) if "prompts" in values else as_conversations(values["messages"])
+    prompts = as_conversations(body.messages) if body.prompts is None else as_prompts(body.prompts)
     check_answers(len(prompts))
-    if not isinstance(given := values.get("sampling_params", {}), list):
-        params = [sampling_params(given)] * len(prompts)
-    elif len(given) == len(prompts):
-        params = [sampling_params({} if each is None else each) for each in given]
+    if not isinstance(given := body.sampling_params, list):
+        params = [_params(given)] * len(prompts)
+    elif len(given) == len(prompts):  # counted first, since a body can hold millions
+        params = [_params(each) for each in given]
     else:
         raise ManyLoraError(
             f"there are {len(prompts)} prompts and {len(given)} SamplingParams; give one, or one per prompt"
         )
-    adapter = engine.jobs.choose(values.get("adapter"), values.get("language_task_uids"))
-    return prompts, params, adapter, flag("stream", values.get("stream", False))
+    return prompts, params, engine.jobs.choose(body.adapter, body.language_task_uids), body.stream
 
 
 def native_routes(service: Service) -> APIRouter:
@@ -49,7 +64,7 @@ def native_routes(service: Service) -> APIRouter:
         facts = {"ranks": ranks, "vocab_size": spec.vocab_size, "has_encoder": bool(spec.encoder_layers)}
         return json_response({name: getattr(llm, name) for name in names} | facts)
 
-    @router.post("/generate", openapi_extra=schemas.GENERATE)
+    @router.post("/generate", openapi_extra=GenerateBody.openapi())
     async def generate(request: Request) -> Response:
         prompts, params, adapter, is_streamed = await asyncio.to_thread(_read, service.engine, request.state.visit)
         answers = count_answers(params)
@@ -65,14 +80,13 @@ def native_routes(service: Service) -> APIRouter:
 
         return Answering(service, answers, prepare, is_streamed=is_streamed)
 
-    @router.post("/score", openapi_extra=schemas.SCORE)
+    @router.post("/score", openapi_extra=ScoreBody.openapi())
     async def score(request: Request) -> Response:
-        body = await asyncio.to_thread(request.state.visit.json)
-        values = given_fields("the request", body, ("prompts", "adapter", "targets"))
-        check_answers(len(prompts := as_prompts(values.get("prompts"))))
+        body = await asyncio.to_thread(lambda: ScoreBody.read(request.state.visit.json()))
+        check_answers(len(prompts := as_prompts(body.prompts)))
 
         def prepare(call: Call) -> Work:
-            made = jobs.scorings(prompts, values.get("adapter"), call, values.get("targets"))
+            made = jobs.scorings(prompts, body.adapter, call, body.targets)
             return Work(made, lambda: {"logprobs": [job.logprobs for job in made]}, vars)
 
         return Answering(service, len(prompts), prepare, is_streamed=False)

@@ -15,7 +15,7 @@ from serving import http, serving
 from tiny import EOS, TOLERANCE, expected_distributions, expected_scores, prompts, reference
 
 from manylora import SamplingParams
-from manylora.frontend.openai.request import SAMPLING_FIELDS
+from manylora.frontend.openai.body import SAMPLING_FIELDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # the client says so of /v1/completions
 QUESTION = [{"role": "user", "content": "灯台 🌊?"}]
