@@ -7,7 +7,7 @@
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# shellcheck disable=SC2317 # it takes the functions that traps and srun call for dead code
+# shellcheck disable=SC2317 # shellcheck mistakes functions that only traps and srun call for dead code
 set -euo pipefail
 
 readonly RUN_AGAIN=75 # the status of a batch that was stopped part of the way through
@@ -18,27 +18,27 @@ fail() {
     exit 1
 }
 
-# Slurm's address for this node. Fails if that is a loopback one, as a host's own name often is.
+# Prints Slurm's address for this node. Fails if the name resolves only to loopback, as a host's own name often does.
 node_address() {
     local name
     name=$(scontrol --oneliner show node "$SLURMD_NODENAME" | sed -n 's/.* NodeAddr=\([^ ]*\).*/\1/p')
     getent ahostsv4 "$name" | awk '$1 !~ /^127\./ { print $1; found = 1; exit } END { exit !found }'
 }
 
-# Below the range from which the kernel gives out ports.
+# Prints an unused port. It lies below the kernel's ephemeral range, so no outgoing connection can take it first.
 free_port() {
     local port
     while port=$((20000 + RANDOM % 12000)) && grep -qs "$(printf ':%04X ' "$port")" /proc/net/tcp{,6}; do :; done
     echo "$port"
 }
 
-# Runs on every node. The head prints its address; the others read that, join, and print it too.
-# Each stops its own Ray when its input closes. `ray stop` would end this user's other jobs as well.
+# Runs Ray on one node. The head prints its address. Every other node reads that address, joins, and prints it too.
+# A node stops its own Ray when its standard input closes. `ray stop` would end this user's other jobs as well.
 run_node() {
     local ray=$1 head=$2 address role
     if [[ $SLURMD_NODENAME == "$head" ]]; then
         role=(--head --port=0 --include-dashboard=false --no-monitor --disable-usage-stats)
-        role+=("--ray-client-server-port=$(free_port)") # we have no use for it, but it cannot be turned off or be 0
+        role+=("--ray-client-server-port=$(free_port)") # unused, but Ray cannot turn it off or take port 0
         if address=$(node_address); then role+=("--node-ip-address=$address"); fi
     else
         read -r address || return
@@ -48,7 +48,7 @@ run_node() {
     # A Ray head queries the cloud providers' metadata addresses, unless its home folder has this file.
     echo '{}' >"$folder/ray_bootstrap_config.yaml"
     export PYTHONUSERBASE=${PYTHONUSERBASE:-${HOME:-}/.local} # packages from `pip install --user` stay in reach
-    export RAY_USAGE_STATS_REPORT_URL=off # not a URL: with statistics disabled, a head would still report that
+    export RAY_USAGE_STATS_REPORT_URL=off # an invalid URL, or a head would report that statistics are disabled
     HOME=$folder RAY_TMPDIR=$folder "$ray" start --block "${role[@]}" --temp-dir="$folder" \
         --num-cpus="$SLURM_CPUS_ON_NODE" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" --object-store-memory=$((256 << 20)) \
         --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 --include-log-monitor=false \
@@ -71,7 +71,7 @@ start_ray() {
     # The token reaches the nodes in the environment, which other users cannot read.
     RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
     export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
-    # Ranks need no ready-made workers, and memory is Slurm's to police: Ray would count other jobs' against us.
+    # Ranks need no prestarted workers. Slurm limits memory, and Ray's monitor would count other jobs' memory as ours.
     export RAY_enable_worker_prestart=0 RAY_prestart_worker_first_driver=0 RAY_memory_monitor_refresh_ms=0
     coproc nodes {
         exec srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --overlap \
@@ -95,7 +95,7 @@ stop_ray() {
     wait "$srun" || true
 }
 
-# Sets `status`. A signal that arrived before the command began is passed on too.
+# Runs the command and sets `status`. If a signal arrived before the command began, stops the command at once.
 run_command() {
     "$manylora" "$@" &
     command=$!
@@ -120,11 +120,11 @@ trap 'on_signal warning' USR1
 trap 'on_signal end' TERM
 start_ray
 
-if [[ $1 == serve ]]; then # ahead of the user's own flags, so that those win
+if [[ $1 == serve ]]; then # these defaults come first, so that the user's own flags override them
     set -- serve --port 0 --url-file "manylora-$SLURM_JOB_ID.url" "${@:2}"
 fi
 run_command "$@"
-stop_ray # first, since a requeue kills whatever is left
+stop_ray # before requeueing, which kills whatever still runs
 
 if [[ $signal == warning ]] && ((status == RUN_AGAIN)); then
     say "requeueing, to go on from there"

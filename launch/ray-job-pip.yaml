@@ -1,4 +1,4 @@
-# For nodes that have only Ray, and can reach a package index: each installs what pyproject.toml asks for, once.
+# For nodes that have only Ray, and can reach a package index. Each node installs manylora's dependencies once.
 #   ray job submit --runtime-env launch/ray-job-pip.yaml -- python -m manylora ...
 working_dir: .
 excludes: [/benchmarks, /docs, /tests]

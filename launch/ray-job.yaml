@@ -1,4 +1,4 @@
-# For nodes that have manylora's dependencies. manylora itself travels with the job. docs/ray.md explains it.
+# For nodes that have manylora's dependencies. Ray sends manylora itself with the job. See docs/ray.md.
 #   ray job submit --runtime-env launch/ray-job.yaml -- python -m manylora ...
 working_dir: .
 excludes: [/benchmarks, /docs, /tests]

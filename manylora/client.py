@@ -1,4 +1,4 @@
-"""LLM's methods, against a running `manylora serve`. It imports no torch."""
+"""A client of `manylora serve` that has LLM's methods. This module must not import torch."""
 
 import contextlib
 import json
@@ -22,19 +22,19 @@ _GENERATE = "manylora/v1/generate"
 
 
 def connect(url: str, *, api_key: str | None = None, timeout: float | None = None) -> "Client":
-    """`api_key` defaults to MANYLORA_API_KEY. `timeout` bounds, in seconds, each wait for the server."""
+    """Returns a client. `api_key` defaults to MANYLORA_API_KEY, and `timeout` is the seconds that a wait may last."""
     return Client(url, os.environ.get("MANYLORA_API_KEY") if api_key is None else api_key, timeout)
 
 
 class Client:
-    """Threads may share it. While the server's queue is full, calls wait and try again."""
+    """A server's client, which threads may share. While the server's queue is full, calls wait and try again."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
         if not isinstance(url, str) or not url.strip().startswith(("http://", "https://")):
             raise ManyLoraError(f"the URL is {show(url)}; expected one such as http://127.0.0.1:8000")
         if api_key and not (isinstance(api_key, str) and api_key.isascii() and api_key.isprintable()):
             raise ManyLoraError("the API key must be printable ASCII characters")
-        self._url = url.strip().rstrip("/").removesuffix("/v1")  # OpenAI's clients are given that form
+        self._url = url.strip().rstrip("/").removesuffix("/v1")  # users may paste OpenAI's base_url, which ends so
         self._timeout = None if timeout is None else number("timeout", timeout, 0, 1e9, above=True)
         try:
             self._http = httpx.Client(
@@ -74,7 +74,7 @@ class Client:
     def stream(
         self, prompts: Prompts, sampling_params: Params = None, adapter: Adapters = None
     ) -> Generator[Piece, None, None]:
-        """Closing or dropping the iterator cancels what is left."""
+        """Yields a piece for each token. Closing or dropping the iterator cancels the rest."""
         body = {"prompts": prompts, "sampling_params": sampling_params, "adapter": adapter, "stream": True}
         with self._open(_GENERATE, body) as response:
             for data in (line.removeprefix("data: ") for line in response.iter_lines() if line):
@@ -91,7 +91,7 @@ class Client:
     def add_adapter(
         self, name: str, source: str | os.PathLike[str], *, config: Any = None, alpha: float | None = None
     ) -> str:
-        """`source` is a path on the server, in a folder that it was given with --allow-adapters-from."""
+        """Loads an adapter and returns its version. `source` is a path on the server, under --allow-adapters-from."""
         if isinstance(source, Mapping) or config is not None or alpha is not None:
             raise ManyLoraError("a server takes an adapter only by its path; save or convert it to PEFT's format there")
         loaded = self._ask("v1/load_lora_adapter", lora_name=name, lora_path=source, load_inplace=True)
@@ -111,7 +111,7 @@ class Client:
         return list(self._ask("manylora/v1/info")["adapters"])
 
     def close(self) -> None:
-        """Closes the connections. The server goes on."""
+        """Closes the connections. The server keeps running."""
         self._http.close()
 
     def __enter__(self) -> Self:
@@ -176,7 +176,7 @@ def _error(fields: Mapping[str, Any]) -> ManyLoraError:
 
 
 def _build(kind: type[T], values: Mapping[str, Any], **converted: object) -> T:
-    """A newer server may send fields that this release does not know."""
+    """Makes a `kind` from JSON. Unknown fields are dropped, since a newer server may send some."""
     return kind(**{name: value for name, value in {**values, **converted}.items() if name in kind.__dataclass_fields__})
 
 

@@ -1,4 +1,4 @@
-"""What users see when something is wrong."""
+"""The errors and warnings that users see, and helpers that quote values in them."""
 
 import reprlib
 import warnings
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class ManyLoraError(Exception):
-    """Says what was found, what was expected and what to do."""
+    """The base of every error. Its message says what was found, what was expected and what to do."""
 
 
 class UnknownAdapterError(ManyLoraError):
@@ -30,7 +30,7 @@ _short.maxstring = _short.maxother = 160
 
 
 def show(value: object) -> str:
-    """A user's value for a message: quoted, escaped and of bounded length."""
+    """Returns a user's value as a message quotes it: escaped, and shortened if it is long."""
     try:
         return _short.repr(value)
     except ValueError:  # Python refuses to print huge integers

@@ -1,4 +1,4 @@
-"""How a request samples."""
+"""Sampling parameters, their checks, and how a model's defaults fill them in."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from manylora.protocol.fields import choice, flag, integer, number
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """A field left as None takes the model's generation config, else the default listed in docs/python.md."""
+    """How to generate. A field left as None comes from the model's generation config, or as docs/python.md lists."""
 
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -74,7 +74,7 @@ def _biases(name: str, value: Any) -> dict[int, float]:
 
 
 def _response_format(name: str, value: Any) -> dict[str, Any]:
-    """As at OpenAI."""
+    """Checks a response format in OpenAI's shape. The schema inside is checked when it is compiled."""
     if not isinstance(value, Mapping):
         raise ManyLoraError(f'{name} is {show(value)}; expected a dict such as {{"type": "json_object"}}')
     kind = choice(f"the type in {name}", value.get("type"), ("text", "json_object", "json_schema"))
@@ -123,7 +123,7 @@ DEFAULT_MAX_TOKENS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class ModelDefaults(SamplingParams):
-    """With what only a generation config can say. Its lengths count the decoder's prompt too."""
+    """A model's generation config. `min_length` and `max_length` count the decoder's prompt as well as the answer."""
 
     do_sample: bool = False
     min_length: int = 0
@@ -134,16 +134,16 @@ class ModelDefaults(SamplingParams):
 def with_defaults(
     params: SamplingParams, defaults: SamplingParams, prompt_length: int, *, has_encoder: bool
 ) -> SamplingParams:
-    """Fills unset fields from the model's. What the user set wins over a clashing default of the model's."""
+    """Returns `params` with unset fields filled from the model's defaults. In a clash, what the user set wins."""
     chosen = {name: value for name in _CHECKS if (value := getattr(params, name)) is not None}
     shortest, longest = defaults.min_tokens, defaults.max_tokens
     if isinstance(defaults, ModelDefaults):
         shortest = max(defaults.min_length - prompt_length, 0) if shortest is None else shortest
-        if has_encoder and defaults.max_length:  # elsewhere it is mostly the size of the context
+        if has_encoder and defaults.max_length:  # a decoder-only model's max_length is usually its context size
             longest = longest or max(defaults.max_length - prompt_length, 1)
     chosen["max_tokens"] = params.max_tokens or max(longest or DEFAULT_MAX_TOKENS, params.min_tokens or 0)
     chosen.setdefault("min_tokens", min(shortest or 0, chosen["max_tokens"]))
-    if prompt_length > 1:  # as in transformers, the model's own follows only a lone start token
+    if prompt_length > 1:  # as in transformers, the model's forced token applies only after a one-token prompt
         chosen.setdefault("forced_bos_token_id", None)
 
     filters = {"top_p": (params.top_p or 1) < 1, "top_k": (params.top_k or 0) > 0, "min_p": bool(params.min_p)}

@@ -1,11 +1,11 @@
-"""What the engine hands back."""
+"""The results that the public API returns."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Output:
-    """One answer. `token_ids` includes the token that stopped it; `text` leaves that token or stop string out."""
+    """One answer. `token_ids` includes a final stop token. `text` leaves out that token, or the stop string."""
 
     index: int
     text: str
@@ -13,12 +13,12 @@ class Output:
     finish_reason: str | None  # "stop" or "length"; None only in a piece that is not the last
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
-    score: float | None = None  # of a beam: its log-probability over its length to the power of length_penalty
+    score: float | None = None  # for a beam: its log-probability / its length ** length_penalty
 
 
 @dataclass(frozen=True, kw_only=True)
 class Piece(Output):
-    """What one step added to answer `index` of prompt `prompt_index`. The pieces join to the unstreamed Output."""
+    """What one step added to answer `index` of prompt `prompt_index`. Joined, the pieces give the whole Output."""
 
     prompt_index: int
     adapter_version: str | None = None
@@ -26,11 +26,13 @@ class Piece(Output):
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The answers to one prompt."""
+
     prompt_token_ids: list[int]
     adapter: str | dict[str, float] | None
     outputs: list[Output]
-    num_cached_tokens: int  # of the prompt, found in the prefix cache
-    adapter_version: str | None = None  # a digest of its content
+    num_cached_tokens: int  # the prompt's tokens that the prefix cache already held
+    adapter_version: str | None = None  # a digest of the adapter's contents
 
 
 @dataclass(frozen=True, kw_only=True)

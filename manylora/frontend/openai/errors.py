@@ -1,4 +1,4 @@
-"""An error as OpenAI's clients expect it."""
+"""Turns an error into the HTTP status and the JSON body that OpenAI's clients expect."""
 
 from typing import Any
 

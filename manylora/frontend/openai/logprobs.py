@@ -14,11 +14,11 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
 }
 
-Row = tuple[int, float | None, dict[int, float]]  # a token, its log-probability, and the likeliest in its place
+Row = tuple[int, float | None, dict[int, float]]  # a token, its log-probability, and the top alternatives
 
 
 class Spelling:
-    """Each token's text and bytes. Half a character is spelt `bytes:\\xe7`, and a token without text `token_id:7`."""
+    """Gives a token's text and bytes. Part of a character reads `bytes:\\xe7`, and an unknown token `token_id:7`."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self.tokenizer = tokenizer
@@ -33,7 +33,7 @@ class Spelling:
         if self.tokenizer is None or (piece := self.tokenizer.backend.convert_ids_to_tokens(token)) is None:
             return f"token_id:{token}", b""
         decode = self.tokenizer.decode
-        text = decode([token, token])[len(decode([token])) :]  # after another, so that it keeps a leading space
+        text = decode([token, token])[len(decode([token])) :]  # decoded alone, a token may lose its leading space
         if "\ufffd" in text and re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             data = bytes.fromhex(piece[3:5])
         elif "\ufffd" in text and all(character in _BYTE_OF for character in piece):
@@ -64,7 +64,7 @@ def chat_logprobs(spell: Spelling, tokens: Iterable[Row]) -> dict[str, Any]:
 
 
 class TextLogprobs:
-    """Of one answer, perhaps in several parts. `offset` counts the characters of its text so far."""
+    """Formats one answer's log-probabilities for /v1/completions, chunk by chunk. `offset` counts its characters."""
 
     def __init__(self, spell: Spelling) -> None:
         self._spell, self._decoder, self.offset = spell, codecs.getincrementaldecoder("utf-8")("replace"), 0
