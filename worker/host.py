@@ -13,7 +13,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def _cgroup_files(controller: str, name: str) -> Iterator[Path]:
-    """A file of this process's control group and of each group above it, in either version's tree."""
+    """Yields the file `name` of this process's control group and of each group above it, for cgroups v1 and v2."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
@@ -23,9 +23,10 @@ def _cgroup_files(controller: str, name: str) -> Iterator[Path]:
 
 
 def usable_cores() -> int:
-    """Hyperthreads count once: a second thread on a core adds nothing to kernels that fill its vector units.
+    """Returns the number of physical cores that this process may use.
 
-    Small virtual machines often present two separate cores as such a pair, so two are always used.
+    Hyperthreads count once, since the kernels already fill a core's vector units. Two CPUs always count as two,
+    because small virtual machines often present two separate cores as a pair of hyperthreads.
     """
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
@@ -46,7 +47,6 @@ def free_bytes(device: torch.device, gpu_memory_utilization: float) -> int:
         for file in _cgroup_files("memory", name):
             if (limit := file.read_text().strip()) != "max":
                 usage = dict(line.split() for line in file.with_name("memory.stat").read_text().splitlines())
-                free = min(
-                    free, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0)
-                )  # not the page cache
+                used = int(usage.get("anon") or usage.get("total_rss") or 0)  # the page cache can be reclaimed
+                free = min(free, int(limit) - used)
     return max(0, free)

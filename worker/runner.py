@@ -8,60 +8,85 @@ import torch
 from manylora.kernels.batching import spread
 from manylora.kernels.interface import Kernels
 from manylora.model.layout import Layout
+from manylora.model.spec import ModelSpec
 from manylora.protocol.commands import Allocate, Outputs, Step
 from manylora.protocol.options import Options
 from manylora.worker import warmup
 from manylora.worker.adapters.tables import PointerTables
 from manylora.worker.comm.groups import Communicator, Link
-from manylora.worker.model.encoder import Encoder
+from manylora.worker.model.decoder import Decoder, ParallelDecoder
 from manylora.worker.model.ends import Ends
 from manylora.worker.model.inputs import InputBuilder, Inputs
-from manylora.worker.model.layers import Layers
+from manylora.worker.model.seq2seq import Encoder, Seq2SeqLayers
+from manylora.worker.model.stack import LayerStack
 from manylora.worker.model.weights import Weights
 from manylora.worker.sampling.sampler import Sampler
 
 
+def _decoder_class(spec: ModelSpec) -> type[LayerStack]:
+    """Returns the simplest forward pass that applies every option in the spec."""
+    if spec.encoder_layers or spec.post_norms or any(layer.residual_scale != 1 for layer in spec.layers):
+        assert not spec.parallel, "no forward pass has parallel layers together with those options"
+        return Seq2SeqLayers
+    return ParallelDecoder if spec.parallel else Decoder
+
+
 class Runner:
+    """Holds one rank's model, KV cache and sampler, and runs steps on them."""
+
     def __init__(
         self, weights: Weights, layout: Layout, options: Options, kernels: Kernels, peers: Communicator
     ) -> None:
         assert options.max_num_batched_tokens is not None
-        self._layout, self._kernels, self._peers = layout, kernels, peers
-        self._max_rows, self._max_tokens = options.max_batch_size, options.max_num_batched_tokens
-        self._max_outputs = max(self._max_rows, 64)  # at once: scoring a long prompt must not fill the memory
+        self._layout = layout
+        self._kernels = kernels
+        self._peers = peers
+        self._max_rows = options.max_batch_size
+        self._max_tokens = options.max_num_batched_tokens
+        self._max_outputs = max(self._max_rows, 64)  # rows of logits at once, so scoring a long prompt fits in memory
         self._can_replay = peers.group.can_be_recorded and not options.enforce_eager
+        # By the number of tokens, and the bottlenecks in use; None in place of those for a step without adapters.
         self._recordings: dict[tuple[int, frozenset[str] | None], Callable[[], None]] = {}
         self.tables = PointerTables(layout, kernels.stream)
         self._recorded_tables = self.tables.current
-        self._layers = Layers(weights, layout.decoder_layers, layout, kernels, peers.group, self._max_tokens)
+        decoder_class = _decoder_class(layout.spec)
+        self._decoder = decoder_class(weights, layout.decoder_layers, layout, kernels, peers.group, self._max_tokens)
         self._ends = Ends(weights, layout, kernels, peers.group, self.tables, self._max_outputs)
         self._sampler = Sampler(layout, kernels, peers.group, self._max_rows)
-        self._encoder, self._max_source_tokens = None, 0
+        self._encoder = None
+        self._max_source_tokens = 0
         if layout.spec.encoder_layers:
+            assert isinstance(self._decoder, Seq2SeqLayers)
             self._max_source_tokens = max(self._max_tokens, options.max_model_len or layout.spec.max_positions)
-            self._encoder = Encoder(weights, layout, kernels, peers.group, self._ends, self._max_source_tokens)
+            self._encoder = Encoder(
+                weights, layout, kernels, peers.group, self._ends, self._decoder, self._max_source_tokens
+            )
         block = kernels.block_shape(len(layout.kv_heads), layout.spec.head_size)
         self._cache_shape = (max(1, len(layout.decoder_layers)), -1, *block)
         self.block_bytes = self._cache_shape[0] * torch.Size(block).numel() * kernels.dtype.itemsize
 
     def allocate(self, sizes: Allocate) -> None:
-        kernels, self._max_length, self._recordings = self._kernels, sizes.max_model_len, {}
+        """Allocates the KV cache, and forgets the recordings that used an earlier one."""
+        kernels = self._kernels
+        self._max_length = sizes.max_model_len
+        self._recordings = {}
         self._caches = kernels.allocate(sizes.num_blocks * self.block_bytes).view(kernels.dtype).view(self._cache_shape)
-        self._layers.attach(self._caches.unbind()[: len(self._layout.decoder_layers)], self._max_length)
+        self._decoder.attach(self._caches.unbind()[: len(self._layout.decoder_layers)], self._max_length)
         if self._encoder:
             self._encoder.attach(self._caches[0], self._max_length)
         most_tokens = max(self._max_tokens, self._max_source_tokens)
         self._inputs = InputBuilder(kernels, self._layout, self.tables, self._max_rows, most_tokens, self._max_length)
 
     def warm_up(self, report: Callable[[], None], *, record: bool) -> None:
-        """Compiles every kernel, and with `record` captures every bucket. Stages do this apart, TP ranks together."""
+        """Compiles every kernel, and with `record` also records a decode step for every bucket.
+
+        The TP ranks of a stage warm up together. Stages do not wait for each other.
+        """
         most = min(self._max_rows, self._max_tokens)
         decodes = list({min(self._bucket(rows) or most, most) for rows in range(1, most + 1)})
-        # Steps with bottlenecks are only compiled here. They are captured on first use, as they come in many forms.
+        # Steps with bottlenecks are only compiled here. They have too many forms to record before their first use.
         self.tables.install(warmup.SLOT, warmup.empty_adapter(self._layout, with_bottlenecks=not record))
-        for step in warmup.made_up_steps(
-            decodes, self._max_tokens, self._max_rows, self._max_length, self._max_outputs
-        ):
+        for step in warmup.dummy_steps(decodes, self._max_tokens, self._max_rows, self._max_length, self._max_outputs):
             step = warmup.with_source(step, self._max_rows, self._max_length) if self._encoder else step
             self._compute(step, None, None, replay=record and self._can_replay)
             if self._layout.is_last_stage:
@@ -71,7 +96,7 @@ class Runner:
         self.tables.clear(warmup.SLOT)
 
     def step(self, step: Step) -> Callable[[], Outputs] | None:
-        """On the last stage, the result waits for the step's outputs."""
+        """Runs a step. On the last stage, returns a function that waits for the step's outputs."""
         for source, target in step.copies.tolist() if self._layout.decoder_layers else ():
             self._caches[:, target] = self._caches[:, source]
         self._compute(step, self._peers.previous, self._peers.following, replay=self._can_replay)
@@ -82,15 +107,18 @@ class Runner:
         return bucket and min(bucket, self._max_tokens)
 
     def _compute(self, step: Step, previous: Link | None, following: Link | None, *, replay: bool) -> None:
-        self._inputs.follow(step)
+        """Takes the step's tokens through this stage's layers, and leaves the result in the decoder's residual."""
+        self._inputs.update_rows(step)
         if self._encoder and len(step.sources):
             sources = self._inputs.build(step.sources, step.source_tokens, None, None)
-            self._encoder.run(sources, self._layers, previous, following)
+            self._encoder.run(sources, previous, following)
         if not self._layout.decoder_layers:
             return
-        count, residual = len(step.tokens), self._layers.residual
-        bucket = self._bucket(count) if replay and count == len(step.segments) else None
-        if replay and self._kernels.records_prompts and count == self._max_tokens:  # as most with prompts have
+        count = len(step.tokens)
+        residual = self._decoder.residual
+        is_decode = count == len(step.segments)
+        bucket = self._bucket(count) if replay and is_decode else None
+        if replay and self._kernels.records_prompts and count == self._max_tokens:  # most prefill steps are full
             bucket = count
         inputs = self._inputs.build(step.segments, step.tokens, bucket, self._sampler.last_samples)
         if self._layout.cell((None, "embedding")):
@@ -100,31 +128,32 @@ class Runner:
         if bucket:
             self._recording(inputs)()
         else:
-            self._layers.forward(inputs.batch, inputs.routing, inputs.to_source)
+            self._decoder.forward(inputs)
         if following:
             following.send(residual[:count])
 
     def _recording(self, inputs: Inputs) -> Callable[[], None]:
-        if self._recorded_tables is not self.tables.current:  # which steps without adapters never read
-            self._kernels.stream.mark()()  # the old ones may still be queued
+        """Returns the recorded forward pass for inputs like these, and records it on first use."""
+        if self._recorded_tables is not self.tables.current:  # only recordings without adapters are still valid
+            self._kernels.stream.mark()()  # waits, since queued steps may still use the others
             self._recorded_tables = self.tables.current
             self._recordings = {key: replay for key, replay in self._recordings.items() if key[1] is None}
         key = (len(inputs.tokens), inputs.routing.bottlenecks if inputs.routing else None)
         if key not in self._recordings:
-            self._recordings[key] = self._kernels.record(
-                lambda: self._layers.forward(inputs.batch, inputs.routing, inputs.to_source)
-            )
+            self._recordings[key] = self._kernels.record(lambda: self._decoder.forward(inputs))
         return self._recordings[key]
 
     def _sample(self, step: Step) -> Callable[[], Outputs]:
-        self._sampler.follow(step)
+        """Samples at the last tokens of each segment. Returns a function that waits for the outputs."""
+        self._sampler.update_rows(step)
         rows, starts, lengths, counts = step.segments.T
         tokens = spread(lengths.cumsum() - counts, counts)
-        rows, positions = np.repeat(rows, counts), spread(starts + lengths - counts, counts)
+        rows = np.repeat(rows, counts)
+        positions = spread(starts + lengths - counts, counts)
         waits = {}
         for first in range(0, len(rows), self._max_outputs):
             span = slice(first, first + self._max_outputs)
-            hidden = self._layers.residual.index_select(0, self._kernels.stream.upload(tokens[span]))
+            hidden = self._decoder.residual.index_select(0, self._kernels.stream.upload(tokens[span]))
             logits, vocab_size = self._ends.logits(hidden, self._inputs.slots[rows[span]])
             masks = {index - first: mask for index, mask in step.masks.items()}
             waits[span.start, span.stop] = self._sampler.sample(

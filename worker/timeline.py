@@ -15,7 +15,7 @@ class Timeline:
         self._spans: deque[Span] | None = None
 
     def switch(self, is_on: bool) -> tuple[Span, ...]:
-        """Returns what it has gathered."""
+        """Turns tracing on or off, and returns the spans gathered so far."""
         gathered, self._spans = self._spans, deque(maxlen=_MOST_SPANS) if is_on else None
         return tuple(gathered.copy() if gathered else ())
 

@@ -1,4 +1,4 @@
-"""Made-up steps that use every kernel variant, and as much scratch memory as any real step.
+"""Dummy steps that use every kernel variant, and as much scratch memory as any real step.
 
 Their rows have no blocks of their own, so all of them write to block 0, which holds nothing yet.
 """
@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from manylora.adapters.slices import Entry
+from manylora.adapters.slices import TableEntry
 from manylora.model.layout import Layout
 from manylora.model.spec import Module
 from manylora.protocol.commands import NO_ADAPTER, SAMPLE, OpenRow, Sampling, Step
@@ -21,28 +21,28 @@ _MIDDLING_PREFILLS = (2, 200)  # back ends have variants for few, some and many 
 
 
 def empty_adapter(layout: Layout, *, with_bottlenecks: bool = False) -> AdapterSlice:
-    """It changes nothing, but claims the model's ends and the bottlenecks, so that their kernels run too."""
+    """Returns an adapter that changes nothing, but makes the kernels of the ends and the bottlenecks run."""
     modules: list[Module] = [(None, "embedding"), (None, "head")]
     for name in layout.spec.bottleneck_modules() if with_bottlenecks else ():
         if name != "language" or layout.spec.language_norm:
             modules.append((None if "coupling" in name else layout.layers.start, name))
-    entries = {cell: Entry(module) for module in modules if (cell := layout.cell(module))}
+    entries = {cell: TableEntry(module) for module in modules if (cell := layout.cell(module))}
     return AdapterSlice(torch.empty(0, dtype=torch.uint8), entries, layout.spec.vocab_size)
 
 
-def made_up_steps(
+def dummy_steps(
     decodes: list[int], max_tokens: int, max_rows: int, max_length: int, max_outputs: int
 ) -> Iterator[Step]:
-    """The largest first, so that the rest fit in its scratch memory."""
+    """Yields prefill and decode steps. The largest comes first, so that the rest fit in its scratch memory."""
     for slot in (SLOT, NO_ADAPTER):
         for tokens in sorted({max_tokens, *(min(size, max_tokens) for size in _MIDDLING_PREFILLS)}, reverse=True):
             lengths = [min(max_length, tokens - first) for first in range(0, tokens, max_length)][:max_rows]
-            yield made_up_step(slot, lengths, max_outputs)
+            yield dummy_step(slot, lengths, max_outputs)
         for rows in sorted(decodes, reverse=True):
-            yield made_up_step(slot, [1] * rows, max_outputs)
+            yield dummy_step(slot, [1] * rows, max_outputs)
 
 
-def made_up_step(slot: int, lengths: list[int], max_outputs: int) -> Step:
+def dummy_step(slot: int, lengths: list[int], max_outputs: int) -> Step:
     outputs = [min(length, -(-max_outputs // len(lengths))) for length in lengths]
     return Step(
         opened=tuple(OpenRow(row, slot, _SAMPLING, np.zeros(0, np.int32)) for row in range(len(lengths))),
@@ -55,7 +55,7 @@ def made_up_step(slot: int, lengths: list[int], max_outputs: int) -> Step:
 
 
 def with_source(step: Step, row: int, max_length: int) -> Step:
-    """One source for all its rows: the longest beside a prefill, and a short one beside decodes."""
+    """Gives all the step's rows one source: the longest possible for a prefill, and a short one for a decode."""
     length = max_length if len(step.tokens) > len(step.segments) else min(2, max_length)
     return replace(
         step,

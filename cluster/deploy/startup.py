@@ -10,7 +10,7 @@ from manylora.cluster.deploy.launcher import Launcher, ThreadLauncher, uses_ray
 from manylora.cluster.deploy.ranks import Ranks
 from manylora.errors import ManyLoraError, warn
 from manylora.formats.canonical import Checkpoint
-from manylora.model.budgets import Budgets, plan_budgets
+from manylora.model.budgets import Budgets, compute_budgets
 from manylora.model.layout import Layout
 from manylora.protocol.commands import BLOCK_TOKENS, Allocate, Load, Loaded, Progress, Ready
 from manylora.protocol.options import Options
@@ -95,7 +95,9 @@ def deploy(
             warn(warning)
         hosts = [ranks.hellos[layout.rank].host for layout in layouts]
         budgets = (
-            previous.budgets if previous else plan_budgets(options, model.spec, device, loaded, launcher.places, hosts)
+            previous.budgets
+            if previous
+            else compute_budgets(options, model.spec, device, loaded, launcher.places, hosts)
         )
         ranks.ask(Allocate(budgets.num_blocks, budgets.max_model_len, budgets.host_bytes), Ready, patience, report)
     except BaseException:

@@ -1,6 +1,7 @@
-"""Where each part of an adapter goes on one rank: its own layers, cut by the same axes as the base.
+"""How one rank's slice of an adapter is packed into a block of memory.
 
-This reads no values, so the controller uses it too, to know an adapter's size.
+A slice has the rank's layers only, sharded along the same axes as the base. Packing reads no values, so it also gives
+an adapter's size before the adapter is loaded.
 """
 
 from bisect import bisect_left
@@ -20,14 +21,19 @@ from manylora.model.spec import ACTIVATIONS, Module, modules_of
 from manylora.storage.tensors import LazyTensor
 
 
-class Field(IntEnum):
-    """The three pointers, and then the two extras. For a norm those are its bias and its gain."""
+class TableField(IntEnum):
+    """The addresses in a table entry: the three of Tables.pointers, and then the two of Tables.extras.
+
+    For a norm, OFFSET is the bias and WEIGHTS is the gain.
+    """
 
     A, B, GAIN, OFFSET, WEIGHTS = range(5)
 
 
 @dataclass(frozen=True)
-class Piece:
+class PackedTensor:
+    """A matrix's place in the slice's memory, and how to read its values."""
+
     start: int  # in bytes
     shape: tuple[int, int]
     stride: int
@@ -39,16 +45,19 @@ class Piece:
 
 
 @dataclass
-class Entry:
-    """One cell of the adapter's column."""
+class TableEntry:
+    """What the pointer tables hold for one module of one adapter."""
 
     module: Module
     rank: int = 0
     scale: float = 0
-    pieces: dict[Field, Piece] = field(default_factory=dict)
+    tensors: dict[TableField, PackedTensor] = field(default_factory=dict)
 
 
-def checked(tensor: LazyTensor, dtype: torch.dtype, rows: range | None = None, columns: range | None = None) -> Tensor:
+def read_checked(
+    tensor: LazyTensor, dtype: torch.dtype, rows: range | None = None, columns: range | None = None
+) -> Tensor:
+    """Reads part of a tensor, and refuses values that are not finite in `dtype`."""
     values = tensor.read(rows, columns)
     if not all(abs(extreme.item()) <= torch.finfo(dtype).max for extreme in values.aminmax()):
         fault = f"values too large for {dtype}" if values.isfinite().all() else "NaN or infinite values"
@@ -60,15 +69,19 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-class SlicePlan:
+class SlicePacking:
+    """The table entries and packed tensors of one rank's slice, and its `rows` of the embedding and the head."""
+
     def __init__(self, changes: Changes, layout: Layout, dtype: torch.dtype) -> None:
-        self._layout, self._dtype, self._modules = layout, dtype, modules_of(layout.spec)
+        self._layout = layout
+        self._dtype = dtype
+        self._modules = modules_of(layout.spec)
         self.vocab = layout.vocab_share(changes.vocab_size)
         self._axes = layout.axes | {"vocab": self.vocab}
-        self.entries: dict[Cell, Entry] = {}
-        self.pieces: list[Piece] = []
-        self.size = 0  # of the one block of memory that the pieces share
-        self._shared_a: dict[tuple[object, ...], Piece] = {}
+        self.entries: dict[Cell, TableEntry] = {}
+        self.tensors: list[PackedTensor] = []
+        self.size = 0  # in bytes, of the block of memory that holds all the tensors
+        self._shared_a: dict[tuple[object, ...], PackedTensor] = {}
         for lora in changes.loras:
             self._add_lora(lora)
         for offset in changes.offsets:
@@ -83,71 +96,80 @@ class SlicePlan:
 
     @property
     def total_bytes(self) -> int:
-        return (
-            self.size + sum(len(span) for _, span in self.rows) * self._layout.spec.hidden_size * self._dtype.itemsize
-        )
+        row_bytes = self._layout.spec.hidden_size * self._dtype.itemsize
+        return self.size + sum(len(span) for _, span in self.rows) * row_bytes
 
     def _span(self, rows: Rows) -> range:
-        """Those of its rows whose tokens this rank has."""
+        """Returns the indices of those saved rows whose tokens this rank holds."""
         if rows.tokens is None:
             return self.vocab
         return range(bisect_left(rows.tokens, self.vocab.start), bisect_left(rows.tokens, self.vocab.stop))
 
-    def _entry(self, module: Module) -> Entry | None:
+    def _entry(self, module: Module) -> TableEntry | None:
         cell = self._layout.cell(module)
-        return None if cell is None else self.entries.setdefault(cell, Entry(module))
+        return None if cell is None else self.entries.setdefault(cell, TableEntry(module))
 
-    def _piece(
+    def _tensor(
         self, shape: tuple[int, int], dtype: torch.dtype, read: Callable[[], Tensor], unit: int = ROW_ALIGNMENT
-    ) -> Piece:
-        self.pieces.append(Piece(self.size, shape, shape[1] + -shape[1] % unit, dtype, read))
-        self.size += shape[0] * self.pieces[-1].stride * dtype.itemsize
+    ) -> PackedTensor:
+        """Reserves room for a matrix whose rows are padded to a multiple of `unit` elements."""
+        self.tensors.append(PackedTensor(self.size, shape, shape[1] + -shape[1] % unit, dtype, read))
+        self.size += shape[0] * self.tensors[-1].stride * dtype.itemsize
         self.size += -self.size % 32
-        return self.pieces[-1]
+        return self.tensors[-1]
 
-    def _vector(self, size: int, read: Callable[[], Tensor]) -> Piece:
-        return self._piece((1, size), torch.float32, read)
+    def _vector(self, size: int, read: Callable[[], Tensor]) -> PackedTensor:
+        return self._tensor((1, size), torch.float32, read)
 
     def _add_lora(self, lora: Lora) -> None:
         if (entry := self._entry(lora.module)) is None:
             return
-        is_embedding, terms, dtype = lora.module[1] == "embedding", lora.terms, self._dtype
+        is_embedding = lora.module[1] == "embedding"
+        terms, dtype = lora.terms, self._dtype
         outputs, inputs = (self._axes[axis] for axis in self._modules[lora.module][:: -1 if is_embedding else 1])
-        entry.rank, entry.scale = sum(term.rank for term in terms), max((term.scale for term in terms), key=abs)
+        entry.rank = sum(term.rank for term in terms)
+        entry.scale = max((term.scale for term in terms), key=abs)
 
         def read_a() -> Tensor:
-            return _joined([checked(term.a, dtype, None, inputs) for term in terms])
+            return _joined([read_checked(term.a, dtype, None, inputs) for term in terms])
 
         def read_b() -> Tensor:
-            return _joined([checked(term.b, dtype, outputs).T for term in terms])
+            return _joined([read_checked(term.b, dtype, outputs).T for term in terms])
 
         if is_embedding:
-            entry.pieces[Field.A] = self._piece((len(inputs), entry.rank), dtype, lambda: read_a().T, unit=1)
+            entry.tensors[TableField.A] = self._tensor((len(inputs), entry.rank), dtype, lambda: read_a().T, unit=1)
         else:  # the parts of a module that was fused in training have one A
             key = (inputs, *((term.a.source.path, term.a.name, term.a.offset, term.a.shape) for term in terms))
             if key not in self._shared_a:
-                self._shared_a[key] = self._piece((entry.rank, len(inputs)), dtype, read_a)
-            entry.pieces[Field.A] = self._shared_a[key]
-        entry.pieces[Field.B] = self._piece((entry.rank, len(outputs)), dtype, read_b)
+                self._shared_a[key] = self._tensor((entry.rank, len(inputs)), dtype, read_a)
+            entry.tensors[TableField.A] = self._shared_a[key]
+        entry.tensors[TableField.B] = self._tensor((entry.rank, len(outputs)), dtype, read_b)
         if any(term.scale != entry.scale for term in terms):
             weights = [term.scale / entry.scale for term in terms for _ in range(term.rank)]
-            entry.pieces[Field.WEIGHTS] = self._vector(entry.rank, partial(torch.tensor, weights, dtype=torch.float32))
-        if lora.magnitude:  # until the commit divides it by the norms
-            entry.pieces[Field.GAIN] = self._vector(
-                len(outputs), partial(checked, lora.magnitude, torch.float32, outputs)
+            entry.tensors[TableField.WEIGHTS] = self._vector(
+                entry.rank, partial(torch.tensor, weights, dtype=torch.float32)
+            )
+        if lora.magnitude:  # DoRA; AdapterSlice.finish divides the magnitude by the row norms
+            entry.tensors[TableField.GAIN] = self._vector(
+                len(outputs), partial(read_checked, lora.magnitude, torch.float32, outputs)
             )
 
     def _add_bottleneck(self, own: Bottleneck) -> None:
         if (entry := self._entry(own.module)) is None:
             return
-        (rank, width), dtype = own.down.shape, self._dtype
+        rank, width = own.down.shape
+        dtype = self._dtype
         kind = torch.tensor([ACTIVATIONS.index(own.activation)])
         entry.rank, entry.scale = rank, own.scale
-        entry.pieces = {
-            Field.A: self._piece((rank, width), dtype, lambda: checked(own.down, dtype)),
-            Field.B: self._piece((rank, width), dtype, lambda: checked(own.up, dtype).T),
-            Field.OFFSET: self._vector(width, lambda: checked(own.up_bias, torch.float32).float() * own.scale),
-            Field.WEIGHTS: self._vector(rank + 1, lambda: torch.cat([checked(own.down_bias, torch.float32), kind])),
+        entry.tensors = {
+            TableField.A: self._tensor((rank, width), dtype, lambda: read_checked(own.down, dtype)),
+            TableField.B: self._tensor((rank, width), dtype, lambda: read_checked(own.up, dtype).T),
+            TableField.OFFSET: self._vector(
+                width, lambda: read_checked(own.up_bias, torch.float32).float() * own.scale
+            ),
+            TableField.WEIGHTS: self._vector(
+                rank + 1, lambda: torch.cat([read_checked(own.down_bias, torch.float32), kind])
+            ),
         }
 
     def _add_offset(self, offset: Offset) -> None:
@@ -156,19 +178,22 @@ class SlicePlan:
             span = self._axes[axis]
 
             def read() -> Tensor:
-                return torch.stack([checked(t, torch.float32, span).float() * scale for t, scale in offset.terms]).sum(
-                    0
-                )
+                terms = [read_checked(values, torch.float32, span).float() * scale for values, scale in offset.terms]
+                return torch.stack(terms).sum(0)
 
-            entry.pieces[Field.OFFSET] = self._vector(len(span), read)
+            entry.tensors[TableField.OFFSET] = self._vector(len(span), read)
 
     def _add_replacement(self, replacement: Replacement) -> None:
         (layer, name, kind), values = replacement.key, replacement.values
         if entry := self._entry((layer, name)):
-            which, shift = (Field.WEIGHTS, self._layout.spec.gain_offset) if kind == "weight" else (Field.OFFSET, 0)
-            entry.pieces[which] = self._vector(values.shape[0], lambda: checked(values, torch.float32).float() + shift)
+            which, shift = (
+                (TableField.WEIGHTS, self._layout.spec.gain_offset) if kind == "weight" else (TableField.OFFSET, 0)
+            )
+            entry.tensors[which] = self._vector(
+                values.shape[0], lambda: read_checked(values, torch.float32).float() + shift
+            )
 
 
 def largest_slice(changes: Changes, layouts: Iterable[Layout], dtype: torch.dtype) -> int:
-    """In bytes. An adapter counts as that large on every rank."""
-    return max(SlicePlan(changes, layout, dtype).total_bytes for layout in layouts)
+    """Returns the bytes of the largest slice. The adapter is charged that much on every rank."""
+    return max(SlicePacking(changes, layout, dtype).total_bytes for layout in layouts)

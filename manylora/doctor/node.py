@@ -28,6 +28,7 @@ def examine_node(backend: str, interface: str | None) -> Iterator[Finding]:
 
 
 def _facts(device: torch.device, interface: str | None) -> Iterator[tuple[str, str, bool]]:
+    """Yields (subject, detail, whether it is fine) for the software, the devices and the network."""
     packages = [
         f"{name} {found.version}"
         for name in ("torch", "triton", "ray")
@@ -65,6 +66,7 @@ def _facts(device: torch.device, interface: str | None) -> Iterator[tuple[str, s
 
 
 def _kernels(backend: str, device: torch.device) -> tuple[str, str, bool]:
+    """Checks each kernel against the reference. Triton's interpreter gets float16, as its bfloat16 is wrong."""
     dtype = torch.float16 if backend == "triton" and device.type == "cpu" else torch.bfloat16
     try:
         kernels, warnings = select_kernels(backend, device, dtype, usable_cores())
@@ -76,7 +78,7 @@ def _kernels(backend: str, device: torch.device) -> tuple[str, str, bool]:
     for name, case in CASES.items():
         try:
             check(kernels, case)
-        except Exception as error:  # a compiler's or a driver's, too
+        except Exception as error:  # compilers and drivers raise all kinds
             faults.append(f"{name}: {' '.join(str(error).split())[:200]}")
     summary = f"{kernels.name}: {len(CASES) - len(faults)} of {len(CASES)} checks agree with the reference"
     return "kernels", "\n".join([summary, *faults]), not faults

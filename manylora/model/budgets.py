@@ -26,7 +26,7 @@ class Budgets:
     host_bytes: int = 0  # for a GPU rank's copies of adapters in host memory
 
 
-def plan_budgets(
+def compute_budgets(
     options: Options, spec: ModelSpec, device: str, ranks: list[Loaded], places: list[str], hosts: list[str]
 ) -> Budgets:
     """Divides the ranks' free memory. Ranks with equal `places` share a device's, and with equal `hosts` a node's."""

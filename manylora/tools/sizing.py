@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from manylora.adapters.slices import SlicePlan
+from manylora.adapters.slices import SlicePacking
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Changes, Checkpoint
-from manylora.model.budgets import plan_budgets
+from manylora.model.budgets import compute_budgets
 from manylora.model.layout import Layout
 from manylora.protocol.commands import BLOCK_TOKENS, Loaded
 from manylora.protocol.options import Options
@@ -87,7 +87,7 @@ def _rank_size(model: Checkpoint, layout: Layout, adapter: Changes, dtype: torch
         last_layer=layout.layers[-1],
         weight_bytes=weight_bytes(model, layout, dtype.itemsize),
         kv_bytes_per_token=max(1, len(layout.decoder_layers)) * 2 * len(layout.axes["kv"]) * dtype.itemsize,
-        bytes_per_adapter=SlicePlan(adapter, layout, dtype).total_bytes,
+        bytes_per_adapter=SlicePacking(adapter, layout, dtype).total_bytes,
     )
 
 
@@ -107,7 +107,7 @@ def _choice(model: Checkpoint, options: Options, needs: Needs, adapter: Changes,
     ]
     places = [str(rank.rank) for rank in ranks]
     try:
-        budgets = plan_budgets(replace(options, max_model_len=1), model.spec, "cuda", loaded, places, places)
+        budgets = compute_budgets(replace(options, max_model_len=1), model.spec, "cuda", loaded, places, places)
         blocks, room = budgets.num_blocks, budgets.adapter_bytes
     except ManyLoraError:
         blocks = room = 0

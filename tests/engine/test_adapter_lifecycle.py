@@ -164,9 +164,9 @@ def test_tensors_from_a_training_loop(zoo, llm):
 
 
 def test_a_gpu_rank_brings_an_adapter_back_from_host_memory(zoo, llm, tmp_path, monkeypatch):
-    plan_budgets = startup.plan_budgets
+    compute_budgets = startup.compute_budgets
     monkeypatch.setattr(
-        startup, "plan_budgets", lambda *args: replace(plan_budgets(*args), host_bytes=WIDE_BYTES + 25_000)
+        startup, "compute_budgets", lambda *args: replace(compute_budgets(*args), host_bytes=WIDE_BYTES + 25_000)
     )
     named = {name: zoo.copy(name, tmp_path) for name in ("five", "one", "wide")}
     with zoo.engine(adapters=None, adapter_cache_bytes=WIDE_BYTES) as engine:

@@ -12,7 +12,7 @@ from families import build
 from tiny import assert_matches, make_adapter, make_model, prompts, sampled
 
 from manylora import LLM, ManyLoraError
-from manylora.model.budgets import plan_budgets
+from manylora.model.budgets import compute_budgets
 from manylora.protocol.commands import LAST_SAMPLE, Loaded
 from manylora.protocol.options import Options
 from manylora.worker.runner import Runner
@@ -124,7 +124,7 @@ def test_kv_gets_what_the_weights_the_scratch_and_the_adapters_leave():
             Loaded(backend="triton", is_asynchronous=True, block_bytes=block, free_bytes=free, **about)
             for block, free in ((100, 90_000), (50, 60_000))
         ]
-        planned = plan_budgets(Options(**options), spec, "cuda", ranks, ["GPU 0", "GPU 1"], ["node"] * 2)
+        planned = compute_budgets(Options(**options), spec, "cuda", ranks, ["GPU 0", "GPU 1"], ["node"] * 2)
         assert planned.host_bytes == 1500
         return planned.num_blocks, planned.adapter_bytes
 

@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from manylora.adapters.slices import Entry
+from manylora.adapters.slices import TableEntry
 from manylora.kernels.checks import CASES, Bench
 from manylora.kernels.dense import DenseWeight
 from manylora.kernels.stream import Stream
@@ -27,7 +27,7 @@ from manylora.protocol.commands import Allocate
 from manylora.protocol.fields import Fields
 from manylora.protocol.options import Options
 from manylora.worker import warmup
-from manylora.worker.comm.groups import Alone, Communicator
+from manylora.worker.comm.groups import Communicator, SingleRank
 from manylora.worker.model.weights import WeightReader
 from manylora.worker.runner import Runner
 
@@ -72,7 +72,7 @@ def warm_runner(config):
     unread = SimpleNamespace(read=lambda rows, columns=None: torch.zeros(len(rows)))
     weights = WeightReader(dict.fromkeys(spec.tensors(), unread), layout, kernels).read(lambda _: None)
     options = Options(max_batch_size=24, max_num_batched_tokens=300)
-    runner = Runner(weights, layout, options, kernels, Communicator(Alone(), None, None))
+    runner = Runner(weights, layout, options, kernels, Communicator(SingleRank(), None, None))
     runner.allocate(Allocate(9, 512))
     runner.warm_up(lambda: None, record=True)
     return runner, layout
@@ -80,12 +80,12 @@ def warm_runner(config):
 
 def serve_other_steps(runner, layout):
     adapter = warmup.empty_adapter(layout)
-    runner.tables.install(300, replace(adapter, entries=adapter.entries | {(0, 0): Entry((0, "q"), rank=777)}))
+    runner.tables.install(300, replace(adapter, entries=adapter.entries | {(0, 0): TableEntry((0, "q"), rank=777)}))
     rng = np.random.default_rng(0)
     for rows in (1, 3, 16, 23):
         for longest in (1, 2, 13):
             for slot in (300, -1):
-                runner.step(warmup.made_up_step(slot, rng.integers(1, longest + 1, rows).tolist(), rows))
+                runner.step(warmup.dummy_step(slot, rng.integers(1, longest + 1, rows).tolist(), rows))
 
 
 def describe(compiled):

@@ -33,7 +33,7 @@ def test_a_wrong_kernel_is_found(monkeypatch):
 
 
 def test_a_wrong_sum_is_found(monkeypatch):
-    monkeypatch.setattr(groups.Group, "all_reduce", lambda self, x: None)
+    monkeypatch.setattr(groups.TPGroup, "all_reduce", lambda self, x: None)
     assert sum("WRONG" in detail for detail in failures(tp=2, launcher="threads").values()) == 2
 
 

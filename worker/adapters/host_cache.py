@@ -1,13 +1,14 @@
-"""A GPU rank's slices of adapters in host memory, so that one that was evicted returns without its files."""
+"""A GPU rank's copies of adapter slices in host memory, so that an evicted adapter reloads without its files."""
 
 from torch import Tensor
 
 
 class HostCache:
-    """Only the loader's thread uses it. An id is never reused, so an entry cannot be stale."""
+    """An LRU cache that only the loader's thread uses. Adapter ids are never reused, so no entry can be stale."""
 
     def __init__(self, budget: int) -> None:
-        self._budget, self.used_bytes = budget, 0
+        self._budget = budget
+        self.used_bytes = 0
         self._slices: dict[int, Tensor] = {}  # least recently used first
 
     def find(self, adapter_id: int) -> Tensor | None:
@@ -20,7 +21,7 @@ class HostCache:
             return
         while self.used_bytes + len(memory) > self._budget:
             self.drop(next(iter(self._slices)))
-        self._slices[adapter_id] = memory.clone()  # which is not pinned: that allocator rounds up to powers of two
+        self._slices[adapter_id] = memory.clone()  # unpinned, since the pinned allocator rounds up to powers of two
         self.used_bytes += len(memory)
 
     def drop(self, adapter_id: int) -> None:

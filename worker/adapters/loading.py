@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.adapters.slices import Entry, Field, SlicePlan, checked
+from manylora.adapters.slices import SlicePacking, TableEntry, TableField, read_checked
 from manylora.formats.canonical import Rows
 from manylora.kernels.interface import Cell, Kernels, Weight
 from manylora.model.layout import Layout
 from manylora.model.spec import modules_of
 from manylora.protocol.commands import Prepare
 from manylora.worker.adapters.host_cache import HostCache
-from manylora.worker.comm.groups import Group
+from manylora.worker.comm.groups import TPGroup
 from manylora.worker.model.weights import Weights, bands
 
 
@@ -24,28 +24,30 @@ class Patch:
 
     weight: Weight
     tokens: Tensor  # int32, ascending
-    is_whole: bool
+    is_whole: bool  # it replaces every row
 
 
 @dataclass(frozen=True)
-class _Norms:
+class _DoraNorms:
     """DoRA's squared row norms. The first `partial` are sums over this rank's share of the inputs only."""
 
     squares: Tensor
-    places: Tensor  # of the gains, in the memory seen as float32
+    places: Tensor  # the gains' indices in the slice's memory, viewed as float32
     partial: int
 
 
 @dataclass
 class AdapterSlice:
+    """This rank's part of an adapter, on its device."""
+
     memory: Tensor
-    entries: dict[Cell, Entry]
+    entries: dict[Cell, TableEntry]
     vocab_size: int
     patches: dict[str, list[Patch]] = field(default_factory=dict)  # by module; later ones win
-    norms: _Norms | None = None
+    norms: _DoraNorms | None = None
 
-    def finish(self, group: Group) -> None:
-        """Turns DoRA's magnitudes into gains. All ranks call this at the same place in the plan stream."""
+    def finish(self, group: TPGroup) -> None:
+        """Turns DoRA's magnitudes into gains. This may all-reduce, so all ranks call it on the same command."""
         if self.norms:
             if self.norms.partial:
                 group.all_reduce(self.norms.squares[: self.norms.partial])
@@ -55,20 +57,20 @@ class AdapterSlice:
 def read_slice(
     command: Prepare, layout: Layout, kernels: Kernels, base: Weights, cache: HostCache, report: Callable[[], None]
 ) -> AdapterSlice:
-    """`report` is called at every step forward."""
-    plan = SlicePlan(command.changes, layout, kernels.dtype)
-    adapter = AdapterSlice(kernels.allocate(plan.size), plan.entries, command.changes.vocab_size)
+    """Loads the slice from the host cache or from its files. `report` is called after each read, as a sign of life."""
+    packing = SlicePacking(command.changes, layout, kernels.dtype)
+    adapter = AdapterSlice(kernels.allocate(packing.size), packing.entries, command.changes.vocab_size)
     with kernels.stream.staged(adapter.memory) as host:
         if (kept := cache.find(command.adapter_id)) is not None:
             host.copy_(kept)
         else:
-            for piece in plan.pieces:
-                piece.within(host).copy_(piece.read())
+            for tensor in packing.tensors:
+                tensor.within(host).copy_(tensor.read())
                 report()
             cache.keep(command.adapter_id, host)
-    for rows, span in plan.rows:
+    for rows, span in packing.rows:
         adapter.patches.setdefault(rows.module, []).append(_read_patch(rows, span, kernels, report))
-    if doras := [entry for entry in plan.entries.values() if Field.GAIN in entry.pieces]:
+    if doras := [entry for entry in packing.entries.values() if TableField.GAIN in entry.tensors]:
         adapter.norms = _row_norms(adapter, doras, layout, kernels, base)
     return adapter
 
@@ -76,31 +78,37 @@ def read_slice(
 def _read_patch(rows: Rows, span: range, kernels: Kernels, report: Callable[[], None]) -> Patch:
     weight = kernels.new_weight(len(span), rows.values.shape[1])
     for band in bands(weight):
-        weight.write(band.start, checked(rows.values, kernels.dtype, span[band.start : band.stop]))
+        weight.write(band.start, read_checked(rows.values, kernels.dtype, span[band.start : band.stop]))
         report()
     tokens = span if rows.tokens is None else rows.tokens[span.start : span.stop]
     return Patch(weight, kernels.stream.upload(np.array(tokens, np.int32)), rows.tokens is None)
 
 
-def _row_norms(adapter: AdapterSlice, doras: list[Entry], layout: Layout, kernels: Kernels, base: Weights) -> _Norms:
-    def is_partial(entry: Entry) -> bool:
-        return entry.module[1] == "embedding" or modules_of(layout.spec)[entry.module][1] != "hidden"
+def _row_norms(
+    adapter: AdapterSlice, doras: list[TableEntry], layout: Layout, kernels: Kernels, base: Weights
+) -> _DoraNorms:
+    modules = modules_of(layout.spec)
+
+    def is_partial(entry: TableEntry) -> bool:
+        """Whether the module's inputs are sharded, so that a row's norm is a sum over the TP ranks."""
+        return entry.module[1] == "embedding" or modules[entry.module][1] != "hidden"
 
     doras = sorted(doras, key=is_partial, reverse=True)
-    gains = [entry.pieces[Field.GAIN] for entry in doras]
+    gains = [entry.tensors[TableField.GAIN] for entry in doras]
     places = np.concatenate([gain.start // 4 + np.arange(gain.shape[1]) for gain in gains])
     squares = torch.cat([_squares(adapter, entry, kernels, base) for entry in doras])
     partial = sum(gain.shape[1] for entry, gain in zip(doras, gains, strict=True) if is_partial(entry))
-    return _Norms(squares, kernels.stream.upload(places), partial)
+    return _DoraNorms(squares, kernels.stream.upload(places), partial)
 
 
-def _squares(adapter: AdapterSlice, entry: Entry, kernels: Kernels, base: Weights) -> Tensor:
-    """Of W + scale * B A as it is served, from the resident weights, in float32."""
-    values = {which: piece.within(adapter.memory).float() for which, piece in entry.pieces.items()}
-    scaled_b = values[Field.B].T * (entry.scale * values.get(Field.WEIGHTS, 1))
-    is_embedding, own_table = entry.module[1] == "embedding", adapter.patches.get(entry.module[1])
+def _squares(adapter: AdapterSlice, entry: TableEntry, kernels: Kernels, base: Weights) -> Tensor:
+    """Returns the squared row norms of W + scale * B A in float32, from the resident (rounded) weights."""
+    values = {which: tensor.within(adapter.memory).float() for which, tensor in entry.tensors.items()}
+    scaled_b = values[TableField.B].T * (entry.scale * values.get(TableField.WEIGHTS, 1))
+    is_embedding = entry.module[1] == "embedding"
+    own_table = adapter.patches.get(entry.module[1])
     weight, first_row = (own_table[0].weight, 0) if own_table else base.places[entry.module]
-    left, right = (values[Field.A], scaled_b.T) if is_embedding else (scaled_b, values[Field.A])
+    left, right = (values[TableField.A], scaled_b.T) if is_embedding else (scaled_b, values[TableField.A])
     squares = scaled_b.new_zeros(len(scaled_b))
     for band in bands(weight, len(left)):
         rows = scaled_b.new_empty(len(band), weight.shape[1])
@@ -108,7 +116,7 @@ def _squares(adapter: AdapterSlice, entry: Entry, kernels: Kernels, base: Weight
             rows, weight, torch.arange(band.start, band.stop, dtype=torch.int32, device=rows.device), -first_row
         )
         rows.addmm_(left[band.start : band.stop], right).square_()
-        if is_embedding:  # as a linear, it is the transposed table
+        if is_embedding:  # DoRA takes an embedding as its transpose, so the norms are over columns
             squares += rows.sum(0)
         else:
             squares[band.start : band.stop] = rows.sum(1)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from manylora.adapters.slices import Field
+from manylora.adapters.slices import TableField
 from manylora.kernels.interface import Tables
 from manylora.kernels.stream import Stream
 from manylora.model.layout import Layout
@@ -17,8 +17,10 @@ FIRST_SLOTS, FIRST_RANK_BOUND = 256, 128
 
 class PointerTables:
     def __init__(self, layout: Layout, stream: Stream) -> None:
-        self._stream, self._base_vocab_size = stream, layout.spec.vocab_size
-        shape, device = (len(layout.table_rows), len(layout.layers), FIRST_SLOTS), stream.device
+        self._stream = stream
+        self._base_vocab_size = layout.spec.vocab_size
+        shape = (len(layout.table_rows), len(layout.layers), FIRST_SLOTS)
+        device = stream.device
         self.current = Tables(
             pointers=torch.zeros((*shape, 3), dtype=torch.int64, device=device),
             ranks=torch.zeros(shape, dtype=torch.int32, device=device),
@@ -28,47 +30,47 @@ class PointerTables:
             rank_bound=FIRST_RANK_BOUND,
         )
         self._adapters: dict[int, AdapterSlice] = {}
-        self._bottlenecks: dict[int, frozenset[str]] = {}  # by slot, where it has any
-        self._places_for_them = frozenset(layout.spec.bottleneck_modules())
-        self.at_the_ends: dict[int, AdapterSlice] = {}  # by slot: those that change more than the layers
+        self._bottlenecks: dict[int, frozenset[str]] = {}  # by slot, for the adapters that have any
+        self._bottleneck_modules = frozenset(layout.spec.bottleneck_modules())
+        self.changing_the_ends: dict[int, AdapterSlice] = {}  # by slot: adapters that change an end module
 
     def install(self, slot: int, adapter: AdapterSlice) -> None:
-        """May replace `current` by larger tables, which outdates recorded steps."""
+        """Writes an adapter's column. This may replace `current` by larger tables, which outdates recorded steps."""
         assert slot >= 0
         assert slot not in self._adapters
         self._make_room(slot, max((entry.rank for entry in adapter.entries.values()), default=0))
-        tables, cells = self.current, self.current.ranks.shape[:2]
-        addresses, ranks, scales = (
-            np.zeros((*cells, len(Field)), np.int64),
-            np.zeros(cells, np.int32),
-            np.zeros(cells, np.float32),
-        )
+        tables = self.current
+        cells = tables.ranks.shape[:2]
+        addresses = np.zeros((*cells, len(TableField)), np.int64)
+        ranks = np.zeros(cells, np.int32)
+        scales = np.zeros(cells, np.float32)
         for cell, entry in adapter.entries.items():
-            if min(cell) < 0 or any(piece.start >= len(adapter.memory) for piece in entry.pieces.values()):
+            if min(cell) < 0 or any(tensor.start >= len(adapter.memory) for tensor in entry.tensors.values()):
                 raise IndexError(f"{entry.module} lies outside the tables or the adapter's {len(adapter.memory)} bytes")
             ranks[cell], scales[cell] = entry.rank, entry.scale
-            for which, piece in entry.pieces.items():
-                addresses[cell][which] = adapter.memory.data_ptr() + piece.start
+            for which, tensor in entry.tensors.items():
+                addresses[cell][which] = adapter.memory.data_ptr() + tensor.start
         tables.pointers[:, :, slot], tables.extras[:, :, slot] = self._stream.upload(addresses).split([3, 2], 2)
         tables.ranks[:, :, slot], tables.scales[:, :, slot] = self._stream.upload(ranks), self._stream.upload(scales)
-        tables.memory[slot], self._adapters[slot] = adapter.memory, adapter
-        if own := self._places_for_them.intersection(entry.module[1] for entry in adapter.entries.values()):
+        tables.memory[slot] = adapter.memory
+        self._adapters[slot] = adapter
+        if own := self._bottleneck_modules.intersection(entry.module[1] for entry in adapter.entries.values()):
             self._bottlenecks[slot] = own
         has_own_tokens = adapter.patches or adapter.vocab_size != self._base_vocab_size
         if has_own_tokens or any(entry.module[0] is None for entry in adapter.entries.values()):
-            self.at_the_ends[slot] = adapter
+            self.changing_the_ends[slot] = adapter
 
-    def used_by(self, slots: Ints) -> frozenset[str]:
-        """The modules where any of these adapters has a bottleneck."""
+    def bottlenecks_of(self, slots: Ints) -> frozenset[str]:
+        """Returns the modules where any of these adapters has a bottleneck."""
         among = set(slots.tolist()) & self._bottlenecks.keys() if self._bottlenecks else ()
         return frozenset().union(*(self._bottlenecks[slot] for slot in among))
 
     def clear(self, slot: int) -> AdapterSlice:
-        """The caller keeps the result until the steps that are queued have run."""
+        """Empties a slot. The caller must keep the returned adapter alive until the queued steps have run."""
         for table in (self.current.pointers, self.current.ranks, self.current.extras):
             table[:, :, slot] = 0
         del self.current.memory[slot]
-        self.at_the_ends.pop(slot, None)
+        self.changing_the_ends.pop(slot, None)
         self._bottlenecks.pop(slot, None)
         return self._adapters.pop(slot)
 

@@ -18,15 +18,15 @@ from manylora.kernels.cpu.backend import CpuKernels
 from manylora.kernels.interface import Kernels
 from manylora.model.layout import Layout
 from manylora.protocol.commands import Load
-from manylora.worker.comm.groups import Alone, Communicator, Group, Link
+from manylora.worker.comm.groups import Communicator, Link, SingleRank, TPGroup
 
 WAITS_FOR_PEERS = True  # a rank that hangs in this module is waiting for another, and so is not blamed for the hang
 
-# The controller's deadlines come first, and it can tell which rank is at fault.
+# In effect no timeout. The core has deadlines of its own, and can tell which rank is at fault.
 _PATIENCE = timedelta(days=14)
 
 
-class _TorchGroup(Group):
+class _TorchGroup(TPGroup):
     name = "gloo"
 
     def __init__(self, backend: Any) -> None:
@@ -65,7 +65,7 @@ class _TorchLink(Link):
         self._backend.recv([x], 0, 0).wait()
 
 
-class _SharedMemoryGroup(Group):
+class _SharedMemoryGroup(TPGroup):
     name = "shared memory"
     can_be_recorded = True
 
@@ -81,8 +81,8 @@ class _SharedMemoryGroup(Group):
         self._kernels.call("exchange", self._mailboxes, x, x, x.numel(), self._rank, self._size, True)
 
 
-def _over_shared_memory(gloo: Group, kernels: Kernels, rank: int, size: int) -> Group:
-    """`gloo` itself, unless every rank can map the first one's memory.
+def _over_shared_memory(gloo: TPGroup, kernels: Kernels, rank: int, size: int) -> TPGroup:
+    """Returns a group over shared memory if every rank can map the first rank's memory, and otherwise `gloo`.
 
     That memory has no name in any file system, so nothing is left behind however the ranks end. Peers open it through
     /proc, and its random label proves that the path leads to the same host and process.
@@ -106,7 +106,7 @@ def _over_shared_memory(gloo: Group, kernels: Kernels, rank: int, size: int) -> 
 
 
 def connect(own_host: str, load: Load, layout: Layout, kernels: Kernels) -> Communicator:
-    """`own_host` is the address by which this rank reaches the controller, and so the one that gloo listens on."""
+    """Connects to all peers. gloo listens on `own_host`, the address from which this rank reaches the core."""
     assert load.store is not None
     store = dist.TCPStore(*load.store, is_master=False, timeout=_PATIENCE)
     on_gpu = kernels.device.type == "cuda"
@@ -121,14 +121,15 @@ def connect(own_host: str, load: Load, layout: Layout, kernels: Kernels) -> Comm
         options._devices = [gloo.create_device(hostname=own_host)]
         return gloo(dist.PrefixStore(name, store), rank, size, options)
 
-    group: Group = Alone()
+    group: TPGroup = SingleRank()
     if layout.tp > 1:
         stage = backend(f"stage {layout.stage}", layout.tp_rank, layout.tp)
         group = (
             NcclGroup(stage) if on_gpu else _over_shared_memory(_TorchGroup(stage), kernels, layout.tp_rank, layout.tp)
         )
     # Connections are made on first use, so each is used once now, in the pipeline's own order.
-    probe, previous, following = torch.zeros(1, dtype=torch.float32, device=kernels.device), None, None
+    probe = torch.zeros(1, dtype=torch.float32, device=kernels.device)
+    previous = following = None
     group.all_reduce(probe)
     if not layout.is_first_stage:
         previous = _TorchLink(backend(f"link {layout.rank - layout.tp}", 1, 2))

@@ -1,4 +1,4 @@
-"""How a rank reaches its peers, and the version of that for ranks that are threads of one process."""
+"""The interfaces by which a rank reaches its peers, and their implementation for ranks that are threads."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -10,25 +10,28 @@ from torch import Tensor
 WAITS_FOR_PEERS = True  # a rank that hangs in this module is waiting for another, and so is not blamed for the hang
 
 
-class Group(ABC):
+class TPGroup(ABC):
     """The TP ranks of one stage."""
 
     name: str
-    can_be_recorded = False
+    can_be_recorded = False  # whether its collectives may be part of a recorded step
 
     @abstractmethod
     def all_gather(self, x: Tensor) -> Tensor:
-        """[ranks, *x.shape]"""
+        """Returns every rank's x, as [ranks, *x.shape]."""
 
     def all_reduce(self, x: Tensor) -> None:
-        """In place, and in the order of the ranks. A ring's order would depend on where in the batch a token is."""
+        """Sums x over the ranks, in place and in rank order.
+
+        A ring all-reduce would sum in an order that depends on a token's place in the batch, and so change its bits.
+        """
         total, *others = self.all_gather(x).float()
         for other in others:
             total += other
         x.copy_(total)
 
 
-class Alone(Group):
+class SingleRank(TPGroup):
     name = "alone"
     can_be_recorded = True
 
@@ -40,7 +43,7 @@ class Alone(Group):
 
 
 class Link(ABC):
-    """Between equal TP ranks of neighbouring stages."""
+    """A connection between the ranks that have the same TP rank in neighbouring stages."""
 
     @abstractmethod
     def send(self, x: Tensor) -> None:
@@ -52,7 +55,9 @@ class Link(ABC):
 
 @dataclass(frozen=True)
 class Communicator:
-    group: Group
+    """All of a rank's peers: its TP group, and its links to the neighbouring stages."""
+
+    group: TPGroup
     previous: Link | None
     following: Link | None
 
@@ -63,7 +68,7 @@ class _Meeting:
         self.offers = [torch.empty(0)] * size
 
 
-class _ThreadGroup(Group):
+class _ThreadGroup(TPGroup):
     name = "threads"
 
     def __init__(self, meeting: _Meeting, rank: int) -> None:
@@ -78,7 +83,7 @@ class _ThreadGroup(Group):
 
 
 class _ThreadLink(_Meeting, Link):
-    """A send blocks until it is received, as NCCL's may, so an order that would deadlock there does so here."""
+    """A send blocks until it is received, as NCCL's may, so an order that deadlocks NCCL fails here too."""
 
     def send(self, x: Tensor) -> None:
         self.offers[0] = x
@@ -93,16 +98,18 @@ class _ThreadLink(_Meeting, Link):
 
 
 class ThreadFabric:
+    """Makes the communicators of ranks that are threads of one process."""
+
     def __init__(self, tp: int, pp: int) -> None:
         self._tp = tp
         self._stages = [_Meeting(tp) for _ in range(pp)]
         self._links = {sender: _ThreadLink(2) for sender in range(tp * (pp - 1))}
 
     def communicator(self, rank: int) -> Communicator:
-        group = Alone() if self._tp == 1 else _ThreadGroup(self._stages[rank // self._tp], rank % self._tp)
+        group = SingleRank() if self._tp == 1 else _ThreadGroup(self._stages[rank // self._tp], rank % self._tp)
         return Communicator(group, self._links.get(rank - self._tp), self._links.get(rank))
 
     def abort(self) -> None:
-        """Every rank that waits for a peer, now or later, raises."""
+        """Makes every rank that waits for a peer, now or later, raise."""
         for meeting in (*self._stages, *self._links.values()):
             meeting.barrier.abort()

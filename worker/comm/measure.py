@@ -19,7 +19,7 @@ _ROUNDS = 20
 
 def measure(floats: int, layout: Layout, peers: Communicator, stream: Stream) -> Measured:
     def timed(action: Callable[[], None]) -> float:
-        action()  # which also brings the peers into step
+        action()  # an untimed first round, which also synchronises the peers
         stream.mark()()
         started = time.perf_counter()
         for _ in range(_ROUNDS):
@@ -28,7 +28,9 @@ def measure(floats: int, layout: Layout, peers: Communicator, stream: Stream) ->
         return (time.perf_counter() - started) / _ROUNDS
 
     pattern = torch.arange(floats, dtype=torch.float32, device=stream.device) % 251
-    total, received, transfer = pattern * (layout.tp_rank + 1), pattern.clone(), None
+    total = pattern * (layout.tp_rank + 1)
+    received = pattern.clone()
+    transfer = None
     peers.group.all_reduce(total)
     scratch = torch.zeros_like(pattern)
     all_reduce = timed(lambda: peers.group.all_reduce(scratch)) if layout.tp > 1 else None
@@ -48,7 +50,7 @@ def measure(floats: int, layout: Layout, peers: Communicator, stream: Stream) ->
 
 
 def _nccl_network() -> str | None:
-    """Only NCCL's own log says which network it chose."""
+    """Returns the network that NCCL chose. Only its log tells, so this reads and deletes the doctor's log."""
     log = Path(os.environ.get("NCCL_DEBUG_FILE", "").replace("%p", str(os.getpid())))
     if not log.name.startswith("manylora-doctor-"):
         return None

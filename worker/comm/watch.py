@@ -1,22 +1,25 @@
-"""What a rank can say of itself: its last collective, for when it hangs, and its time at work, for the metrics."""
+"""Tracks a rank's last collective, for the report when it hangs, and its busy time, for the metrics."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
 from manylora.kernels.stream import Stream
-from manylora.worker.comm.groups import Communicator, Group, Link
+from manylora.worker.comm.groups import Communicator, Link, TPGroup
 from manylora.worker.timeline import Timeline
 
 
 class Watch:
     def __init__(self, stream: Stream, timeline: Timeline) -> None:
-        self._stream, self.timeline, self._steps = stream, timeline, 0
+        self._stream = stream
+        self.timeline = timeline
+        self._steps = 0
         self._last: tuple[str, int, tuple[int, ...]] | None = None
         self._stop: Callable[[], Callable[[], float]] | None = None
-        self.spans: list[Callable[[], float]] = []  # of work; each waits for the device, and gives its seconds
+        self.spans: list[Callable[[], float]] = []  # of busy time; each waits for the device and returns seconds
 
     def around(self, peers: Communicator) -> Communicator:
+        """Returns the same peers, with every call noted here."""
         previous, following = (link and _WatchedLink(link, self) for link in (peers.previous, peers.following))
         return Communicator(_WatchedGroup(peers.group, self), previous, following)
 
@@ -24,7 +27,7 @@ class Watch:
         self._last = (collective, self._steps, x.shape)
 
     def last_collective(self) -> str:
-        """A replayed step makes its all-reduces unseen."""
+        """Describes the last collective that was noted. Those inside a replayed step are not."""
         if self._last is None:
             return f"none, by step {self._steps}"
         return f"{self._last[0]} of {list(self._last[2])} in step {self._last[1]}; it has begun {self._steps}"
@@ -42,9 +45,12 @@ class Watch:
             self._stop = None
 
 
-class _WatchedGroup(Group):
-    def __init__(self, inner: Group, watch: Watch) -> None:
-        self._inner, self._watch, self.name, self.can_be_recorded = inner, watch, inner.name, inner.can_be_recorded
+class _WatchedGroup(TPGroup):
+    def __init__(self, inner: TPGroup, watch: Watch) -> None:
+        self._inner = inner
+        self._watch = watch
+        self.name = inner.name
+        self.can_be_recorded = inner.can_be_recorded
 
     def all_gather(self, x: Tensor) -> Tensor:
         self._watch.note("all-gather", x)

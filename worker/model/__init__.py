@@ -1,1 +1,1 @@
-"""The model's forward pass on one rank, with its weights and inputs."""
+"""The model's forward pass on one rank, with its weights and inputs. Start reading at decoder.py."""

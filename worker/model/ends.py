@@ -1,4 +1,7 @@
-"""The embedding and the head. They run outside recorded steps, since an adapter may bring tables of its own."""
+"""The model's two ends: the embedding before the layers, and the head after them.
+
+They run outside recorded steps, since an adapter may bring its own embedding rows, head or vocabulary.
+"""
 
 from dataclasses import replace
 
@@ -12,35 +15,48 @@ from manylora.model.layout import Layout
 from manylora.protocol.commands import NO_ADAPTER, Ints
 from manylora.worker.adapters.loading import AdapterSlice
 from manylora.worker.adapters.tables import PointerTables
-from manylora.worker.comm.groups import Group
+from manylora.worker.comm.groups import TPGroup
 from manylora.worker.model.inputs import Inputs
 from manylora.worker.model.weights import Weights
 
 
 class Ends:
     def __init__(
-        self, weights: Weights, layout: Layout, kernels: Kernels, group: Group, tables: PointerTables, max_outputs: int
+        self,
+        weights: Weights,
+        layout: Layout,
+        kernels: Kernels,
+        group: TPGroup,
+        tables: PointerTables,
+        max_outputs: int,
     ) -> None:
-        self._weights, self._layout, self._kernels, self._group, self._tables = weights, layout, kernels, group, tables
-        rows = max_outputs * layout.is_last_stage
+        self._weights = weights
+        self._layout = layout
+        self._kernels = kernels
+        self._group = group
+        self._tables = tables
+        rows = max_outputs if layout.is_last_stage else 0
         self._normed = kernels.buffer(rows, layout.spec.hidden_size)
         self._logits = kernels.buffer(rows, len(layout.axes["vocab"]), torch.float32)
         self._scale = torch.tensor(layout.spec.embedding_scale, dtype=kernels.dtype).item()  # rounded as in training
 
     def _adapters(self, slots: Ints) -> dict[int, AdapterSlice]:
-        special = self._tables.at_the_ends
+        """Returns, by slot, those of the adapters in `slots` that change an end."""
+        special = self._tables.changing_the_ends
         return {slot: special[slot] for slot in np.unique(slots).tolist() if slot in special} if special else {}
 
     def embed(self, out: Tensor, inputs: Inputs, side: str = "") -> None:
-        """`side` is ENCODER for a source."""
-        kernels, tokens, cell = self._kernels, inputs.tokens, self._layout.cell((None, f"{side}embedding"))
+        """Writes the first layer's input to `out` [tokens, hidden]. `side` is ENCODER for a source."""
+        kernels, tokens = self._kernels, inputs.tokens
+        cell = self._layout.cell((None, f"{side}embedding"))
         assert cell is not None
-        kernels.embed(out, self._weights.tables[f"{side}embedding"], tokens, self._layout.axes["vocab"].start)
+        kernels.embed(out, self._weights.embeddings[f"{side}embedding"], tokens, self._layout.axes["vocab"].start)
         if inputs.routing and (adapters := self._adapters(inputs.slots)):
             for slot, adapter in adapters.items():
                 for patch in adapter.patches.get("embedding", ()):
                     rows = torch.searchsorted(patch.tokens, tokens, out_int32=True).clamp_(max=len(patch.tokens) - 1)
-                    own, is_own = torch.empty_like(out), (patch.tokens[rows] == tokens) & (inputs.routing.slots == slot)
+                    own = torch.empty_like(out)
+                    is_own = (patch.tokens[rows] == tokens) & (inputs.routing.slots == slot)
                     kernels.embed(own, patch.weight, rows, 0)
                     torch.where(is_own[:, None], own, out, out=out)
             widest = max(self._layout.spec.vocab_size, *(adapter.vocab_size for adapter in adapters.values()))
@@ -48,7 +64,7 @@ class Ends:
         self._group.all_reduce(out)
         if self._scale != 1:
             out *= self._scale
-        if positions := self._weights.tables.get(f"{side}positions"):
+        if positions := self._weights.embeddings.get(f"{side}positions"):
             learned = torch.empty_like(out)
             kernels.embed(learned, positions, inputs.batch.positions, -self._layout.spec.position_offset)
             out += learned
@@ -57,15 +73,19 @@ class Ends:
         self._couple(out, f"{side}coupling", inputs.routing)
 
     def _couple(self, x: Tensor, kind: str, routing: Routing | None) -> None:
-        """An invertible adapter, or its inverse."""
+        """Applies the two couplings of an invertible adapter, or of its inverse, to x in place."""
         for name in (f"{kind}.0", f"{kind}.1"):
             if routing and name in routing.bottlenecks:
                 cell = (self._layout.table_rows[name], 0)
                 self._kernels.bottleneck(x, x.to(self._kernels.activation_dtype), cell, routing)
 
     def logits(self, hidden: Tensor, slots: Ints) -> tuple[Tensor, int]:
-        """This rank's share of the largest vocabulary among the rows, and that size. A row is -inf past its own."""
-        kernels, spec, head, adapters = self._kernels, self._layout.spec, self._weights.head, self._adapters(slots)
+        """Returns this rank's share of the logits, and the size of the largest vocabulary among the rows' adapters.
+
+        `slots` has each row's adapter. A row's logits are -inf past the end of its own vocabulary.
+        """
+        kernels, spec, head = self._kernels, self._layout.spec, self._weights.head
+        adapters = self._adapters(slots)
         assert head is not None
         normed, logits = self._normed[: len(hidden)], self._logits[: len(hidden)]
         routing = self._route(slots, list(adapters))
@@ -86,9 +106,10 @@ class Ends:
         share = self._layout.vocab_share(vocab_size)
         if len(share) > logits.shape[1]:
             logits = torch.nn.functional.pad(logits, (0, len(share) - logits.shape[1]))
-        for slot, own in patches.items():
+        for slot, own in patches.items():  # an adapter's own rows of the head overwrite the base's logits
             rows = np.flatnonzero(slots == slot)
-            routing, where = self._route(slots[rows], with_lora), kernels.stream.upload(rows)
+            routing = self._route(slots[rows], with_lora)
+            where = kernels.stream.upload(rows)
             for patch in own:
                 out = logits.new_empty(len(rows), len(patch.tokens))
                 bias = None if head.bias is None else kernels.new_bias(head.bias[patch.tokens - share.start])
@@ -106,9 +127,12 @@ class Ends:
         return logits, vocab_size
 
     def _route(self, slots: Ints, wanted: list[int]) -> Routing | None:
+        """Returns a Routing in which only the `wanted` slots keep their adapters, or None if no row has one."""
         if not wanted or not (is_wanted := np.isin(slots, wanted)).any():
             return None
         slots = np.where(is_wanted, slots, NO_ADAPTER).astype(np.int32)
         order, chunks = group_by_adapter(slots, self._kernels.chunk_tokens(len(slots)))
         upload = self._kernels.stream.upload
-        return Routing(self._tables.current, upload(order), upload(chunks), upload(slots), self._tables.used_by(slots))
+        return Routing(
+            self._tables.current, upload(order), upload(chunks), upload(slots), self._tables.bottlenecks_of(slots)
+        )

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from manylora.kernels.interface import Attention
 from manylora.model.layout import Layout
-from manylora.model.spec import Rotary
+from manylora.model.spec import ENCODER, Rotary
+from manylora.worker.model.weights import Weights
 
 
 def _rotary_table(rotary: Rotary, positions: int) -> Tensor:
@@ -53,7 +54,7 @@ def _bucket_table(by_bucket: Tensor, reach: int, *, sees_ahead: bool) -> Tensor:
 
 
 def attention_by_layer(
-    layout: Layout, layers: range, by_bucket: Tensor | None, positions: int, device: torch.device
+    layout: Layout, layers: range, weights: Weights, positions: int, device: torch.device
 ) -> list[Attention]:
     """Returns an Attention for each of `layers`, which are all the encoder's or all the decoder's."""
     spec = layout.spec
@@ -61,8 +62,10 @@ def attention_by_layer(
     rotaries = {layer.rotary for layer in own if layer.rotary}  # layers with equal frequencies share a table
     rotary_tables = {rotary: _rotary_table(rotary, positions).to(device) for rotary in rotaries}
     bias = _alibi_table(layout, positions).to(device) if spec.alibi else None
+    in_encoder = layers.start < spec.encoder_layers
+    by_bucket = weights.position_biases.get(f"{ENCODER}position_bias" if in_encoder else "position_bias")
     if by_bucket is not None:
-        bias = _bucket_table(by_bucket, spec.position_reach, sees_ahead=layers.start < spec.encoder_layers).to(device)
+        bias = _bucket_table(by_bucket, spec.position_reach, sees_ahead=in_encoder).to(device)
     return [
         Attention(
             heads=len(layout.heads),

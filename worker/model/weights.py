@@ -16,27 +16,26 @@ _BAND_ELEMENTS = 1 << 20
 
 
 def bands(weight: Weight, rows: int | None = None) -> list[range]:
-    """Matrices are handled some rows at a time, so that loading needs little spare memory."""
-    every, size = range(weight.shape[0] if rows is None else rows), max(1, _BAND_ELEMENTS // weight.shape[1])
+    """Cuts a matrix's rows, or its first `rows`, into bands. Loading band by band needs little spare memory."""
+    every = range(weight.shape[0] if rows is None else rows)
+    size = max(1, _BAND_ELEMENTS // weight.shape[1])
     return [every[first : first + size] for first in every[::size]]
 
 
 @dataclass(frozen=True)
-class Cross:
-    """A decoder layer's attention to the source."""
-
+class CrossAttentionWeights:
     q: Linear
     kv: Linear
     o: Linear
 
 
 @dataclass(frozen=True)
-class Block:
-    layer: int  # global
+class LayerWeights:
+    number: int  # the global layer number
     norms: dict[str, Norm]
     qkv: Linear
     o: Linear
-    cross: Cross | None
+    cross: CrossAttentionWeights | None
     router: Linear | None
     gate_up: Linear
     down: Linear
@@ -44,28 +43,33 @@ class Block:
 
 @dataclass(frozen=True)
 class Weights:
-    """Of the model's ends, the dicts hold by name those that this rank has."""
+    """This rank's slice of the base model. The first three dicts hold the end modules that it has, by name."""
 
-    tables: dict[str, Weight]
+    embeddings: dict[str, Weight]  # of tokens and of learned positions
     norms: dict[str, Norm]
     position_biases: dict[str, Tensor]  # [bucket, head]
-    blocks: list[Block]
+    layers: list[LayerWeights]
     head: Linear | None
     places: dict[Module, tuple[Weight, int]]  # each matrix's storage, and its first row there
 
 
 class WeightReader:
     def __init__(self, tensors: Mapping[TensorKey, LazyTensor], layout: Layout, kernels: Kernels) -> None:
-        self._tensors, self._layout, self._kernels = tensors, layout, kernels
+        self._tensors = tensors
+        self._layout = layout
+        self._kernels = kernels
         self._axes = layout.spec.tensors()
         self._places: dict[Module, tuple[Weight, int]] = {}
 
     def read(self, report: Callable[[int], None]) -> Weights:
-        layout, blocks = self._layout, list[Block]()
+        """Reads every tensor. `report` is called with the number of layers that are done."""
+        layout = self._layout
+        layers: list[LayerWeights] = []
         for layer in layout.layers:
-            report(len(blocks))
-            blocks.append(self._block(layer))
-        tables, norms, biases, head = dict[str, Weight](), {}, {}, None
+            report(len(layers))
+            layers.append(self._layer(layer))
+        embeddings: dict[str, Weight] = {}
+        norms, biases, head = {}, {}, None
         for name, axes in layout.spec.end_modules().items():
             if not layout.cell((None, name)):
                 continue
@@ -74,29 +78,32 @@ class WeightReader:
             elif axes[0] == "buckets":
                 biases[name] = self._vector(None, [name], "weight")
             else:
-                tables[name] = self._table(name, tables)
-        if weight := tables.pop("head", None):
+                embeddings[name] = self._table(name, embeddings)
+        if weight := embeddings.pop("head", None):
             has_bias = (None, "head", "bias") in self._axes
             bias = self._kernels.new_bias(self._vector(None, ["head"], "bias")) if has_bias else None
             head = Linear(weight, bias, (0, weight.shape[0]), self._cell(None, "head"))
-        report(len(blocks))
-        return Weights(tables, norms, biases, blocks, head, self._places)
+        report(len(layers))
+        return Weights(embeddings, norms, biases, layers, head, self._places)
 
     def _table(self, name: str, others: dict[str, Weight]) -> Weight:
-        """Tied tables share their storage."""
+        """Reads an embedding or the head. One that is tied to any of `others` shares its storage."""
         own = self._tensors[None, name, "weight"]
         tied = next((weight for other, weight in others.items() if self._tensors[None, other, "weight"] == own), None)
         self._places[None, name] = (tied or self._weights(None, [name])[0], 0)
         return self._places[None, name][0]
 
-    def _block(self, layer: int) -> Block:
+    def _layer(self, layer: int) -> LayerWeights:
         spec = self._layout.spec
-        modules, cross = spec.layer_modules(layer), (["cross_q"], ["cross_k", "cross_v"], ["cross_o"])
+        modules = spec.layer_modules(layer)
+        cross = (["cross_q"], ["cross_k", "cross_v"], ["cross_o"])
         has_experts = spec.layers[layer].mlp == "experts"
         suffixes = spec.expert_suffixes if has_experts else [""]
-        return Block(
-            layer=layer,
-            cross=Cross(*(self._linear(layer, names) for names in cross)) if "cross_q" in modules else None,
+        return LayerWeights(
+            number=layer,
+            cross=CrossAttentionWeights(*(self._linear(layer, names) for names in cross))
+            if "cross_q" in modules
+            else None,
             norms={name: self._norm(layer, name) for name, axes in modules.items() if len(axes) == 1},
             qkv=self._linear(layer, ["q", "k", "v"]),
             o=self._linear(layer, ["o"]),
@@ -129,7 +136,7 @@ class WeightReader:
         )
 
     def _weights(self, layer: int | None, *experts: list[str]) -> tuple[Weight, ...]:
-        """One for each list of modules, which it holds one below the other."""
+        """Returns a Weight for each list of module names, with those modules stacked along its rows."""
         spans = [self._spans((layer, name, "weight")) for name in experts[0]]
         weights = self._kernels.new_weights(len(experts), sum(len(rows) for rows, _ in spans), len(spans[0][1]))
         for weight, names in zip(weights, experts, strict=True):
@@ -143,7 +150,9 @@ class WeightReader:
         return weights
 
     def _linear(self, layer: int, *experts: list[str]) -> Linear:
-        names, weights = experts[0], self._weights(layer, *experts)
+        """Reads modules that share an input as one fused linear. Each expert has its own list of names."""
+        names = experts[0]
+        weights = self._weights(layer, *experts)
         axes = [self._axes[layer, name, "weight"][0] for name in names]
         has_bias = (layer, names[0], "bias") in self._axes and self._layout.adds_bias(axes[0])
         return Linear(

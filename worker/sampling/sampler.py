@@ -11,11 +11,12 @@ from torch import Tensor
 from manylora.kernels.interface import Kernels
 from manylora.model.layout import Layout
 from manylora.protocol.commands import SAMPLE, Ints, Outputs, Sampling, Step
-from manylora.worker.comm.groups import Group
+from manylora.worker.comm.groups import TPGroup
 
-# What each rank tells the others about a row. Its likeliest logits and their tokens follow, then its candidates.
+# The columns of a row's summary, which the TP ranks all-gather. From _LIKELIEST on come the top logits and their
+# tokens, and then the candidates for beam search.
 _SCORE, _TOKEN, _LOGIT, _LOG_SUM, _LIKELIEST = range(5)
-_RUN = 64
+_RUN = 64  # logits that _top_k judges together by their maximum
 
 
 @dataclass
@@ -25,7 +26,10 @@ class _Row:
 
 
 def noise_keys(seeds: list[int], positions: Ints) -> Ints:
-    """[n, 2], by SplitMix64. Nothing else enters, so a seed means the same in any batch and topology."""
+    """Returns [n, 2] keys for the sampling noise, by SplitMix64.
+
+    Only the seed and the position enter, so a seed means the same in any batch and topology.
+    """
 
     def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
         x = x + np.uint64(0x9E3779B97F4A7C15)
@@ -37,13 +41,18 @@ def noise_keys(seeds: list[int], positions: Ints) -> Ints:
 
 
 class Sampler:
-    def __init__(self, layout: Layout, kernels: Kernels, group: Group, max_rows: int) -> None:
-        self._kernels, self._group, self._upload = kernels, group, kernels.stream.upload
-        self._layout, self._extremes = layout, [replace(layout, rank=rank) for rank in (0, layout.tp - 1)]
+    def __init__(self, layout: Layout, kernels: Kernels, group: TPGroup, max_rows: int) -> None:
+        self._layout = layout
+        self._kernels = kernels
+        self._group = group
+        self._upload = kernels.stream.upload
+        # The first or the last TP rank has the widest share of any vocabulary.
+        self._extremes = [replace(layout, rank=rank) for rank in (0, layout.tp - 1)]
         self._rows: dict[int, _Row] = {}
         self.last_samples = torch.zeros(max_rows, dtype=torch.int32, device=kernels.device)
 
-    def follow(self, step: Step) -> None:
+    def update_rows(self, step: Step) -> None:
+        """Notes the rows that the step opens, and adds its tokens to the histories that are kept."""
         for opened in step.opened:
             self._rows[opened.row] = _Row(opened.sampling, opened.history.tolist())
         end = 0
@@ -62,10 +71,14 @@ class Sampler:
         targets: Ints,
         masks: dict[int, bytes],
     ) -> Callable[[], Outputs]:
-        """The result waits for the device."""
+        """Picks a token for each row of this rank's `logits`. Returns a function that waits for the outputs.
+
+        A target other than SAMPLE forces that token. `masks` has a grammar's allowed tokens, by index in `logits`.
+        """
         self._vocab = self._layout.vocab_share(vocab_size)
         self._widest_vocab = max(len(layout.vocab_share(vocab_size)) for layout in self._extremes)
-        kernels, first = self._kernels, self._vocab.start
+        kernels = self._kernels
+        first = self._vocab.start
         rows = [self._rows[row] for row in row_numbers.tolist()]
         samplings = [row.sampling for row in rows]
         log_sums = kernels.log_sum_exp(logits)
@@ -83,14 +96,14 @@ class Sampler:
             best, tokens = self._best(edited, counts)
             summary += [best, logits.gather(1, (tokens - first).clamp(min=0).long()), tokens]
         summaries = self._group.all_gather(torch.cat(summary, 1))
-        if kernels.stream.is_asynchronous:  # for the next step, which is queued before the host knows these
+        if kernels.stream.is_asynchronous:  # the next step is queued before the host knows these tokens
             winners = summaries[:, :, _TOKEN].gather(0, summaries[:, :, _SCORE].argmax(0, keepdim=True))[0]
             self.last_samples[self._upload(row_numbers)] = winners.int()
         download = kernels.stream.download(summaries)
         return lambda: _combine(download(), samplings, likeliest[0].shape[1])
 
     def _local(self, tokens: NDArray[np.integer], values: NDArray[np.generic]) -> tuple[Tensor, Tensor]:
-        """The columns of the tokens that this rank holds, and their values."""
+        """Returns the columns of those tokens that this rank holds, and their values."""
         here = (tokens >= self._vocab.start) & (tokens < self._vocab.stop)
         return self._upload(tokens[here] - self._vocab.start), self._upload(values[here].astype(np.float32))
 
@@ -103,7 +116,7 @@ class Sampler:
         targets: Ints,
         masks: dict[int, bytes],
     ) -> Tensor:
-        """Biases, penalties and bans go into a copy, since log-probabilities are the model's own."""
+        """Returns the logits with biases, penalties and bans. `logits` stays as it is, for the log-probabilities."""
         edited = logits
         if any(row.sampling.candidates and row.sampling.is_penalised for row in rows):
             log_sums = self._group.all_gather(log_sums).logsumexp(0)
@@ -129,7 +142,10 @@ class Sampler:
         return edited
 
     def _penalise(self, scores: Tensor, history: NDArray[np.int64], sampling: Sampling, zero: Tensor | float) -> None:
-        """Repetition counts the prompt too, as in transformers; the other two count the answer, as at OpenAI."""
+        """Applies the penalties to one row in place. `zero` is the score from which the repetition penalty scales.
+
+        That penalty counts the prompt too, as in transformers. The other two count only the answer, as at OpenAI.
+        """
         columns, _ = self._local(seen := np.unique(history), seen)
         before = scores[columns] - zero
         scores[columns] = zero + torch.where(
@@ -140,10 +156,11 @@ class Sampler:
         scores[columns] -= penalties
 
     def _cutoffs(self, logits: Tensor, samplings: list[Sampling]) -> Tensor:
-        """Only rows with top-k, top-p or min-p need the whole vocabulary in one place."""
+        """Returns each row's lowest allowed logit. Only rows with top-k, top-p or min-p gather all their logits."""
         cutoffs = logits.new_full((len(logits),), -torch.inf)
         if filtered := {index: sampling for index, sampling in enumerate(samplings) if sampling.is_filtered}:
-            where, padding = self._upload(np.array(list(filtered))), self._widest_vocab - len(self._vocab)
+            where = self._upload(np.array(list(filtered)))
+            padding = self._widest_vocab - len(self._vocab)
             own = torch.nn.functional.pad(logits[where], (0, padding), value=-torch.inf)
             whole = self._group.all_gather(own).transpose(0, 1).reshape(len(filtered), -1).contiguous()
             filters = np.array([(s.temperature, s.top_k, s.top_p, s.min_p) for s in filtered.values()], np.float32)
@@ -151,10 +168,11 @@ class Sampler:
         return cutoffs
 
     def _best(self, logits: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
-        """Each row's best so many logits and their tokens, padded with -inf."""
+        """Returns the best counts[i] logits of each row i, and their tokens. Both are padded with -inf."""
         values, tokens = logits.new_full((2, len(logits), min(max(counts), self._widest_vocab)), -torch.inf)
-        for wanted in set(counts) - {0}:  # apart, since ties must not depend on the batch
-            rows, count = np.flatnonzero(np.array(counts) == wanted), min(wanted, len(self._vocab))
+        for wanted in set(counts) - {0}:  # count by count, or the order of ties would depend on the batch
+            rows = np.flatnonzero(np.array(counts) == wanted)
+            count = min(wanted, len(self._vocab))
             where = slice(None) if len(rows) == len(counts) else self._upload(rows)
             values[where, :count], columns = _top_k(logits[where], count)
             tokens[where, :count] = (columns + self._vocab.start).float()
@@ -162,7 +180,7 @@ class Sampler:
 
 
 def _top_k(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The best logits lie in the runs that have the best peaks, and finding peaks is much quicker than ranking."""
+    """Like `logits.topk(count)`, but quicker: it ranks only the runs of logits that have the highest maxima."""
     runs = logits.shape[1] // _RUN
     if runs < 4 * count:
         return logits.topk(count)
@@ -175,7 +193,7 @@ def _top_k(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _repeating(history: list[int], size: int) -> list[int]:
-    """The tokens that would complete a run of that size which the history already has."""
+    """Returns the tokens that would repeat an n-gram of this size from the history."""
     if len(history) < size:
         return []
     runs = np.lib.stride_tricks.sliding_window_view(tokens := np.array(history), size)
@@ -183,8 +201,10 @@ def _repeating(history: list[int], size: int) -> list[int]:
 
 
 def _ranked(fields: NDArray[np.float32], log_sums: NDArray[np.float64], count: int) -> NDArray[np.float32]:
-    """From [TP rank, row, field and place] to [row, place, field], best first. The last of `count` fields is the
-    token, and the others are logits, which become log-probabilities."""
+    """Merges the TP ranks' best tokens, from [TP rank, row, field and place] to [row, place, field], best first.
+
+    The last of the `count` fields is the token. The others are logits, which become log-probabilities.
+    """
     ranks, rows, width = fields.shape
     joined = fields.reshape(ranks, rows, count, width // count).transpose(1, 0, 3, 2).reshape(rows, -1, count)
     joined = np.take_along_axis(joined, np.lexsort((joined[:, :, -1], -joined[:, :, 0]))[:, :, None], 1)
@@ -193,7 +213,7 @@ def _ranked(fields: NDArray[np.float32], log_sums: NDArray[np.float64], count: i
 
 
 def _combine(summaries: NDArray[np.float32], samplings: list[Sampling], most_likeliest: int) -> Outputs:
-    """`summaries` is [TP rank, row, field]."""
+    """Builds the outputs from `summaries` [TP rank, row, column]. A row with broken logits gets a NaN logprob."""
     winners = summaries[summaries[:, :, _SCORE].argmax(0), np.arange(len(samplings))]
     top_logprobs, candidates, end = {}, {}, _LIKELIEST + 2 * most_likeliest
     with np.errstate(invalid="ignore"):
