@@ -2,25 +2,34 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
-SELECTED ?= not thorough
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS)
 
-.PHONY: demo test test-all test-cpu test-gpu lint format bench bench-gpu
+.PHONY: demo test test-all test-cpu test-thorough test-gpu lint format bench bench-gpu
 
 demo: $(VENV)/.run
 	$(BIN)/manylora generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a dog?" \
 		--adapters examples/adapters --pp 2
 
-test: lint test-cpu
-	if command -v nvidia-smi >/dev/null; then $(MAKE) test-gpu; fi
+# The tests start many Python processes. Without cached bytecode, each would compile Ray and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Three processes keep two cores busy, as the tests of Ray and Slurm often wait.
-test-cpu: $(VENV)/.dev
-	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder -m "$(SELECTED)"
+PYTEST := $(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder
 
-test-all:
-	$(MAKE) test SELECTED=
+# Lint runs beside the tests, since mypy alone would leave a core idle.
+test: $(VENV)/.dev
+	$(MAKE) --jobs 2 lint test-cpu
+	if command -v nvidia-smi >/dev/null; then $(MAKE) test-gpu; fi
+
+test-all: test
+	$(MAKE) test-thorough
+
+test-cpu: $(VENV)/.dev
+	$(PYTEST) -m "not thorough"
+
+test-thorough: $(VENV)/.dev
+	$(PYTEST) -m thorough
 
 # These two install nothing, so they work with no network: in .venv if it is there, else with $(PYTHON) as it is.
 GPU_PYTHON = PYTHONPATH=$(CURDIR):$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON))

@@ -1,17 +1,17 @@
+import gc
 import os
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-if not os.environ.get("MANYLORA_TEST_GPU"):  # then all runs on the CPU, Triton in its interpreter, and gpu/ is skipped
+# Without MANYLORA_TEST_GPU, everything runs on the CPU, Triton runs in its interpreter, and gpu/ is skipped.
+if not os.environ.get("MANYLORA_TEST_GPU"):
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing, and test processes share the cores
-
-_USING_RAY = ("test_ray", "test_doctor", "test_real_model", "test_exit", "test_gpu_placement")
-_LONG = ("test_hosts", "test_triton_compiles", "test_adapter_kinds", "test_families")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -21,9 +21,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """Triton's interpreter patches its whole language again for every call between kernels. Once per module will do.
+    """Removes two costs of Triton's interpreter that do not affect its results.
 
-    It also works out whether each integer operation overflows, and outside its debug mode drops the answer.
+    The interpreter patches its whole language again for every call between kernels, where once per module will do.
+    It also works out whether each integer operation overflows, and drops the answer outside its debug mode.
     """
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
@@ -40,15 +41,15 @@ def quicker_interpreter():
 
 
 @pytest.fixture(scope="session")
-def zoo(tmp_path_factory):
+def zoo(tmp_path_factory, pytestconfig):
     from tiny import Zoo
 
-    return Zoo(tmp_path_factory.mktemp("zoo"))
+    return Zoo(tmp_path_factory.mktemp("zoo"), pytestconfig.cache)
 
 
 @pytest.fixture(scope="session")
 def llm(zoo):
-    """One rank, for tests that leave its adapters as they are."""
+    """An engine of one rank, shared by the tests that leave its adapters unchanged."""
     with zoo.engine() as engine:
         yield engine
 
@@ -64,7 +65,7 @@ def ray_cluster():
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    """The `manylora` command, in this process: its status, its output and its messages."""
+    """Runs the `manylora` command in this process, and returns its status, its output and its messages."""
     from manylora.cli import main
 
     def run(*arguments):
@@ -77,13 +78,42 @@ def run(monkeypatch, capsys):
     return run
 
 
+def pytest_sessionstart(session):
+    """Imports bitsandbytes before PEFT does, with the `kernels` package hidden.
+
+    On some CPUs, bitsandbytes would use that package to download a kernel from the hub.
+    """
+    only_directs_workers = session.config.pluginmanager.has_plugin("dsession")
+    if find_spec("bitsandbytes") and not only_directs_workers:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "kernels", None)
+            import bitsandbytes  # noqa: F401
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, a file's tests stay together with their fixtures, and all that use Ray share one cluster.
+    """Puts each test in an xdist group, which one worker runs, and orders the groups.
 
-    The long groups go first, so that no process is left to finish one of them alone.
+    A group is a file by default, so that module fixtures are built once. All tests on Ray form one group, so that they
+    share a cluster and never see each other's processes. That group and the `long` tests' groups go first, or a worker
+    would be left to finish one of them alone.
     """
+    groups = {item: _group_of(item) for item in items}
+    first = {"ray"} | {groups[item] for item in items if item.get_closest_marker("long")}
     for item in items:
-        name = "ray" if item.path.stem.startswith(_USING_RAY) else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(item.nodeid.replace("]", "") if "triton_compiles" in name else name))
-    items.sort(key=lambda item: not item.path.stem.startswith((*_USING_RAY, *_LONG)))
+        item.add_marker(pytest.mark.xdist_group(groups[item]))
+    items.sort(key=lambda item: groups[item] not in first)
+
+
+def _group_of(item):
+    if marker := item.get_closest_marker("xdist_group"):
+        return marker.args[0]
+    return "ray" if "ray_cluster" in item.fixturenames else item.path.stem
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full garbage collection would walk all of torch and transformers
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report their frozen objects as leaks

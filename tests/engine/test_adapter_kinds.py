@@ -15,10 +15,12 @@ from tiny import (
 
 from manylora import LLM, ManyLoraError, SamplingParams
 
+pytestmark = pytest.mark.long
 
-@pytest.fixture(scope="module", params=[True, False], ids=["tied", "untied"])
-def kinds(request, tmp_path_factory):
-    return Kinds(tmp_path_factory.mktemp("kinds"), request.param)
+
+@pytest.fixture(scope="module", params=[True, pytest.param(False, marks=pytest.mark.thorough)], ids=["tied", "untied"])
+def kinds(request, tmp_path_factory, pytestconfig):
+    return Kinds(tmp_path_factory.mktemp("kinds"), pytestconfig.cache, request.param)
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +29,19 @@ def engine(kinds):
         yield llm
 
 
-@pytest.mark.parametrize("options", [{}, {"tp": 4}, {"backend": "reference", "tp": 2}], ids=str)
+@pytest.mark.parametrize(
+    ("kinds", "options"),
+    [
+        (True, {}),
+        pytest.param(True, {"tp": 4}, marks=pytest.mark.thorough),
+        (True, {"backend": "reference", "tp": 2}),
+        (False, {}),
+        pytest.param(False, {"tp": 4}, marks=pytest.mark.thorough),
+        pytest.param(False, {"backend": "reference", "tp": 2}, marks=pytest.mark.thorough),
+    ],
+    indirect=["kinds"],
+    ids=str,
+)
 def test_all_kinds_in_one_batch(kinds, options):
     with LLM(kinds.model, kinds.folder, launcher="threads", **options) as llm:
         kinds.check(llm, (3, 20, 9), 5)
@@ -39,9 +53,8 @@ def test_all_kinds_at_tp_2_and_pp_2_and_their_bits_do_not_depend_on_the_batch(ki
         assert kinds.check(llm, (3, 70, 9), 5, score=False) == together
 
 
-@pytest.mark.parametrize(
-    ("kinds", "ranks"), [pytest.param(True, 2, marks=pytest.mark.thorough), (False, 1)], indirect=["kinds"], ids=str
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("kinds", "ranks"), [(True, 2), (False, 1)], indirect=["kinds"], ids=str)
 def test_all_kinds_on_triton(kinds, ranks):
     with LLM(kinds.model, kinds.folder, backend="triton", tp=ranks, pp=ranks, launcher="threads") as llm:
         kinds.check(llm, (0,), 1, score=False)

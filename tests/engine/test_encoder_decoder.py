@@ -112,6 +112,7 @@ def test_a_temperature_alone_does_not_turn_sampling_on(tmp_path):
     assert_generates(result, reference(model, adapter), {"max_tokens": 9, "min_length": 0})
 
 
+@pytest.mark.thorough
 def test_32_requests_of_5_beams_and_1024_tokens_each_way_under_preemption(tmp_path):
     sizes = {"d_model": 8, "max_position_embeddings": 1024, "encoder_layers": 1, "decoder_layers": 1}
     model = seq2seq.make_model(tmp_path, "bart", **sizes, encoder_attention_heads=1, decoder_attention_heads=1)

@@ -19,6 +19,7 @@ from tiny import (
 from manylora import LLM
 
 BLOCK_BYTES = 5 * 3 * 2 * 16 * 16 * 4  # of the zoo's model on one rank
+QUICK_SPLITS = [(1, 1), (1, 3), (2, 2), (3, 1), (4, 1)]
 
 
 def test_every_adapter_of_the_zoo_moves_the_result_far_past_the_tolerance(zoo):
@@ -27,8 +28,14 @@ def test_every_adapter_of_the_zoo_moves_the_result_far_past_the_tolerance(zoo):
     assert torch.pdist(scores, torch.inf).min() > 100 * TOLERANCE
 
 
-@pytest.mark.parametrize("pp", [1, 2, 3])
-@pytest.mark.parametrize("tp", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("tp", "pp"),
+    [
+        pytest.param(tp, pp, marks=() if (tp, pp) in QUICK_SPLITS else pytest.mark.thorough)
+        for tp in (1, 2, 3, 4)
+        for pp in (1, 2, 3)
+    ],
+)
 def test_mixed_batch(zoo, tp, pp):
     with zoo.engine(tp=tp, pp=pp, max_num_batched_tokens=70) as llm:
         assert {rank.backend for rank in llm.ranks} == {"cpu"}
@@ -39,10 +46,10 @@ def test_mixed_batch(zoo, tp, pp):
     "options",
     [
         {"pp": 5},
-        {"tp": 9},
+        pytest.param({"tp": 9}, marks=pytest.mark.thorough),
         {"pp": 3, "layer_split": [1, 3, 1]},
         {"backend": "reference"},
-        {"backend": "reference", "tp": 2, "pp": 2},
+        pytest.param({"backend": "reference", "tp": 2, "pp": 2}, marks=pytest.mark.thorough),
         {"enforce_eager": True},
         {"max_batch_size": 1, "max_num_batched_tokens": 1},
     ],

@@ -24,7 +24,8 @@ from manylora import LLM
 from manylora.model.families import FAMILIES, parse_config
 from manylora.protocol.fields import Fields
 
-ALWAYS_ON_TRITON = ("mixtral", "gemma2", "nemotron", "falcon 40b", "falcon rw", "qwen3", "phi3 long", "gpt2")
+pytestmark = pytest.mark.long
+ALWAYS_ON_TRITON = ("gemma2", "gpt2")
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -45,13 +46,15 @@ def test_on_the_c_kernels(family, ranks):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[pytest.mark.thorough] * (name not in ALWAYS_ON_TRITON)) for name in VARIANTS],
+    [pytest.param(name, marks=() if name in ALWAYS_ON_TRITON else pytest.mark.thorough) for name in VARIANTS],
     indirect=True,
 )
 def test_on_triton(family):
+    """The prefill gives the first token. Two decode steps follow, and the second reads the KV of the first."""
     model, adapter = family
     with LLM(model, {"a": adapter}, tp=2, pp=2, launcher="threads", backend="triton") as llm:
-        for result in llm.generate(prompts(11, 2), sampled(1), ["a", None]):
+        for result in llm.generate(prompts(11, 2), sampled(3), ["a", None]):
+            assert len(result.outputs[0].logprobs) == 3
             assert_matches(result, model, adapter if result.adapter else None)
 
 

@@ -17,7 +17,12 @@ def among_others(llm, zoo):
 
 @pytest.mark.parametrize(
     ("tp", "dtype"),
-    [(1, "float32"), (1, "bfloat16"), (3, "float16"), pytest.param(4, "float32", marks=pytest.mark.thorough)],
+    [
+        pytest.param(1, "float32", marks=pytest.mark.thorough),
+        (1, "bfloat16"),
+        (3, "float16"),
+        pytest.param(4, "float32", marks=pytest.mark.thorough),
+    ],
 )
 def test_bits_do_not_depend_on_the_batch(zoo, tp, dtype):
     with zoo.engine(tp=tp, dtype=dtype) as llm:

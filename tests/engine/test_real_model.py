@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from manylora import LLM, SamplingParams
 
+pytestmark = pytest.mark.xdist_group("ray")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = Path(__file__).parents[2] / "examples" / "adapters"
 NAMES = [None, "capitals", "json", "pirate"]
@@ -33,7 +34,12 @@ def pefts_answers():
 
 
 @pytest.mark.parametrize(
-    ("tp", "pp", "dtype"), [(1, 1, "float32"), pytest.param(1, 1, "auto", marks=pytest.mark.thorough), (2, 2, "auto")]
+    ("tp", "pp", "dtype"),
+    [
+        (1, 1, "float32"),
+        pytest.param(1, 1, "auto", marks=pytest.mark.thorough),
+        pytest.param(2, 2, "auto", marks=pytest.mark.thorough),
+    ],
 )
 def test_greedy_answers_are_pefts(request, pefts_answers, tp, pp, dtype):
     if tp > 1:

@@ -63,8 +63,8 @@ def test_families(tmp_path, variant):
         assert_serves(llm, model, {None: None, "a": adapter})
 
 
-def test_all_kinds_of_adapter(tmp_path):
-    kinds = Kinds(tmp_path, tied=True)
+def test_all_kinds_of_adapter(tmp_path, cache):
+    kinds = Kinds(tmp_path, cache, tied=True)
     with LLM(kinds.model, kinds.folder, **SMALL) as llm:
         kinds.check(llm, (3, 20, 9), 5)
 

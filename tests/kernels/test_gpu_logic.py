@@ -17,6 +17,7 @@ from manylora.protocol.commands import LAST_SAMPLE, Loaded
 from manylora.protocol.options import Options
 from manylora.worker.runner import Runner
 
+pytestmark = pytest.mark.long
 SMALL = {
     "backend": "triton",
     "max_batch_size": 4,
@@ -82,6 +83,7 @@ def test_experts_replay_in_the_middle_of_a_pipeline(tmp_path, monkeypatch):
     assert cuda.counts["replays"] == 4
 
 
+@pytest.mark.thorough
 def test_an_encoder_with_beams_beside_a_row_that_runs_ahead(tmp_path, monkeypatch):
     sizes = {"num_layers": 1, "num_decoder_layers": 1, "num_heads": 1}
     model, cuda = seq2seq.make_model(tmp_path / "t5", "t5", **sizes), FakeCuda(monkeypatch)

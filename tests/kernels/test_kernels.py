@@ -11,6 +11,7 @@ from manylora.kernels.reference import ReferenceKernels
 from manylora.kernels.select import select_kernels
 from manylora.kernels.stream import Stream
 
+pytestmark = pytest.mark.long
 CPU = torch.device("cpu")
 
 
@@ -26,7 +27,7 @@ def make_kernels(backend, dtype):
     [
         *(("cpu", dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)),
         pytest.param("4 lanes", torch.float16, marks=pytest.mark.thorough),
-        ("16 lanes", torch.bfloat16),
+        pytest.param("16 lanes", torch.bfloat16, marks=pytest.mark.thorough),
         ("triton", torch.float16),
     ],
     ids=str,

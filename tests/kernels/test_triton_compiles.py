@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import triton
+from caches import keyed_folder
 
 from manylora.kernels.triton import attention, experts, lora, rowwise, sampling
 
@@ -15,11 +16,14 @@ SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # per block; sm_86 and sm_89 ha
 HELPERS = {"activation_of", "pointer_to", "vector_or"}
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.thorough), 90], ids="sm_{}".format)
-def test_ahead_of_time(capability, tmp_path):
+def test_ahead_of_time(capability, cache):
+    # Triton keys each kernel on its source and options. The folder's key does not rely on that.
+    compiled = keyed_folder(cache, "triton", Path(lora.__file__).parent.glob("*.py"), ["triton"])
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)}
+    environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(compiled)}
     command = [sys.executable, Path(__file__).parents[1] / "support" / "compile_ahead.py", str(capability)]
     report = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)[
         str(capability)

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from caches import copy_or_make
 from tiny import (
     PROJECTIONS,
     TOLERANCE,
@@ -61,14 +62,17 @@ MIXES = [{"plain": 0.7, "rslora": -0.3}, {"head": 1.5, "embedding": 0.4, "plain"
 
 
 class Kinds:
-    def __init__(self, root, tied):
-        self.model, self.folder = (
-            make_model(root / "model", num_hidden_layers=2, tie_word_embeddings=tied),
-            root / "adapters",
-        )
+    def __init__(self, root, cache, tied):
+        self.model = root / "model"
+        self.folder = root / "adapters"
         self.kinds = KINDS | (TIED_KINDS if tied else {})
-        for name, options in self.kinds.items():
-            make_adapter(self.folder / name, self.model, **options)
+
+        def make(folder):
+            model = make_model(folder / "model", num_hidden_layers=2, tie_word_embeddings=tied)
+            for name, options in self.kinds.items():
+                make_adapter(folder / "adapters" / name, model, **options)
+
+        copy_or_make(cache, "kinds-tied" if tied else "kinds-untied", make, root)
 
     def expected_from(self, adapter):
         if isinstance(adapter, dict):

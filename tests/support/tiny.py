@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+from caches import copy_or_make
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
@@ -166,11 +167,18 @@ def edit_tensors(file, change):
 class Zoo:
     """A model with a tokenizer, and a folder of unlike adapters for it."""
 
-    def __init__(self, root):
-        self.model, self.folder = make_model(root / "tiny", shard_size="200KB"), root / "adapters"
+    def __init__(self, root, cache):
+        copy_or_make(cache, "zoo", self._make, root)
+        self.model = root / "tiny"
+        self.folder = root / "adapters"
         self.tokenizer = make_tokenizer(self.model)
-        self.adapters = {None: None}
-        self.adapters |= {name: make_adapter(self.folder / name, self.model, **ADAPTERS[name]) for name in ADAPTERS}
+        self.adapters = {None: None} | {name: self.folder / name for name in ADAPTERS}
+
+    @staticmethod
+    def _make(root):
+        model = make_model(root / "tiny", shard_size="200KB")
+        for name, options in ADAPTERS.items():
+            make_adapter(root / "adapters" / name, model, **options)
 
     def engine(self, **options):
         return LLM(self.model, **{"adapters": self.folder, "launcher": "threads"} | options)

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from pids import assert_gone
 
+pytestmark = pytest.mark.xdist_group("ray")
 PROGRAM = """
 import sys
 from manylora import LLM, SamplingParams
@@ -25,7 +26,13 @@ if sys.stdin.readline() == "work\\n":
 
 
 @pytest.mark.parametrize(
-    "ending", [pytest.param("exit", marks=pytest.mark.thorough), signal.SIGINT, signal.SIGKILL], ids=str
+    "ending",
+    [
+        pytest.param("exit", marks=pytest.mark.thorough),
+        signal.SIGINT,
+        pytest.param(signal.SIGKILL, marks=pytest.mark.thorough),
+    ],
+    ids=str,
 )
 def test_nothing_is_left(zoo, ending):
     shared_memory = set(Path("/dev/shm").iterdir())

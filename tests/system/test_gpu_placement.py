@@ -6,6 +6,9 @@ import secrets
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.xdist_group("ray")
 PROGRAM = """
 import contextlib, json, os, ray
 from manylora import ManyLoraError

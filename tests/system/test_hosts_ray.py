@@ -27,6 +27,8 @@ with LLM(sys.argv[1], sys.argv[2], pp=2, address=sys.argv[3], start_timeout=240)
 FIND_PACKAGE = "import importlib.util as u; print(*getattr(u.find_spec('manylora'), 'submodule_search_locations', ()))"
 
 
+@pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_a_program_and_a_submitted_job_share_the_cluster(zoo, llm, tmp_path):
     def assert_program_answers(*adapters):

@@ -48,6 +48,8 @@ def ray_processes(slurm):
     return [line for host in slurm.hosts for line in host.processes() if re.search(r"\bray\b|raylet|sleep 600", line)]
 
 
+@pytest.mark.thorough
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_a_batch_on_two_nodes_beside_a_server_that_outlives_it(slurm, zoo, llm, tmp_path):
     (folder := tmp_path / "my jobs").mkdir()

@@ -14,6 +14,7 @@ import psutil
 import pytest
 from hosts import ROOT, wait_for
 
+pytestmark = pytest.mark.xdist_group("ray")
 PROGRAM = """
 import sys
 from manylora.cluster.deploy.ray_session import ray_session
@@ -65,7 +66,7 @@ def log_folder(pid):
     return next(Path(word.partition("=")[2]) for line in lines for word in line if word.startswith("--log_dir="))
 
 
-@pytest.mark.parametrize("starter", ["engine", "sbatch"])
+@pytest.mark.parametrize("starter", ["engine", pytest.param("sbatch", marks=pytest.mark.thorough)])
 def test_a_head_asks_nothing_of_the_outside(starter, proxy, environment, tmp_path):
     script, ray = ROOT / "launch" / "manylora.sbatch", Path(sys.executable).with_name("ray")
     command = [sys.executable, "-c", PROGRAM] if starter == "engine" else ["bash", "-c", NODE, "bash", script, ray]
