@@ -16,18 +16,27 @@ SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # per block; sm_86 and sm_89 ha
 HELPERS = {"activation_of", "pointer_to", "vector_or"}
 
 
-@pytest.mark.long
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.thorough), 90], ids="sm_{}".format)
-def test_ahead_of_time(capability, cache):
+def compile_ahead(cache, capability, *cases):
     # Triton keys each kernel on its source and options. The folder's key does not rely on that.
     compiled = keyed_folder(cache, "triton", Path(lora.__file__).parent.glob("*.py"), ["triton"])
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(compiled)}
-    command = [sys.executable, Path(__file__).parents[1] / "support" / "compile_ahead.py", str(capability)]
-    report = json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)[
-        str(capability)
-    ]
+    command = [sys.executable, Path(__file__).parents[1] / "support" / "compile_ahead.py", str(capability), *cases]
+    return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def test_the_lora_kernels_compile_to_tensor_core_instructions(cache):
+    variants = compile_ahead(cache, 90, "linear 64 to [64, 16, 16], distinct")
+    assert {variant["kernel"] for variant in variants if variant["tensor cores"]} == {"shrink", "expand"}
+    assert [v for v in variants if v["shared"] > SHARED_MEMORY[90] or v["atomics"]] == []
+
+
+@pytest.mark.thorough
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
+def test_ahead_of_time(capability, cache):
+    report = compile_ahead(cache, capability)
     variants = report["llama"] + report["others"]
 
     kernels = {

@@ -1,4 +1,6 @@
-"""Compiles what a GPU would launch, with no driver: python tests/support/compile_ahead.py 80 90 > report.json
+"""Compiles what a GPU would launch, with no driver: python tests/support/compile_ahead.py 90 > report.json
+
+Names of kernel checks may follow the capability, and then only their kernels are compiled.
 
 The real runner warms up on real models' shapes while a stand-in driver names the target, so Triton specialises every
 argument as it would there. The weights are never touched, and so take no memory. This needs a process of its own,
@@ -41,6 +43,7 @@ OTHER_CASES = [
     "norms of 54",
     "bottleneck",
 ]
+variants = {}  # the kernels compiled so far, by hash
 
 
 class Compiling(TritonKernels):
@@ -102,30 +105,37 @@ def describe(compiled):
     }
 
 
+def pretend_gpu(capability):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+
+
+def compile_cases(cases, dtype):
+    variants.clear()
+    for case in cases:
+        CASES[case](Bench(Compiling(dtype), dtype, torch.Generator()))
+    return list(map(describe, variants.values()))
+
+
+def compile_everything(capability):
+    runner, layout = warm_runner(LLAMA_3_8B)
+    at_start = dict(variants)
+    serve_other_steps(runner, layout)
+    later = [compiled.name for key, compiled in variants.items() if key not in at_start]
+    if capability < 90:  # only the older GPUs are short of shared memory
+        others = compile_cases(OTHER_CASES, torch.float16) + compile_cases(["attention, wide heads"], torch.float32)
+    else:
+        others = compile_cases([case for case in OTHER_CASES if "attention" not in case], torch.float16)
+    return {"llama": list(map(describe, at_start.values())), "compiled later": later, "others": others}
+
+
 if __name__ == "__main__":
     DenseWeight.write = lambda *arguments: None
-    report = {}
-    for capability in map(int, sys.argv[1:]):
-        triton.runtime.driver.set_active(
-            SimpleNamespace(
-                get_current_device=lambda capability=capability: capability,
-                get_current_stream=lambda device: 0,
-                get_current_target=lambda capability=capability: GPUTarget("cuda", capability, 32),
-            )
-        )
-        variants = {}
-        runner, layout = warm_runner(LLAMA_3_8B)
-        at_start = dict(variants)
-        serve_other_steps(runner, layout)
-        later = [compiled.name for key, compiled in variants.items() if key not in at_start]
-        variants = {}
-        for dtype, cases in ((torch.float16, OTHER_CASES), (torch.float32, ["attention, wide heads"])):
-            # Only the older GPUs are short of shared memory.
-            for case in (case for case in cases if capability < 90 or "attention" not in case):
-                CASES[case](Bench(Compiling(dtype), dtype, torch.Generator()))
-        report[capability] = {
-            "llama": list(map(describe, at_start.values())),
-            "compiled later": later,
-            "others": list(map(describe, variants.values())),
-        }
-    json.dump(report, sys.stdout)
+    capability, cases = int(sys.argv[1]), sys.argv[2:]
+    pretend_gpu(capability)
+    json.dump(compile_cases(cases, torch.bfloat16) if cases else compile_everything(capability), sys.stdout)
