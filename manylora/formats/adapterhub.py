@@ -7,17 +7,20 @@ from pathlib import Path
 import torch
 
 from manylora.errors import ManyLoraError, show, some
+from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Bottleneck, Changes, Checkpoint, Offset
 from manylora.formats.derived import changed_rows
+from manylora.formats.peft import reader as peft
 from manylora.formats.sites import unwrapped
-from manylora.formats.stored import FOR_THIS_MODEL
+from manylora.formats.stored import FOR_THIS_MODEL, Stored
 from manylora.model.families.family import activation_named
 from manylora.model.spec import ENCODER, ModelSpec, Module
 from manylora.protocol.fields import Fields, integer, number
 from manylora.storage.containers import open_tensors
 from manylora.storage.files import read_json
-from manylora.storage.tensors import LazyTensor
+from manylora.storage.tensors import LazyTensor, commonest_type
 
+_WEIGHT_FILES = ("adapter.safetensors", "pytorch_adapter.bin")
 _SITES = {"attention": "mh_adapter", "cross": "cross_adapter", "mlp": "output_adapter"}
 _APPLIED = {*_SITES.values(), "original_ln_before", "non_linearity", "scaling", "leave_out", "inv_adapter"}
 _REQUIRED = {"original_ln_after": True, "residual_before_ln": True}
@@ -29,19 +32,35 @@ _WITHOUT_EFFECT = re.compile(
 _OLD_NAMES = re.compile(r"(layer|attention)_text_(lang|task)_adapters")
 
 
-def recognises(folder: Path) -> bool:
-    """Its config has the same file name as PEFT's."""
-    if not (file := folder / "adapter_config.json").is_file():
+def recognises(candidate: Candidate) -> bool:
+    """Reads the config to decide, because PEFT gives its own config the same file name."""
+    if not peft.has_config(candidate) or not (file := candidate.path / peft.CONFIG_FILE).is_file():
         return False
     values = read_json(file).values
     return isinstance(values.get("config"), dict) and "peft_type" not in values
 
 
-def open_adapter(folder: Path, model: Checkpoint) -> Adapter:
-    about, spec = read_json(folder / "adapter_config.json"), model.spec
+def open_adapterhub(candidate: Candidate) -> Stored:
+    folder = candidate.folder
+    file = _first_of(folder, *_WEIGHT_FILES)
+    tensors = open_tensors(file) if file.exists() else {}
+    return Stored(
+        format="adapterhub",
+        description="a bottleneck adapter from AdapterHub's library",
+        dtype=commonest_type(tensors.values()),
+        entries=[],
+        others=tuple(tensors),
+        base_name=str(read_json(folder / peft.CONFIG_FILE).get("model_name", "")) or None,
+        notes=("It is not a LoRA: it can be served, but not converted or merged.",),
+        bind=lambda model: _bind(folder, model),
+    )
+
+
+def _bind(folder: Path, model: Checkpoint) -> Adapter:
+    about, spec = read_json(folder / peft.CONFIG_FILE), model.spec
     config, name = about.section("config"), str(about.get("name"))
     _check_options(about, config, spec)
-    file = _first_of(folder, "adapter.safetensors", "pytorch_adapter.bin")
+    file = _first_of(folder, *_WEIGHT_FILES)
     left = {
         _OLD_NAMES.sub("adapters", unwrapped(key)).replace("invertible_lang_", "invertible_"): tensor
         for key, tensor in open_tensors(file).items()

@@ -1,38 +1,32 @@
 """Opens a model or an adapter, whatever its format. A file is known by its first bytes, a folder by its files."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from manylora.errors import ManyLoraError, some, warn
 from manylora.formats import adapterhub, fairseq, raw
+from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.described import Described, described
-from manylora.formats.gguf import reader as gguf_reader
+from manylora.formats.gguf import reader as gguf
 from manylora.formats.hf import reader as hf
 from manylora.formats.meta import reader as meta
 from manylora.formats.nemo import reader as nemo
-from manylora.formats.nemo.config import CONFIG_FILE as NEMO_CONFIG_FILE
 from manylora.formats.peft import reader as peft
 from manylora.formats.stored import Stored
 from manylora.formats.trtllm import reader as trtllm
 from manylora.formats.vocabularies import holds_tokenizer, open_tokenizer
-from manylora.storage.archives import GZIP_MAGIC, Member
-from manylora.storage.containers import ZIP_MAGIC, is_safetensors, open_tensors
-from manylora.storage.files import WEIGHT_SUFFIXES, Source, find_path, read_json, reading
-from manylora.storage.tensors import commonest_type
+from manylora.storage.containers import ZIP_MAGIC, is_safetensors
+from manylora.storage.files import WEIGHT_SUFFIXES, Source, find_path, reading
 
-# What a folder holds is told by the first of these that it has.
-_MARKS = {
-    peft.CONFIG_FILE: "peft",
-    "config.json": "hf",
-    meta.PARAMS_FILE: "meta",
-    NEMO_CONFIG_FILE: "nemo",
-    nemo.NEMO_2_FILE: "nemo",
-    trtllm.CONFIG_FILE: "trtllm",
-    trtllm.WEIGHTS_FILE: "trtllm",
-}
+# Files that say what a folder holds. A model's config outranks NeMo's and TensorRT-LLM's files, as in _FORMATS.
+_MODEL_CONFIGS = (hf.CONFIG_FILE, meta.PARAMS_FILE)
+_OTHER_MARKS = (*nemo.CONFIG_FILES, trtllm.CONFIG_FILE, trtllm.WEIGHTS_FILE)
 RESULTS = ("params.p", "params-last.p", peft.WEIGHTS_FILE, "adapter_model.bin")
+_PICKLE_MAGIC = b"\x80"
 _ADAPTER_SUFFIXES = (".gguf", ".nemo", ".p")
 
 
@@ -66,70 +60,26 @@ def can_be_adapter(entry: Source) -> bool:
 
 def is_one_adapter(folder: Source) -> bool:
     """Rather than a folder of them."""
-    return _mark(Path(folder)) in ("peft", "nemo", "trtllm")
+    candidate = Candidate(Path(folder), described(folder))
+    return candidate.has(peft.CONFIG_FILE) or (candidate.has(*_OTHER_MARKS) and not candidate.has(*_MODEL_CONFIGS))
 
 
 def find_source(source: Source, what: str, revision: str | None = None) -> tuple[Path, Described]:
     return find_path(source.path if isinstance(source, Described) else source, what, revision), described(source)
 
 
-def _mark(folder: Path) -> str | None:
-    return next((kind for name, kind in _MARKS.items() if os.path.exists(folder / name)), None)  # noqa: PTH110
-
-
 def open_path(path: Path, facts: Described, *, prefers_model: bool = False) -> Checkpoint | Stored:
     """`prefers_model` settles a folder that holds both."""
     with reading(path):
-        opened = _open_folder(path, facts, prefers_model) if path.is_dir() else _open_file(path, facts)
+        opened = _open(Candidate(path, facts, prefers_model))
     if isinstance(opened, Checkpoint) and facts.tokenizer and not opened.tokenizer:
         return replace(opened, tokenizer=open_tokenizer(facts.tokenizer))
     return opened
 
 
-def _open_folder(folder: Path, facts: Described, prefers_model: bool) -> Checkpoint | Stored:
-    kind, has_weights = _mark(folder), hf.has_weights(folder)
-    if kind is None and fairseq.recognises(folder):
-        return fairseq.open_model(folder)
-    if prefers_model and kind == "peft" and (folder / "config.json").exists():
-        kind = "hf"
-    if kind == "peft" and adapterhub.recognises(folder):
-        return _open_adapterhub(folder)
-    if has_weights and kind in (None, "hf", "peft") and not (kind == "peft" and any(folder.glob("adapter_model.*"))):
-        tensors = {tensor.name: tensor for tensor in hf.open_weights(folder)}
-        if raw.holds_lora(tensors):  # a Trainer's, whichever config was put beside it
-            return raw.open_raw(Path(next(iter(tensors.values())).source.path), tensors, facts)
-        kind = "peft" if kind == "peft" else "hf"
-    if kind == "hf" and not has_weights and (folder / meta.PARAMS_FILE).exists():
-        kind = "meta"
-    if kind is None and any(folder.glob(meta.SHARDS)):
-        kind = "meta"
-    match kind:
-        case "peft":
-            return peft.open_peft(folder)
-        case "hf":
-            return hf.open_hf(folder, facts)
-        case "meta":
-            return meta.open_meta(folder, facts)
-        case "nemo":
-            return nemo.open_nemo(folder, facts)
-        case "trtllm":
-            return trtllm.open_trtllm(folder, facts)
-    return _open_file(_lone_file(folder), facts)
-
-
-def _open_adapterhub(folder: Path) -> Stored:
-    files = [file for name in ("adapter.safetensors", "pytorch_adapter.bin") if (file := folder / name).exists()]
-    tensors = open_tensors(files[0]) if files else {}
-    return Stored(
-        format="adapterhub",
-        description="a bottleneck adapter from AdapterHub's library",
-        dtype=commonest_type(tensors.values()),
-        entries=[],
-        others=tuple(tensors),
-        base_name=str(read_json(folder / peft.CONFIG_FILE).get("model_name", "")) or None,
-        notes=("It is not a LoRA: it can be served, but not converted or merged.",),
-        bind=lambda model: adapterhub.open_adapter(folder, model),
-    )
+def _open(candidate: Candidate) -> Checkpoint | Stored:
+    read = next(read for recognises, read in _FORMATS if recognises(candidate))
+    return read(candidate)
 
 
 def _lone_file(folder: Path) -> Path:
@@ -151,28 +101,57 @@ class NothingToOpenError(ManyLoraError):
     """A folder of other things, some of which may be models or adapters."""
 
 
-def _open_file(path: Path, facts: Described) -> Checkpoint | Stored:
-    head, folder = Member.whole(path).head(262), path.parent
-    if head.startswith(gguf_reader.MAGIC):
-        return gguf_reader.open_gguf(path)
-    if head.startswith(b"\x93NUMPY") and path.name in _MARKS:
-        return trtllm.open_trtllm(folder, facts)
-    if head[257:] == b"ustar" or (head.startswith(GZIP_MAGIC) and not is_safetensors(head)):
-        return nemo.open_nemo(path, facts)
-    if not head.startswith((ZIP_MAGIC, b"\x80")) and not is_safetensors(head):
-        if path.suffix in WEIGHT_SUFFIXES:
-            raise ManyLoraError(f"{path} is truncated or is in no format that manylora reads: it starts {head[:12]!r}")
-        raise ManyLoraError(f"{path} is a file, but not of weights; expected those, or the folder that holds them")
-    if path.name == "training_args.bin":
-        raise ManyLoraError(f"{path} holds a Trainer's settings, not weights")
-    if path.match(meta.SHARDS):
-        return meta.open_meta(folder, facts)
-    if path.name == "model_weights.ckpt" and _mark(folder) == "nemo":
-        return nemo.open_nemo(folder, facts)
-    if path.stem == "adapter_model" and _mark(folder) == "peft":
-        return peft.open_peft(folder, path)
-    tensors = hf.open_weights_with(path) if path.match(hf.SHARDS) else open_tensors(path)
-    if not raw.holds_lora(tensors) and (folder / "config.json").exists():
-        hf.open_weights_with(path)  # or the folder's model would be read in its place
-        return hf.open_hf(folder, facts)
-    return raw.open_raw(path, tensors, facts)
+def _is_trtllm_file(candidate: Candidate) -> bool:
+    return trtllm.is_array(candidate) and candidate.path.name in (peft.CONFIG_FILE, *_MODEL_CONFIGS, *_OTHER_MARKS)
+
+
+def _is_nemo_file(candidate: Candidate) -> bool:
+    return nemo.is_weights_file(candidate) and not candidate.lies_beside(peft.CONFIG_FILE, *_MODEL_CONFIGS)
+
+
+def _holds_no_tensors(candidate: Candidate) -> bool:
+    return not candidate.head.startswith((ZIP_MAGIC, _PICKLE_MAGIC)) and not is_safetensors(candidate.head)
+
+
+def _refuse_unknown(candidate: Candidate) -> NoReturn:
+    path, start = candidate.path, candidate.head[:12]
+    if path.suffix in WEIGHT_SUFFIXES:
+        raise ManyLoraError(f"{path} is truncated or is in no format that manylora reads: it starts {start!r}")
+    raise ManyLoraError(f"{path} is a file, but not of weights; expected those, or the folder that holds them")
+
+
+def _refuse_settings(candidate: Candidate) -> NoReturn:
+    raise ManyLoraError(f"{candidate.path} holds a Trainer's settings, not weights")
+
+
+# Pairs of a recogniser and a reader. The first row that recognises a path reads it, so a format that shares a file name
+# with a commoner one goes above that one.
+_FORMATS: tuple[tuple[Callable[[Candidate], bool], Callable[[Candidate], Checkpoint | Stored]], ...] = (
+    # A folder with a config.
+    (adapterhub.recognises, adapterhub.open_adapterhub),
+    (peft.has_config_and_weights, peft.open_peft),
+    (raw.is_trainer_folder_with_config, raw.open_raw),
+    (peft.has_config, peft.open_peft),
+    (hf.has_config, hf.open_hf),
+    (meta.has_params, meta.open_meta),
+    (nemo.has_config, nemo.open_nemo),
+    (trtllm.has_arrays, trtllm.open_trtllm),
+    (fairseq.recognises, fairseq.open_fairseq),
+    # A folder with only weights. The readers of hf and meta name the config that is missing.
+    (raw.is_trainer_folder, raw.open_raw),
+    (hf.is_weights_folder, hf.open_hf),
+    (meta.has_shards, meta.open_meta),
+    (lambda each: each.is_folder, lambda each: _open(Candidate(_lone_file(each.path), each.facts))),
+    # A file, by its first bytes. No folder gets this far.
+    (gguf.recognises, gguf.open_gguf),
+    (_is_trtllm_file, trtllm.open_trtllm),
+    (nemo.is_archive, nemo.open_nemo),
+    (_holds_no_tensors, _refuse_unknown),
+    # A pickle or a safetensors file, by its name and the files beside it.
+    (lambda each: each.path.name == "training_args.bin", _refuse_settings),
+    (meta.is_shard, meta.open_meta),
+    (_is_nemo_file, nemo.open_nemo),
+    (peft.is_weights_file, peft.open_peft),
+    (hf.is_weights_file, hf.open_hf),
+    (lambda _: True, raw.open_raw),
+)

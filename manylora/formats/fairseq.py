@@ -14,6 +14,7 @@ import torch
 
 from manylora.errors import ManyLoraError, show, some
 from manylora.formats.adapterhub import bottleneck_of
+from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
 from manylora.formats.hf.tensor_names import name_tensors
 from manylora.formats.sites import unwrapped
@@ -46,11 +47,13 @@ _CONVERTED_NAMES = {
 }
 
 
-def recognises(folder: Path) -> bool:
+def recognises(candidate: Candidate) -> bool:
+    folder = candidate.path
     return (folder / "config.ini").is_file() or all((folder / side / "config.json").is_file() for side in _SIDES)
 
 
-def open_model(folder: Path) -> Checkpoint:
+def open_fairseq(candidate: Candidate) -> Checkpoint:
+    folder = candidate.folder
     sides, found, languages = (_read_source if (folder / "config.ini").exists() else _read_converted)(folder)
     spec = _spec(sides, found)
     for side in _SIDES:

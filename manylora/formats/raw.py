@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from manylora.errors import ManyLoraError, show, some
+from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Checkpoint
-from manylora.formats.described import Described, UnrecordedError
+from manylora.formats.described import UnrecordedError
+from manylora.formats.hf import reader as hf
 from manylora.formats.peft.config import LoraConfig
 from manylora.formats.peft.keys import split_key
 from manylora.formats.peft.reader import CONFIG_FILE, bind_state
@@ -30,12 +32,20 @@ _BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)")
 _SAMPLED_ROWS, _BAND_ROWS = 8, 4096
 
 
-def holds_lora(tensors: dict[str, LazyTensor]) -> bool:
-    return any(".lora_" in name for name in tensors)
+def is_trainer_folder(candidate: Candidate) -> bool:
+    return hf.has_weights(candidate.path) and hf.holds_lora(candidate)
 
 
-def open_raw(path: Path, in_file: dict[str, LazyTensor], facts: Described) -> Stored:
-    if not holds_lora(in_file):
+def is_trainer_folder_with_config(candidate: Candidate) -> bool:
+    """Users put the adapter's config or the base's beside a Trainer's checkpoint."""
+    return candidate.has(CONFIG_FILE, hf.CONFIG_FILE) and is_trainer_folder(candidate)
+
+
+def open_raw(candidate: Candidate) -> Stored:
+    facts = candidate.facts
+    in_file = hf.tensors_of(candidate)
+    path = Path(next(iter(in_file.values())).source.path) if candidate.is_folder else candidate.path
+    if not hf.holds_lora(candidate):
         raise ManyLoraError(
             f"{path} holds no LoRA tensors ({some(in_file, 2) or 'nor any others'}). A whole model needs its "
             "config.json or params.json beside it; prefix tuning and prompt tuning are not supported"

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import torch
 
 from manylora.errors import ManyLoraError, show
+from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Checkpoint, Lora, Replacement, Term
 from manylora.formats.derived import shifted
 from manylora.formats.stored import FOR_THIS_MODEL, Entry, Stored, bind_loras
@@ -126,8 +127,12 @@ def _tensor(member: Member, name: str, shape: list[int], kind: int, offset: int)
     return LazyTensor.holding(name, member.label, values.view(shape))
 
 
-def open_gguf(path: Path) -> Stored:
-    fields, tensors = _open(path)
+def recognises(candidate: Candidate) -> bool:
+    return candidate.head.startswith(MAGIC)
+
+
+def open_gguf(candidate: Candidate) -> Stored:
+    fields, tensors = _open(candidate.path)
     fields.choice("adapter.type", None, ["lora"])
     for option, value in fields.values.items():
         if option.startswith("adapter.") and option not in _KNOWN and value:

@@ -3,35 +3,70 @@
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, some, warn
+from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.hf.generation import parse_generation_config
 from manylora.formats.hf.tensor_names import name_tensors
 from manylora.model.families import parse_config
 from manylora.protocol.fields import Fields, integer
 from manylora.storage.containers import open_tensors
-from manylora.storage.files import Source, read_json
+from manylora.storage.files import read_json
 from manylora.storage.tensors import LazyTensor, commonest_type
 
+CONFIG_FILE = "config.json"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-SHARDS = "*model-0*-of-0*"
+_SHARDS = "*model-0*-of-0*"
 
 
 def has_weights(folder: Path) -> bool:
     return any((folder / name).exists() or (folder / f"{name}.index.json").exists() for name in _WEIGHT_FILES)
 
 
-def open_hf(folder: Path, source: Source) -> Checkpoint:
+def is_weights_folder(candidate: Candidate) -> bool:
+    return has_weights(candidate.path)
+
+
+def has_config(candidate: Candidate) -> bool:
+    """Whether the folder has config.json, unless that file has only been put beside a model in Meta's format."""
+    return candidate.has(CONFIG_FILE) and (has_weights(candidate.path) or not candidate.has("params.json"))
+
+
+def is_weights_file(candidate: Candidate) -> bool:
+    return not holds_lora(candidate) and candidate.lies_beside(CONFIG_FILE)
+
+
+def holds_lora(candidate: Candidate) -> bool:
+    """Whether the weights are a PEFT-wrapped model's, as a Trainer saves them under a plain model's file names."""
+    return any(".lora_" in name for name in tensors_of(candidate))
+
+
+def tensors_of(candidate: Candidate) -> dict[str, LazyTensor]:
+    """Opens the weights of a folder, or a file of tensors. One shard stands for all the shards in its folder."""
+    if candidate.tensors is None:
+        if candidate.is_folder:
+            candidate.tensors = {tensor.name: tensor for tensor in _open_weights(candidate.path)}
+        elif candidate.path.match(_SHARDS):
+            candidate.tensors = _open_weights_with(candidate.path)
+        else:
+            candidate.tensors = open_tensors(candidate.path)
+    return candidate.tensors
+
+
+def open_hf(candidate: Candidate) -> Checkpoint:
+    folder = candidate.folder
+    if not candidate.is_folder:
+        _open_weights_with(candidate.path)  # refuses another file, in whose place the folder's model would be read
     if (folder / "adapter_config.json").exists():
         warn(f"{folder} also holds an adapter, which is applied only if you add it and ask for it by name")
-    config = read_json(folder / "config.json")
+    config = read_json(folder / CONFIG_FILE)
     spec = parse_config(config)
-    tensors = name_tensors(folder, spec, open_weights(folder))
+    tensors = name_tensors(folder, spec, _open_weights(folder))
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file) if generation_file.exists() else config
     eos = generation if generation.get("eos_token_id") is not None else config
     return Checkpoint(
         folder=folder,
-        names=(str(source), str(folder), str(config.get("_name_or_path", ""))),
+        names=(str(candidate.facts), str(folder), str(config.get("_name_or_path", ""))),
         spec=spec,
         tensors=tensors,
         dtype=commonest_type(tensors.values()),
@@ -41,7 +76,7 @@ def open_hf(folder: Path, source: Source) -> Checkpoint:
     )
 
 
-def open_weights(folder: Path) -> list[LazyTensor]:
+def _open_weights(folder: Path) -> list[LazyTensor]:
     for name in _WEIGHT_FILES:
         if (folder / name).exists():
             return list(open_tensors(folder / name).values())
@@ -52,9 +87,9 @@ def open_weights(folder: Path) -> list[LazyTensor]:
     raise ManyLoraError(f"{folder / _WEIGHT_FILES[0]} is missing, and so are {_WEIGHT_FILES[1]} and an index{found}")
 
 
-def open_weights_with(file: Path) -> dict[str, LazyTensor]:
+def _open_weights_with(file: Path) -> dict[str, LazyTensor]:
     """A file that the user names stands for its folder's weights only if it is one of their files."""
-    tensors = open_weights(file.parent)
+    tensors = _open_weights(file.parent)
     if file not in (files := {Path(tensor.source.path) for tensor in tensors}):
         raise ManyLoraError(
             f"{file} is not among its folder's weights, which are {some(sorted(each.name for each in files), 2)}. "

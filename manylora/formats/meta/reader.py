@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from manylora.errors import ManyLoraError, some
+from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import Described, UnrecordedError
 from manylora.formats.tokenizer_files import TokenizerFiles
@@ -51,7 +52,20 @@ def ffn_size(hidden: int, multiple: int, multiplier: float) -> int:
     return size + -size % multiple
 
 
-def open_meta(folder: Path, facts: Described) -> Checkpoint:
+def has_params(candidate: Candidate) -> bool:
+    return candidate.has(PARAMS_FILE)
+
+
+def has_shards(candidate: Candidate) -> bool:
+    return any(candidate.path.glob(SHARDS))
+
+
+def is_shard(candidate: Candidate) -> bool:
+    return candidate.path.match(SHARDS)
+
+
+def open_meta(candidate: Candidate) -> Checkpoint:
+    folder, facts = candidate.folder, candidate.facts
     params = read_json(folder / PARAMS_FILE)
     params = params.section("model") if "model" in params.values else params
     count = max(len(list(folder.glob(SHARDS))), 1)

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from manylora.errors import ManyLoraError, show, some, warn
+from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Offset, Replacement, Rows, Term
 from manylora.formats.derived import changed_rows, initial_factors
 from manylora.formats.peft.config import LoraConfig
@@ -25,9 +26,23 @@ _LORA_ROLES = {"A", "B", "magnitude", "lora bias"}
 _TABLES = ("embedding", "head")
 
 
-def open_peft(folder: Path, file: Path | None = None) -> Stored:
+def has_config(candidate: Candidate) -> bool:
+    """Whether the folder has an adapter's config, and is not to be read as the model that it also holds."""
+    return candidate.has(CONFIG_FILE) and not (candidate.prefers_model and candidate.has("config.json"))
+
+
+def has_config_and_weights(candidate: Candidate) -> bool:
+    return has_config(candidate) and any(candidate.path.glob("adapter_model.*"))
+
+
+def is_weights_file(candidate: Candidate) -> bool:
+    return candidate.path.stem == "adapter_model" and candidate.lies_beside(CONFIG_FILE)
+
+
+def open_peft(candidate: Candidate) -> Stored:
+    folder = candidate.folder
     config = LoraConfig(read_json(folder / CONFIG_FILE))
-    file = file or folder / WEIGHTS_FILE
+    file = folder / WEIGHTS_FILE if candidate.is_folder else candidate.path
     if not file.exists() and file.with_suffix(".bin").exists():
         file = file.with_suffix(".bin")
     if not (tensors := open_tensors(file)):

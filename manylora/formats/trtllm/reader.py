@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from manylora.errors import ManyLoraError
+from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Checkpoint, Lora, Term
 from manylora.formats.derived import row_norms
 from manylora.formats.described import Described, UnrecordedError
@@ -90,8 +91,16 @@ def read_rows(folder: Path) -> list[Row]:
     return list(rows.values())
 
 
-def open_trtllm(folder: Path, facts: Described) -> Stored:
-    rows = read_rows(folder)
+def has_arrays(candidate: Candidate) -> bool:
+    return candidate.has(CONFIG_FILE, WEIGHTS_FILE)
+
+
+def is_array(candidate: Candidate) -> bool:
+    return candidate.head.startswith(np.lib.format.MAGIC_PREFIX)
+
+
+def open_trtllm(candidate: Candidate) -> Stored:
+    rows = read_rows(candidate.folder)
     return Stored(
         format="trtllm",
         description="a LoRA adapter as TensorRT-LLM's runtime tensors",
@@ -99,7 +108,7 @@ def open_trtllm(folder: Path, facts: Described) -> Stored:
         entries=[Entry(MODULES[row.id][0], (row.layer, MODULES[row.id][1]), row.rank, 1.0) for row in rows],
         others=tuple(f"DoRA values of {row.weights.name}" for row in rows if row.is_dora),
         notes=("The scale is already multiplied into B.",),
-        bind=lambda model: _bind(rows, model, facts),
+        bind=lambda model: _bind(rows, model, candidate.facts),
     )
 
 
