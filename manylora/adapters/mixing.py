@@ -9,7 +9,7 @@ from manylora.model.spec import Module
 
 
 def mix(parts: Sequence[tuple[str, Adapter, float]], vocab_size: int) -> Adapter:
-    """The weighted sum of plain LoRAs is a LoRA with all their factors side by side."""
+    """Returns the weighted sum of plain LoRAs, which is one LoRA with all their factors side by side."""
     terms: dict[Module, list[Term]] = {}
     for name, adapter, weight in parts:
         changes = adapter.changes
@@ -29,7 +29,7 @@ def mix(parts: Sequence[tuple[str, Adapter, float]], vocab_size: int) -> Adapter
 
 
 def stack(parts: list[tuple[str, Adapter]]) -> Adapter:
-    """A language adapter, and a task adapter that takes its result. The task's head wins."""
+    """Stacks a task adapter on a language adapter, whose result it takes. The task's head is used if it has one."""
     for depth, (name, adapter) in enumerate(parts):
         modules = [each.module for each in adapter.changes.bottlenecks]
         if not modules or any(kind == "language" for _, kind in modules):

@@ -1,4 +1,4 @@
-"""An adapter's version: a digest of what it does, so that its file's name, format and order do not enter."""
+"""Computes an adapter's version: a digest of what it does, whatever its file's name, format or order of tensors."""
 
 import hashlib
 import math
@@ -18,7 +18,7 @@ def digest_of(*parts: object) -> str:
 
 
 def version_of(adapter: Adapter) -> str:
-    """Reads every tensor once, and keeps their files open, so that this version can be read again."""
+    """Digests every tensor of the adapter. Keeps their files open, so that this version can be read again."""
     changes, tensors, digest = adapter.changes, list[LazyTensor](), hashlib.sha256()
 
     def outline(value: object) -> object:
@@ -43,24 +43,24 @@ def version_of(adapter: Adapter) -> str:
 
 
 def _values(tensors: list[LazyTensor]) -> Iterator[memoryview]:
-    """Row-major. Adapters have hundreds of small tensors, so those that lie so in one file are read together."""
+    """Yields the tensors' bytes, row-major. Small contiguous tensors of one file are read together, for speed."""
     buffer, used = memoryview(bytearray(_BUFFER_BYTES)), 0
     file: File | None = None
-    pieces: list[tuple[memoryview, int]] = []
+    reads: list[tuple[memoryview, int]] = []
     for tensor in tensors:
         size, rows = math.prod(tensor.shape) * tensor.itemsize, range(tensor.shape[0])
         is_plain = not tensor.runs and tensor.strides == (*tensor.shape[1:], 1) and size <= _BUFFER_BYTES
         if file and (not is_plain or tensor.source is not file or used + size > _BUFFER_BYTES):
-            file.read_into(pieces)
+            file.read_into(reads)
             yield buffer[:used]
-            file, pieces, used = None, [], 0
+            file, reads, used = None, [], 0
         if is_plain and isinstance(tensor.source, File):
-            pieces.append((buffer[used : used + size], tensor.offset))
+            reads.append((buffer[used : used + size], tensor.offset))
             file, used = tensor.source, used + size
             continue
         band = max(1, _BUFFER_BYTES * len(rows) // size)
         for first in rows[::band]:
             yield tensor.read(rows[first : first + band]).flatten().clone().view(torch.uint8).numpy().data
     if file:
-        file.read_into(pieces)
+        file.read_into(reads)
         yield buffer[:used]

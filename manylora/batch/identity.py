@@ -1,6 +1,6 @@
-"""Tells models and adapters apart by their contents, so that they may move between runs, but not be retrained.
+"""Identifies models and adapters by their contents, so that a job can resume after a move but not after retraining.
 
-Job files store these values. To compute them in another way takes a new JOB_FORMAT.
+Job files store these fingerprints. Computing them in another way needs a new JOB_FORMAT.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 def fingerprint(source: str) -> str:
-    """Of a file or a folder. Anything else, such as a hub id, stands for itself."""
+    """Returns a digest of a file or a folder. Any other source, such as a hub id, is returned as it is."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if not os.path.exists(path):  # noqa: PTH110 (never raises)
         return source
@@ -30,7 +30,7 @@ def fingerprint(source: str) -> str:
 
 
 def _sample(path: Path) -> bytes:
-    """Training moves nearly every weight, so a few pages will do for a file of gigabytes."""
+    """Reads a few evenly spaced pages of a large file. That is enough, since training changes nearly every weight."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size <= _SAMPLES * _SAMPLE_BYTES:

@@ -1,4 +1,4 @@
-"""The input file, as JSON Lines or a .npy array of token ids. It is read twice, a request at a time."""
+"""Reads a job's input, JSON Lines or a .npy array of token ids, one request at a time. A job reads it twice."""
 
 import hashlib
 import io
@@ -17,15 +17,15 @@ from manylora.errors import ManyLoraError, show
 from manylora.storage.files import reading
 
 MAX_LINE_CHARACTERS = 64 << 20
-_BLANK = " \t\n\0\x1a\xa0\ufeff"  # joining files leaves byte order marks inside them
+_BLANK = " \t\n\0\x1a\xa0\ufeff"  # with the byte order mark, which concatenated files have in the middle
 
 
 @dataclass(frozen=True)
 class Entry:
     position: int  # among the requests, from 0
-    line: int | None  # as an editor counts; None in an array
+    line: int | None  # from 1, as in an editor; None for a row of an array
     values: dict[str, Any]
-    fault: str | None = None  # why it could not be read
+    fault: str | None = None  # why the line could not be read
 
     @property
     def place(self) -> str:
@@ -88,7 +88,7 @@ class Input:
                 f"{self.path} holds {array.dtype} in shape {list(array.shape)}; expected integers in [prompts, tokens]"
             )
         for position, row in enumerate(np.atleast_2d(array)):
-            if self._pad_id is not None:  # inside a prompt, the same id is a real token
+            if self._pad_id is not None:  # strip only the ends: inside a prompt, the pad id is a real token
                 kept = np.flatnonzero(row != self._pad_id)
                 row = row[kept[0] : kept[-1] + 1] if kept.size else row[:0]
             yield Entry(position, None, {"prompt": row.tolist()})

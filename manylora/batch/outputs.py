@@ -1,4 +1,4 @@
-"""The results, and the job file beside them, which says what they are the results of."""
+"""Writes a job's results, and the job file beside them, which records the job that they belong to."""
 
 import fcntl
 import json
@@ -26,14 +26,14 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 class Output:
-    """Nothing that is there changes until `begin`."""
+    """The results file and its job file. Neither is changed until `begin` is called."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path, self._file, self._job_file = path, file, path.with_name(f"{path.name}.job")
         self._kept_bytes, self._synced = 0, time.monotonic()
 
     def earlier_results(self, job: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """Those that are read here are kept. A last line without its end was cut short by a kill."""
+        """Yields an earlier run's results, which `begin` then keeps. Drops a last line that a kill cut short."""
         if not os.fstat(self._file.fileno()).st_size:
             return
         self._require_same(job)
@@ -75,7 +75,7 @@ class Output:
                 )
 
     def begin(self, job: Mapping[str, Any]) -> None:
-        """In this order, a kill at any point leaves no result beside another job's file."""
+        """Cuts the results to those kept, then writes the job file, so a kill never pairs them with another job's."""
         with _writing(self.path):
             self._file.truncate(self._kept_bytes)
             os.fsync(self._file.fileno())

@@ -17,11 +17,11 @@ def _flag(text: str, *names: str) -> Any:
 
 
 Alpha = Annotated[float | None, _flag("LoRA's alpha, for params.p and Trainer checkpoints.")]
-QkvOrder = Annotated[str | None, _flag("Of TensorRT-LLM's attn_qkv: blocks or interleaved.")]
-GateUpOrder = Annotated[str | None, _flag("Of TensorRT-LLM's fused gate and up: up-first or gate-first.")]
-DoraValues = Annotated[str | None, _flag("TensorRT-LLM's: normalized or raw.")]
+QkvOrder = Annotated[str | None, _flag("Row order of TensorRT-LLM's attn_qkv: blocks or interleaved.")]
+GateUpOrder = Annotated[str | None, _flag("Order of TensorRT-LLM's fused gate and up: up-first or gate-first.")]
+DoraValues = Annotated[str | None, _flag("How TensorRT-LLM's DoRA values are stored: normalized or raw.")]
 RopeFactor = Annotated[float | None, _flag("For Meta's use_scaled_rope: 8, or 32 for Llama 3.2.")]
-ContextLength = Annotated[int | None, _flag("Of a model in Meta's format.")]
+ContextLength = Annotated[int | None, _flag("The context length of a model in Meta's format.")]
 RenormalizeRouter = Annotated[bool, _flag("For a Mixtral that NeMo imported.", "--renormalize-router")]
 
 Tokenizer = Annotated[str | None, typer.Option(help="For a model that has none: a hub id, a folder or a file.")]
@@ -34,7 +34,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace files that exist."
 
 @dataclass(frozen=True, kw_only=True)
 class DescribedFlags:
-    """Each applies to those of a command's files that lack it."""
+    """Facts that files may lack. Each flag applies to those of a command's files that do not record the fact."""
 
     alpha: Alpha = None
     qkv_order: QkvOrder = None
@@ -46,7 +46,7 @@ class DescribedFlags:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """Those that were given."""
+        """The facts that were given, as arguments for Described."""
         values = {name: getattr(self, name) for name in DescribedFlags.__dataclass_fields__}
         return {name: value for name, value in values.items() if value is not None and value is not False}
 
@@ -56,7 +56,7 @@ class DescribedFlags:
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """It appears with the first progress, so that a refusal is one line."""
+    """Yields a callback that draws a bar. The bar appears at the first call, so an early refusal prints one line."""
     bar = Progress(TextColumn(title), BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), console=messages)
 
     def report(done: int, total: int) -> None:

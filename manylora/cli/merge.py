@@ -15,7 +15,7 @@ from manylora.errors import ManyLoraError, show
 def merge(
     facts: described.DescribedFlags,
     model: Annotated[str, typer.Argument(help="A hub id or a path, in any format.", show_default=False)],
-    adapters: Annotated[list[str], typer.Argument(help="In any formats.", metavar="ADAPTER[:WEIGHT]...")],
+    adapters: Annotated[list[str], typer.Argument(help="Adapters, in any format.", metavar="ADAPTER[:WEIGHT]...")],
     output: Annotated[str, typer.Option("--output", "--out-dir", "-o", help="The folder to write.")],
     to: Annotated[str, typer.Option(help="hf or meta.")] = "hf",
     storage_type: described.StorageType = None,

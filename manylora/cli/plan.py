@@ -39,12 +39,12 @@ def _bytes(flag: str, text: str) -> int:
 def plan(
     facts: DescribedFlags,
     model: Annotated[str, typer.Argument(help="A hub id, a path, or just a config.json.", show_default=False)],
-    gpus: Annotated[int, typer.Option(help="How many, on all nodes together.", show_default=False)],
-    gpu_memory: Annotated[str, typer.Option(help="Of each, such as 24GB; a bare number is GiB.")] = "80GiB",
-    gpus_per_node: Annotated[int, typer.Option(help="TP should stay within a node.")] = 8,
-    num_adapters: Annotated[int, typer.Option(help="How many should be on the GPUs at once.")] = 32,
-    rank: Annotated[int, typer.Option(help="Of such an adapter.")] = 16,
-    modules: Annotated[str, typer.Option(help="That it adapts, such as q,v. By default, all linears.")] = "",
+    gpus: Annotated[int, typer.Option(help="The number of GPUs on all nodes together.", show_default=False)],
+    gpu_memory: Annotated[str, typer.Option(help="Memory of each GPU, such as 24GB; a bare number is GiB.")] = "80GiB",
+    gpus_per_node: Annotated[int, typer.Option(help="GPUs in each node. TP should stay within a node.")] = 8,
+    num_adapters: Annotated[int, typer.Option(help="How many adapters should be on the GPUs at once.")] = 32,
+    rank: Annotated[int, typer.Option(help="The LoRA rank of those adapters.")] = 16,
+    modules: Annotated[str, typer.Option(help="The modules they adapt, such as q,v. By default, all linears.")] = "",
     dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
     max_model_len: Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer.")] = None,
     gpu_memory_utilization: Annotated[float, typer.Option(help="The share of a GPU's memory to use.")] = 0.9,
@@ -115,7 +115,7 @@ def _print(sizing: "Sizing", rank: int) -> None:
 
 
 def _ranks(choice: "Choice") -> Table:
-    """Neighbours that are alike share a row."""
+    """Returns a table of the choice's ranks. Neighbouring ranks with equal figures share a row."""
     from manylora.storage.writing import in_units
 
     table = _table("Ranks", "Stage", "Layers", "Weights", "KV a token", "One adapter")

@@ -1,1 +1,4 @@
-"""Readers. Each turns files into lazy tensors under our own names, and accounts for every tensor that it finds."""
+"""File formats: a module or package for each, which recognises it, reads it and, for some, writes it.
+
+A reader turns files into lazy tensors under our own names. It applies every tensor that it finds, or refuses by name.
+"""

@@ -1,4 +1,4 @@
-"""Bottleneck (language) adapters as the `adapters` library saves them. Other options are refused by name."""
+"""Reads bottleneck adapters as AdapterHub's `adapters` library saves them."""
 
 import re
 from dataclasses import replace
@@ -24,7 +24,7 @@ _WEIGHT_FILES = ("adapter.safetensors", "pytorch_adapter.bin")
 _SITES = {"attention": "mh_adapter", "cross": "cross_adapter", "mlp": "output_adapter"}
 _APPLIED = {*_SITES.values(), "original_ln_before", "non_linearity", "scaling", "leave_out", "inv_adapter"}
 _REQUIRED = {"original_ln_after": True, "residual_before_ln": True}
-# Sizes, which the tensors show, and what matters only in training or beside an option that is refused.
+# These options give sizes that the tensors also show, or matter only in training or together with a refused option.
 _WITHOUT_EFFECT = re.compile(
     r"(inv_adapter_)?reduction_factor|init_weights(_seed)?|dropout|stochastic_depth|adapter_residual_before_ln"
     r"|(?!phm_layer).*phm.*|hypercomplex_nonlinearity"
@@ -81,10 +81,10 @@ def _bind(folder: Path, model: Checkpoint) -> Adapter:
     scale, bottlenecks = number(config.label("scaling"), config.get("scaling", 1)), []
     for layer in range(spec.num_layers):
         for site, option in _SITES.items():
-            if config.flag(option, False) and layer not in skipped and (path := _path(spec, layer, site)):
+            if config.flag(option, False) and layer not in skipped and (path := _module_path(spec, layer, site)):
                 down, up = (f"{path}.adapters.{name}.adapter_{part}" for part in ("down.0", "up"))
                 bottlenecks.append(take((layer, f"{site}_{reads}.0"), down, up, spec.hidden_size, scale))
-    # Only the library's own model classes undo an invertible adapter, and their heads lack BART's bias.
+    # Only the library's own model classes apply an invertible adapter's inverse. Their heads lack BART's bias.
     is_own_class = str(about.get("model_class")).endswith(("AdapterModel", "ModelWithHeads"))
     if config.get("inv_adapter") is not None:
         config.choice("inv_adapter", None, ["nice"])
@@ -102,7 +102,7 @@ def _bind(folder: Path, model: Checkpoint) -> Adapter:
 
 
 def bottleneck_of(module: Module, tensors: list[LazyTensor], width: int, activation: str, scale: float) -> Bottleneck:
-    """From the weight and the bias of the way down, and those of the way up."""
+    """Builds a bottleneck from four tensors: the down projection's weight and bias, then the up projection's."""
     size = max(tensors[0].shape[0], 1) if tensors[0].shape else 1
     shapes = (size, width), (size,), (width, size), (width,)
     down, down_bias, up, up_bias = (
@@ -116,8 +116,8 @@ def bottleneck_of(module: Module, tensors: list[LazyTensor], width: int, activat
 def _check_options(about: Fields, config: Fields, spec: ModelSpec) -> None:
     if not spec.encoder_layers:
         raise ManyLoraError(f"{about.origin} is of an AdapterHub adapter; those are served on T5, BART and mBART only")
-    kin = ("t5", "mt5") if spec.position_buckets else (spec.family,)
-    if about.get("model_type", spec.family) not in kin:
+    families = ("t5", "mt5") if spec.position_buckets else (spec.family,)
+    if about.get("model_type", spec.family) not in families:
         raise about.refuse("model_type", f"the model is {spec.family}")
     for key, value in config.values.items():
         is_default = value == _REQUIRED[key] if key in _REQUIRED else not value
@@ -129,7 +129,7 @@ def _first_of(folder: Path, *names: str) -> Path:
     return next((folder / name for name in names if (folder / name).exists()), folder / names[0])
 
 
-def _path(spec: ModelSpec, layer: int, site: str) -> str | None:
+def _module_path(spec: ModelSpec, layer: int, site: str) -> str | None:
     in_encoder = layer < spec.encoder_layers
     side, number = ("encoder", layer) if in_encoder else ("decoder", layer - spec.encoder_layers)
     sites = [each for each in _SITES if each != "cross" or not in_encoder]
@@ -142,7 +142,10 @@ def _path(spec: ModelSpec, layer: int, site: str) -> str | None:
 
 
 def _couplings(halves: list[Bottleneck], *, with_inverse: bool) -> list[Bottleneck]:
-    """F adds to the first half what it makes of the second, and G the reverse. Zeros widen each to the whole."""
+    """Turns an invertible adapter's two networks, F and G, into bottlenecks as wide as the hidden state.
+
+    F reads the second half of the state and adds to the first. G does the reverse. Zeros fill the unused halves.
+    """
 
     def widened(tensor: LazyTensor, axis: int, *, is_first: bool) -> LazyTensor:
         parts = [values := tensor.read(), torch.zeros_like(values)]
@@ -159,11 +162,11 @@ def _couplings(halves: list[Bottleneck], *, with_inverse: bool) -> list[Bottlene
         for index, half in enumerate(halves)
     ]
     inverse = [replace(each, module=(None, f"uncoupling.{i}"), scale=-1) for i, each in enumerate(forward[::-1])]
-    return forward + inverse * with_inverse
+    return forward + inverse if with_inverse else forward
 
 
 def _with_head(changes: Changes, folder: Path, model: Checkpoint) -> Changes:
-    """The library saves the model's head beside an adapter, whether it was trained or not."""
+    """Adds what differs between the saved head and the model's. The library saves the head even if it is untrained."""
     spec, config = model.spec, read_json(folder / "head_config.json").section("config")
     if config.values:
         config.choice("head_type", None, ["seq2seq_lm"])
@@ -182,6 +185,6 @@ def _with_head(changes: Changes, folder: Path, model: Checkpoint) -> Changes:
     if base := model.tensors.get((None, "head", "bias")):
         terms.append((base, -1.0))
     is_changed = terms and torch.stack([tensor.read().float() * sign for tensor, sign in terms]).sum(0).any()
-    if rows and is_changed:  # an offset goes by whole tables
+    if rows and is_changed:  # a head with an offset needs its whole table, not a patch of rows
         rows = changed_rows("head", weight, model.tensors[None, "head", "weight"], has_lora=True)
     return replace(changes, rows=tuple(rows), offsets=(Offset((None, "head"), tuple(terms)),) if is_changed else ())

@@ -1,4 +1,4 @@
-"""The one form that every reader produces."""
+"""Models and adapters in the one form that every format's reader produces."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,17 +14,19 @@ from manylora.storage.tensors import LazyTensor
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """A whole model: its spec, and lazy tensors under our own names."""
+
     folder: Path | None = None
-    names: tuple[str, ...] = ("the model",)  # what the model is known as: an adapter records one of these as its base
+    names: tuple[str, ...] = ("the model",)  # paths and ids by which an adapter may record this model as its base
     spec: ModelSpec
     tensors: dict[TensorKey, LazyTensor]
     dtype: str
     eos_token_ids: tuple[int, ...] = ()
     defaults: SamplingParams = field(default_factory=SamplingParams)
-    config: Mapping[str, Any] | None = None  # as transformers would describe the model, if it can
-    tokenizer: TokenizerFiles | None = None  # of a format that does not keep transformers' files in `folder`
+    config: Mapping[str, Any] | None = None  # transformers' config.json for this model, if one can describe it
+    tokenizer: TokenizerFiles | None = None  # set where `folder` does not hold transformers' tokenizer files
     tokenizer_name: str | None = None  # the hub id that the files give in place of a tokenizer
-    languages: Mapping[str, "Adapter"] = field(default_factory=dict)  # its own adapters, in the order of their ids
+    languages: Mapping[str, "Adapter"] = field(default_factory=dict)  # built-in adapters, in the order of their ids
     format: str = "hf"
     notes: tuple[str, ...] = ()  # what was assumed where the files are silent
 
@@ -32,7 +34,7 @@ class Checkpoint:
 @record
 @dataclass(frozen=True)
 class Term:
-    """scale * B @ A, with A as [rank, in] and B as [out, rank]. The embedding's `in` is the vocabulary."""
+    """The update scale * B @ A, with A as [rank, in] and B as [out, rank]. The embedding's `in` is the vocabulary."""
 
     a: LazyTensor
     b: LazyTensor
@@ -46,7 +48,7 @@ class Term:
 @record
 @dataclass(frozen=True)
 class Lora:
-    """A module's weight becomes W + the sum of the terms, and then has its rows scaled to DoRA's magnitudes."""
+    """A module's weight becomes W + the sum of the terms. With DoRA, its rows are then scaled to `magnitude`."""
 
     module: Module
     terms: tuple[Term, ...]
@@ -56,7 +58,7 @@ class Lora:
 @record
 @dataclass(frozen=True)
 class Offset:
-    """A linear's output gains scale * values, for each pair."""
+    """A change of bias: each (values, scale) pair adds scale * values to a linear's output."""
 
     module: Module
     terms: tuple[tuple[LazyTensor, float], ...]
@@ -65,7 +67,7 @@ class Offset:
 @record
 @dataclass(frozen=True)
 class Replacement:
-    """Of a norm's gain or bias."""
+    """New values for a norm's gain or bias."""
 
     key: TensorKey
     values: LazyTensor
@@ -74,7 +76,7 @@ class Replacement:
 @record
 @dataclass(frozen=True)
 class Rows:
-    """Rows that replace or extend the embedding's or the head's. With a LoRA there, they are always the whole table."""
+    """Rows that replace or extend the embedding or the head. If that module has a LoRA, they are the whole table."""
 
     module: str
     tokens: tuple[int, ...] | None  # ascending; None for all
@@ -104,7 +106,7 @@ class Changes:
     loras: tuple[Lora, ...] = ()
     offsets: tuple[Offset, ...] = ()
     replacements: tuple[Replacement, ...] = ()
-    rows: tuple[Rows, ...] = ()  # later ones win
+    rows: tuple[Rows, ...] = ()  # where two give the same token, the later one wins
     bottlenecks: tuple[Bottleneck, ...] = ()
 
 
@@ -112,6 +114,6 @@ class Changes:
 class Adapter:
     changes: Changes
     base_name: str | None = None
-    has_head: bool = False  # AdapterHub saved one with it, even if that equals the base's
+    has_head: bool = False  # AdapterHub saved a head with the adapter, even if it equals the base's
     tokenizer: TokenizerFiles | None = None
     chat_template: str | None = None

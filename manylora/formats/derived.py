@@ -1,4 +1,4 @@
-"""Parts of adapters that are worked out, and not read: from the base model, or from other adapters."""
+"""Values that are computed from an adapter and its base model, because no file holds them."""
 
 import torch
 from torch import Tensor
@@ -7,14 +7,14 @@ from manylora.formats.canonical import Lora, Rows
 from manylora.storage.tensors import LazyTensor, bands
 
 _BAND_ROWS = 4096
-_SPARSE_SHARE = 1 / 8  # up to which changed rows are served as a patch on the base's table
+_SPARSE_SHARE = 1 / 8  # if at most this share of a table's rows changed, they are served as a patch on the base's
 
 
 def initial_factors(method: str, weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """(B, A) whose product PEFT took out of the base before training. OLoRA's was scaled; PiSSA's was not.
+    """Returns the (B, A) whose product PEFT subtracted from the base before PiSSA or OLoRA training, with no scale.
 
-    Each is the projection of W on a few directions: the span of its first columns, or its top singular vectors. Those
-    come from the smaller Gram matrix, in float64, which is much quicker than an SVD.
+    The product projects W on a few directions: the span of its first columns for OLoRA, its top singular vectors for
+    PiSSA. The singular vectors come from the smaller Gram matrix, in float64, which is much quicker than an SVD.
     """
     weight = weight.double()
     if method == "olora":
@@ -27,9 +27,13 @@ def initial_factors(method: str, weight: Tensor, rank: int) -> tuple[Tensor, Ten
 
 
 def changed_rows(module: str, saved: LazyTensor, base: LazyTensor, *, has_lora: bool) -> list[Rows]:
-    """PEFT saves whole tables, even where no row or only the new ones differ. Each own table costs a pass per step."""
+    """Returns the rows in which a saved embedding or head differs from the base's, or the whole table if many do.
+
+    PEFT saves whole tables even if few rows changed, and each adapter with a whole table costs a pass per step.
+    """
     size, common = saved.shape[0], min(saved.shape[0], base.shape[0])
-    tokens, most = list(range(common, size)), 0 if has_lora else _SPARSE_SHARE * size
+    tokens = list(range(common, size))
+    most = 0 if has_lora else _SPARSE_SHARE * size
     for first in range(0, common, _BAND_ROWS):
         band = range(first, min(first + _BAND_ROWS, common))
         tokens += (first + (saved.read(band) != base.read(band)).any(1).nonzero()[:, 0]).tolist()
@@ -42,7 +46,7 @@ def changed_rows(module: str, saved: LazyTensor, base: LazyTensor, *, has_lora: 
 
 
 def shifted(gain: LazyTensor, by: float) -> LazyTensor:
-    """Between norms that store their gain and those that store it less 1. In float32, if its own type would round."""
+    """Adds `by` to a norm's gain, since some formats store the gain minus 1. Uses float32 if its type would round."""
     if not by:
         return gain
     stored = gain.read()
@@ -51,13 +55,13 @@ def shifted(gain: LazyTensor, by: float) -> LazyTensor:
 
 
 def add_update(weight: Tensor, lora: Lora, rows: range) -> Tensor:
-    """To those rows of the module's matrix, in float32. The embedding's has a row for each input."""
+    """Adds a LoRA's update to `weight`, which is `rows` of the module's matrix. Returns float32."""
     weight = weight.float()
     for term in lora.terms:
         left, right = term.b, term.a
         factors = (
             (right.read(None, rows).T, left.read().T)
-            if lora.module[1] == "embedding"
+            if lora.module[1] == "embedding"  # whose matrix has a row for each input, not for each output
             else (left.read(rows), right.read())
         )
         weight = torch.addmm(weight, factors[0].float(), factors[1].float(), alpha=term.scale)
@@ -65,7 +69,7 @@ def add_update(weight: Tensor, lora: Lora, rows: range) -> Tensor:
 
 
 def row_norms(lora: Lora, weight: LazyTensor) -> Tensor:
-    """DoRA's: of each output, over all inputs."""
+    """Returns the norms that DoRA divides by: one for each output of the updated weight, over all its inputs."""
     parts = (add_update(weight.read(band), lora, band) for band in bands(range(weight.shape[0]), weight.shape[1]))
     if lora.module[1] == "embedding":
         return torch.stack([part.square().sum(0) for part in parts]).sum(0).sqrt()

@@ -1,4 +1,4 @@
-"""What a file does not record, as its user states it."""
+"""Facts that a file does not record, as the user states them."""
 
 import os
 from dataclasses import KW_ONLY, dataclass
@@ -9,16 +9,16 @@ from manylora.protocol.fields import choice, flag, integer, number
 
 @dataclass(frozen=True)
 class Described:
-    """A path or hub id, accepted wherever one is. Each format reads only the facts that its own files lack."""
+    """A path or hub id with stated facts, accepted wherever a path is. A format uses only those that it lacks."""
 
     path: str | os.PathLike[str]
     _: KW_ONLY
     alpha: float | None = None  # of a LoRA saved with no config, such as params.p
     qkv_order: str | None = None  # of TensorRT-LLM's attn_qkv: "blocks" or "interleaved"
     gate_up_order: str | None = None  # of TensorRT-LLM's fused MLP input: "up-first" or "gate-first"
-    dora_values: str | None = None  # TensorRT-LLM's: "normalized" or "raw"
-    rope_factor: float | None = None  # Meta's, where params.json has use_scaled_rope
-    context_length: int | None = None  # Meta's
+    dora_values: str | None = None  # of TensorRT-LLM's DoRA: "normalized" or "raw"
+    rope_factor: float | None = None  # of a model in Meta's format whose params.json has use_scaled_rope
+    context_length: int | None = None  # of a model in Meta's format
     renormalize_router: bool = False  # NeMo's moe_router_pre_softmax was set by its importer, on Mixtral's weights
     tokenizer: str | os.PathLike[str] | None = None  # of a model that has none
 
@@ -55,4 +55,4 @@ class UnrecordedError(ManyLoraError):
 
     def __init__(self, message: str, flags: str = "") -> None:
         super().__init__(message)
-        self.flags = flags  # with the likeliest value, or a placeholder
+        self.flags = flags  # the command-line flags that state the fact, with the likeliest value or a placeholder

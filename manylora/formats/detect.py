@@ -1,4 +1,4 @@
-"""Opens a model or an adapter, whatever its format. A file is known by its first bytes, a folder by its files."""
+"""Opens a model or an adapter in any format. A file is recognised by its first bytes, a folder by its files."""
 
 import os
 from collections.abc import Callable
@@ -25,13 +25,13 @@ from manylora.storage.files import WEIGHT_SUFFIXES, Source, find_path, reading
 # Files that say what a folder holds. A model's config outranks NeMo's and TensorRT-LLM's files, as in _FORMATS.
 _MODEL_CONFIGS = (hf.CONFIG_FILE, meta.PARAMS_FILE)
 _OTHER_MARKS = (*nemo.CONFIG_FILES, trtllm.CONFIG_FILE, trtllm.WEIGHTS_FILE)
-RESULTS = ("params.p", "params-last.p", peft.WEIGHTS_FILE, "adapter_model.bin")
+RESULTS = ("params.p", "params-last.p", peft.WEIGHTS_FILE, "adapter_model.bin")  # of a training run, best first
 _PICKLE_MAGIC = b"\x80"
 _ADAPTER_SUFFIXES = (".gguf", ".nemo", ".p")
 
 
 def open_model(source: Source, revision: str | None = None, tokenizer: Source | None = None) -> Checkpoint:
-    """`tokenizer` is the user's, which shows where a vocabulary's padding starts and which token ends a text."""
+    """Opens a whole model. The user's `tokenizer` shows where vocabulary padding starts and which token ends a text."""
     path, facts = find_source(source, "model", revision)
     facts = replace(facts, tokenizer=tokenizer) if tokenizer and holds_tokenizer(tokenizer) else facts
     opened = open_path(path, facts, prefers_model=True)
@@ -54,12 +54,12 @@ def open_stored(source: Source) -> Stored:
 
 
 def can_be_adapter(entry: Source) -> bool:
-    """Of an entry in a folder of adapters. It opens no file, and never raises."""
+    """Whether an entry in a folder of adapters may be an adapter. Opens no file, and never raises."""
     return os.path.isdir(entry) or (os.fspath(entry).endswith(_ADAPTER_SUFFIXES) and os.path.isfile(entry))  # noqa: PTH112, PTH113
 
 
 def is_one_adapter(folder: Source) -> bool:
-    """Rather than a folder of them."""
+    """Whether a folder is itself an adapter, and not a folder of adapters. Opens no file."""
     candidate = Candidate(Path(folder), described(folder))
     return candidate.has(peft.CONFIG_FILE) or (candidate.has(*_OTHER_MARKS) and not candidate.has(*_MODEL_CONFIGS))
 
@@ -69,7 +69,7 @@ def find_source(source: Source, what: str, revision: str | None = None) -> tuple
 
 
 def open_path(path: Path, facts: Described, *, prefers_model: bool = False) -> Checkpoint | Stored:
-    """`prefers_model` settles a folder that holds both."""
+    """Opens a local file or folder. With `prefers_model`, a folder that holds both kinds is read as the model."""
     with reading(path):
         opened = _open(Candidate(path, facts, prefers_model))
     if isinstance(opened, Checkpoint) and facts.tokenizer and not opened.tokenizer:
@@ -83,10 +83,10 @@ def _open(candidate: Candidate) -> Checkpoint | Stored:
 
 
 def _lone_file(folder: Path) -> Path:
-    """A training run's result, or else the only weights that the folder has."""
+    """Returns a training run's result file, or else the folder's only file of weights."""
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     weights = [entry for entry in entries if entry.is_dir() or entry.suffix in WEIGHT_SUFFIXES]
-    results = [folder / name for name in RESULTS] + weights * (len(weights) == 1)
+    results = [folder / name for name in RESULTS] + (weights if len(weights) == 1 else [])
     if found := next((file for file in results if file.is_file()), None):
         return found
     if not entries:
@@ -98,7 +98,7 @@ def _lone_file(folder: Path) -> Path:
 
 
 class NothingToOpenError(ManyLoraError):
-    """A folder of other things, some of which may be models or adapters."""
+    """The folder is not one model or adapter, though some of its entries may be."""
 
 
 def _is_trtllm_file(candidate: Candidate) -> bool:

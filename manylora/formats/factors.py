@@ -1,4 +1,4 @@
-"""An adapter's LoRAs as the single pairs of factors that other programs hold."""
+"""Rewrites LoRAs as the single pair of factors per matrix that other programs' formats hold."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,23 +13,26 @@ from manylora.storage.tensors import LazyTensor
 
 @dataclass(frozen=True)
 class Factors:
-    name: str  # of a tensor that they were made from
+    name: str  # of one source tensor, for error messages
     a: Tensor
     b: Tensor
     scale: float
 
 
 def fused(parts: Sequence[Lora | None], sizes: Sequence[int], groups: int = 1) -> Factors:
-    """Of modules that lie one below the other, in `groups` runs. Terms that share an A keep sharing it."""
+    """Joins the LoRAs of modules that share one matrix, whose rows are interleaved in `groups` groups.
+
+    The As are stacked, and an A that several terms share is kept once. B is zero outside each term's own block.
+    """
     terms: list[tuple[int, Term]] = [(index, term) for index, part in enumerate(parts) if part for term in part.terms]
     scale = max((term.scale for _, term in terms), key=abs) or 1.0
-    firsts: dict[LazyTensor, int] = {}
+    first_rows: dict[LazyTensor, int] = {}
     for _, term in terms:
-        firsts.setdefault(term.a, sum(a.shape[0] for a in firsts))
-    a = torch.cat([a.read().float() for a in firsts])
+        first_rows.setdefault(term.a, sum(a.shape[0] for a in first_rows))
+    a = torch.cat([a.read().float() for a in first_rows])
     blocks = [torch.zeros(size, len(a)) for size in sizes]
     for index, term in terms:
-        blocks[index][:, firsts[term.a] :][:, : term.rank] += term.b.read().float() * (term.scale / scale)
+        blocks[index][:, first_rows[term.a] :][:, : term.rank] += term.b.read().float() * (term.scale / scale)
     return Factors(terms[0][1].a.name, a, interleaved(blocks, groups), scale)
 
 
@@ -38,7 +41,7 @@ def single(lora: Lora) -> Factors:
 
 
 def stacked(experts: Sequence[Lora | None]) -> Factors:
-    """With a leading axis. An expert of a lower rank, or with no LoRA, is filled with zeros."""
+    """Stacks the experts' factors along a new first axis. Zeros pad an expert with a lower rank or no LoRA."""
     own = {index: single(lora) for index, lora in enumerate(experts) if lora}
     widest = max(own.values(), key=lambda factors: len(factors.a))
     a, b = (torch.zeros(len(experts), *factor.shape) for factor in (widest.a, widest.b))
@@ -55,7 +58,7 @@ def interleaved(parts: Sequence[Tensor], groups: int) -> Tensor:
 
 
 def magnitudes(parts: Sequence[Lora | None]) -> list[LazyTensor]:
-    """Of modules that are to be written as one: none, or all."""
+    """Returns the DoRA magnitudes of modules that are written as one. Refuses if only some of them have DoRA."""
     found = [part.magnitude for part in parts if part and part.magnitude]
     if found and len(found) != len(parts):
         raise ManyLoraError(f"{found[0].label} has DoRA, unlike a module that this format holds together with it")

@@ -1,6 +1,7 @@
-"""The translation model of TensorRT-LLM's language adapter example, which holds an adapter for every language.
+"""Reads the translation model of TensorRT-LLM's language adapter example, which has an adapter for every language.
 
-It is read as fairseq left it (config.ini and model.pt), or as TensorRT-LLM's converter did (encoder/ and decoder/).
+The folder is either fairseq's (config.ini and model.pt) or the output of TensorRT-LLM's converter (encoder/ and
+decoder/).
 """
 
 import configparser
@@ -26,8 +27,8 @@ from manylora.storage.files import MAX_JSON_BYTES, read_json, reading
 from manylora.storage.tensors import LazyTensor, commonest_type
 
 _SIDES = ("encoder", "decoder")
-_START_AND_END = 2
-_FIRST_POSITION = 2  # fairseq counts on from its padding token
+_START_AND_END = 2  # the token that both starts and ends a translation
+_FIRST_POSITION = 2  # fairseq numbers positions from its padding token's id plus 1
 _LANGUAGE = re.compile(r"(?:en|de)coder\.layers\.\d+\.adapter\.(.+)\.fc[12]\.(?:weight|bias)")
 _FLAG = re.compile(r"(no|has|is)_.*|.*normalize_before|layernorm_embedding|rescale_before_lm_head")
 _CONVERTED_NAMES = {
@@ -75,7 +76,7 @@ def open_fairseq(candidate: Candidate) -> Checkpoint:
 
 
 def _spec(sides: list[Fields], found: dict[str, LazyTensor]) -> ModelSpec:
-    """`sides` have the converter's names for their fields."""
+    """Builds the spec from the encoder's and the decoder's fields, which have the names that the converter uses."""
     encoder, decoder = sides
     for key in encoder.values.keys() & decoder.values.keys() - {"num_hidden_layers", "residual_scaling"}:
         if encoder.get(key) != decoder.get(key):
@@ -141,7 +142,7 @@ def _take_language(folder: Path, found: dict[str, LazyTensor], spec: ModelSpec, 
 
 
 def _read_source(folder: Path) -> tuple[list[Fields], dict[str, LazyTensor], list[str]]:
-    """The file does not order its languages. The converter's own list is in alphabetical order."""
+    """Reads fairseq's files. They do not order the languages, so these are sorted, as the converter's list is."""
     sections = _read_ini(folder / "config.ini")
     file = folder / ("model.safetensors" if (folder / "model.safetensors").exists() else "model.pt")
     found = {}

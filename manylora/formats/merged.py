@@ -1,4 +1,4 @@
-"""A model's weights with an adapter folded in, worked out in float32 as their rows are asked for."""
+"""A model's weights with an adapter folded in, computed in float32 as their rows are read."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ class Merged:
         return (self.read(key, band) for band in self.bands(key, rows))
 
     def original(self, key: TensorKey, rows: range) -> Tensor:
-        """Zero for the tokens that the base lacks."""
+        """Reads rows of the base's tensor, with zeros for tokens that the base lacks."""
         return _padded(self.model.tensors[key].read(_within(rows, self.model.tensors[key].shape[0])), rows)
 
     def read(self, key: TensorKey, rows: range) -> Tensor:
@@ -79,7 +79,7 @@ class Merged:
         if not (lora := self._loras.get(module)):
             return values
         values = add_update(values, lora, rows)
-        if lora.magnitude and key[1] == "embedding":  # its outputs are its columns
+        if lora.magnitude and key[1] == "embedding":  # the embedding's outputs are its columns
             if module not in self._norms:
                 self._norms[module] = row_norms(lora, source)
             values *= lora.magnitude.read().float() / self._norms[module]

@@ -1,4 +1,4 @@
-"""A model of which only the shape is known. Ranks make up their own slices, so it costs no disk or download."""
+"""A model with random weights. Ranks generate their own slices, so it needs no disk space or download."""
 
 import math
 
@@ -11,11 +11,11 @@ from manylora.storage.files import Source, find_path, read_json
 from manylora.storage.tensors import FLOAT_TYPES, LazyTensor, Noise
 
 _CONFIG_FILE = "config.json"
-_SHIFT_BYTES = 4 * 7919  # between one tensor's numbers and the next one's
+_SHIFT_BYTES = 4 * 7919  # each tensor starts this much further into the noise, so that no two are equal
 
 
 def random_model(source: Source, revision: str | None = None) -> Checkpoint:
-    """From transformers' config, or a folder or hub id that has one. Other formats need their weights at hand."""
+    """Takes the shape from a config.json, or a folder or hub id with one. Other formats need their weights too."""
     path = find_path(described(source).path, "model", revision, [_CONFIG_FILE])
     if (file := path if path.suffix == ".json" and path.is_file() else path / _CONFIG_FILE).is_file():
         config = read_json(file)
@@ -32,8 +32,9 @@ def _tensors(spec: ModelSpec, dtype: str) -> dict[TensorKey, LazyTensor]:
     for index, (key, axes) in enumerate(spec.tensors().items()):
         shape = spec.shape(axes)
         is_gain = len(shape) == 1 and key[2] == "weight"
-        noise = Noise("random weights", dtype, is_gain * (1 - spec.gain_offset), 1 / math.sqrt(spec.hidden_size))
+        noise = Noise("random weights", dtype, 1 - spec.gain_offset if is_gain else 0, 1 / math.sqrt(spec.hidden_size))
         tensors[key] = LazyTensor.at(str(key), noise, dtype, index * _SHIFT_BYTES, shape)
-    for name in ["head"] * spec.tied_head + [f"{ENCODER}embedding"] * bool(spec.encoder_layers):
-        tensors[None, name, "weight"] = tensors[None, "embedding", "weight"]
+    for name, is_shared in (("head", spec.tied_head), (f"{ENCODER}embedding", spec.encoder_layers)):
+        if is_shared:
+            tensors[None, name, "weight"] = tensors[None, "embedding", "weight"]
     return tensors

@@ -1,4 +1,4 @@
-"""State dicts that were saved with no config: params.p, and a Trainer's checkpoint of a whole PEFT-wrapped model."""
+"""Reads state dicts saved with no config: params.p, and a Trainer's checkpoint of a whole PEFT-wrapped model."""
 
 import re
 from collections import Counter
@@ -30,6 +30,7 @@ _ADAPTER_NAME = re.compile(
 _QUANTISED = re.compile(r".*\.(SCB|weight\.(SCB|(nested_)?(absmax|quant_map)|quant_state\..*))")
 _BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)")
 _SAMPLED_ROWS, _BAND_ROWS = 8, 4096
+_TRAINER_NOTE = "Only the adapter is taken from it. Its copy of the base is used to check the base that you give."
 
 
 def is_trainer_folder(candidate: Candidate) -> bool:
@@ -51,7 +52,8 @@ def open_raw(candidate: Candidate) -> Stored:
             "config.json or params.json beside it; prefix tuning and prompt tuning are not supported"
         )
     trained, frozen = _sort(path, in_file)
-    (pairs, others), config_file = survey(trained), path.with_name(CONFIG_FILE)
+    pairs, others = survey(trained)
+    config_file = path.with_name(CONFIG_FILE)
     recorded = read_json(config_file) if config_file.exists() else None
 
     def as_peft(model: Checkpoint | None) -> PeftState:
@@ -77,8 +79,7 @@ def open_raw(candidate: Candidate) -> Stored:
         dtype=commonest_type(trained.values()),
         entries=entries_of(pairs, scale),
         others=tuple(tensor.name for tensor in others),
-        notes=("Only the adapter is taken from it. Its copy of the base is used to check the base that you give.",)
-        * bool(frozen),
+        notes=(_TRAINER_NOTE,) if frozen else (),
         bind=lambda model: bind_state(as_peft(model), model, path.parent),
         as_peft=as_peft,
         records_scale=recorded is not None,
@@ -86,7 +87,7 @@ def open_raw(candidate: Candidate) -> Stored:
 
 
 def _sort(path: Path, in_file: dict[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, LazyTensor]]:
-    """The adapter's tensors and the base's, under the keys that PEFT's save_pretrained would give them."""
+    """Separates the adapter's tensors from the frozen base's. Both get the keys that save_pretrained would give."""
     names = {found["name"] for key in in_file if (found := _ADAPTER_NAME.search(key))}
     if len(names) > 1:
         raise ManyLoraError(f"{path} holds several adapters, {some(sorted(names))}; save each one by itself")
@@ -102,7 +103,9 @@ def _sort(path: Path, in_file: dict[str, LazyTensor]) -> tuple[dict[str, LazyTen
     if not any(role == "weight" and where in adapted for where, role in places.values()):
         return tensors, {}
     frozen = {
-        name: replace(tensor, dtype="uint8") if f"{name}.absmax" in tensors else tensor  # 4 bits, in any type
+        name: replace(tensor, dtype="uint8")
+        if f"{name}.absmax" in tensors
+        else tensor  # 4-bit values may be packed in any type
         for name, tensor in tensors.items()
         if (places[name][1] in ("weight", "bias") or name.endswith(("experts.gate_up_proj", "experts.down_proj")))
         and ".modules_to_save." not in tensor.name
@@ -111,7 +114,10 @@ def _sort(path: Path, in_file: dict[str, LazyTensor]) -> tuple[dict[str, LazyTen
 
 
 def _changed(path: Path, frozen: dict[str, LazyTensor], model: Checkpoint) -> dict[str, LazyTensor]:
-    """What was trained beside the LoRA. The layers' matrices, or else the norms, show whether the base is right."""
+    """Returns the tensors in `frozen` that differ from the model's, and so were trained beside the LoRA.
+
+    Refuses another base. The layers' matrices show that, or the norms do if the matrices are quantised.
+    """
     sites, changed = sites_of(model.spec), {}
     matrices: dict[str, bool] = {}
     norms: dict[str, bool] = {}
@@ -121,7 +127,7 @@ def _changed(path: Path, frozen: dict[str, LazyTensor], model: Checkpoint) -> di
         if tensor.dtype not in FLOAT_TYPES or (model.spec.num_experts and ".mlp." in name):
             continue
         if site is None or (site.layer, site.name, kind) not in model.tensors:
-            changed[name] = tensor  # for the reader to refuse by name
+            changed[name] = tensor  # PEFT's reader will refuse it by name
             continue
         is_matrix = site.layer is not None and kind == "weight" and bool(site.columns)
         values = tensor.transposed() if is_matrix and FAMILIES[model.spec.family].transposed else tensor
@@ -142,7 +148,7 @@ def _changed(path: Path, frozen: dict[str, LazyTensor], model: Checkpoint) -> di
 
 
 def _is_copy(saved: LazyTensor, base: LazyTensor, rows: int) -> bool:
-    """Training may have loaded the base in another type."""
+    """Whether the first `rows` rows are equal, allowing that training may have loaded the base in another type."""
     every = range(min(rows, base.shape[0]))
     for first in every[::_BAND_ROWS]:
         own, theirs = (tensor.read(every[first : first + _BAND_ROWS]) for tensor in (saved, base))

@@ -1,4 +1,4 @@
-"""transformers' module paths, and which of our modules each one holds."""
+"""Maps the module paths of transformers' models to our modules."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ from manylora.model.families import FAMILIES
 from manylora.model.spec import ENCODER, Axes, ModelSpec, Module, modules_of
 from manylora.storage.tensors import LazyTensor
 
-# Trainers wrap models to different depths, and some checkpoints leave out the top, so any run of these means the same.
+# These prefixes are ignored, since trainers wrap models to different depths and some checkpoints omit the outermost.
 _WRAPPERS = re.compile(r"((base_model|model|transformer|module|_orig_mod)\.)*")
 
 
@@ -18,15 +18,15 @@ def unwrapped(name: str) -> str:
 
 @dataclass(frozen=True)
 class Site:
-    """A module of transformers' model. It is several of ours where that model fuses them."""
+    """One module of transformers' model. It holds several of our modules if it is fused, as a QKV projection is."""
 
     path: str
     modules: list[Module]
-    axes: Axes  # of the first
-    sizes: list[int]  # of each one's first axis
-    columns: tuple[int, ...]  # a linear's inputs; nothing for a norm
-    groups: int
-    number: int | None  # of its layer, as in the path
+    axes: Axes  # of the first of `modules`
+    sizes: list[int]  # the number of rows of each module
+    columns: tuple[int, ...]  # (inputs,) for a linear, and () for a norm
+    groups: int  # a fused matrix has this many groups of rows, each with a share of every module
+    number: int | None  # the layer's number in the path, where a decoder counts from 0 again
 
     @property
     def layer(self) -> int | None:
@@ -41,7 +41,7 @@ class Site:
         return (sum(self.sizes), *self.columns)
 
     def unfuse(self, tensor: LazyTensor) -> list[tuple[Module, LazyTensor]]:
-        """The same cut serves the weight, the bias, LoRA's B and DoRA's magnitude."""
+        """Cuts a weight, a bias, LoRA's B or DoRA's magnitude into each module's rows."""
         parts = tensor.unfuse(self.sizes, self.groups) if len(self.modules) > 1 else [tensor]
         return list(zip(self.modules, parts, strict=True))
 
@@ -52,7 +52,7 @@ def _number(spec: ModelSpec, layer: int | None) -> int | None:
 
 @functools.lru_cache(8)
 def sites_of(spec: ModelSpec) -> dict[str, Site]:
-    """By unwrapped path."""
+    """Returns all the sites of a model, by unwrapped path."""
     templates, modules = FAMILIES[spec.family].paths(spec), modules_of(spec)
     by_path: dict[str, list[Module]] = {}
     for layer, name in modules:

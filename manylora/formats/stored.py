@@ -1,4 +1,4 @@
-"""An adapter's files, opened but not yet tied to a model; and tying plain LoRA factors to one."""
+"""An adapter whose files are open but that is not bound to a model yet, and helpers that bind LoRA factors."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from manylora.protocol.fields import Fields
 from manylora.storage.tensors import LazyTensor
 
 FOR_THIS_MODEL = "this model needs {}. Was the adapter trained for another model?"
-FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}  # beside our own names, these say what a module holds
+FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}  # the names of fused modules, and their parts
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Entry:
     """One pair of factors, as far as the file alone describes it."""
 
     name: str  # the format's own word for the module
-    module: Module  # its name is empty if only the base can tell
+    module: Module  # the name is empty if only the base model can tell which module it is
     rank: int
     scale: float | None  # None if it is not recorded
 
@@ -37,32 +37,32 @@ class Stored:
     description: str
     dtype: str
     entries: list[Entry]
-    bind: Callable[[Checkpoint], Adapter]
+    bind: Callable[[Checkpoint], Adapter]  # checks the tensors against a base model
     others: tuple[str, ...] = ()  # tensors that are not factors
     base_name: str | None = None
     records_scale: bool = True
     notes: tuple[str, ...] = ()
-    # Some formats can be converted without their base: they hold PEFT's own keys, or they describe the base.
+    # Either allows converting without the base. `as_peft` gives PEFT's keys; `outline` gives a base with no weights.
     as_peft: Callable[[Checkpoint | None], PeftState] | None = None
     outline: Callable[[], Checkpoint] | None = None
 
 
 @functools.lru_cache(8)
 def fused_names(spec: ModelSpec) -> dict[str, str]:
-    """For each of our modules that transformers' model holds in one matrix with others, the name of the whole."""
+    """Maps each module that transformers fuses with others to the name of the fused matrix, such as "q" to "qkv"."""
     firsts = {site.name for site in sites_of(spec).values() if len(site.modules) > 1}
     return {part: whole for whole, parts in FUSED.items() if parts[0] in firsts for part in parts}
 
 
 def parts_of(module: Module, spec: ModelSpec) -> list[Module]:
-    """Ours, for a name such as "qkv", "o" or "gate_up.3". Without a gate, "gate_up" is only "up"."""
+    """Returns our modules for a name such as "qkv", "o" or "gate_up.3". Without a gate, "gate_up" is only "up"."""
     kind, dot, expert = module[1].partition(".")
     names = spec.mlp_inputs if kind == "gate_up" else FUSED.get(kind, (kind,))
     return [(module[0], name + dot + expert) for name in names]
 
 
 def shape_of(module: Module, spec: ModelSpec, label: str) -> tuple[list[int], int]:
-    """The outputs of each part of a LoRA on it, and their inputs."""
+    """Returns the output size of each part of the module, and the input size that the parts share."""
     modules, parts = modules_of(spec), parts_of(module, spec)
     if any(len(modules.get(part, ())) != 2 for part in parts):
         raise ManyLoraError(
@@ -74,7 +74,7 @@ def shape_of(module: Module, spec: ModelSpec, label: str) -> tuple[list[int], in
 
 
 def bind_loras(loras: Iterable[Lora], spec: ModelSpec, qkv_groups: int = 1) -> Changes:
-    """Checks LoRAs of one term against the model, and cuts the fused ones."""
+    """Checks single-term LoRAs against the model, and cuts the fused ones into their parts."""
     bound: dict[Module, Lora] = {}
     for lora in loras:
         (term,) = lora.terms

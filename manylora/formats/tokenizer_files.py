@@ -1,4 +1,4 @@
-"""A folder's tokenizer and chat template, as they were when it was opened: the folder may change or vanish."""
+"""Copies a folder's tokenizer and chat template into memory, because the folder may later change or vanish."""
 
 import hashlib
 import os
@@ -18,11 +18,11 @@ TOKENIZER_PATTERNS = ["config.json", *_VOCABULARIES, *_SETTINGS]
 
 @dataclass(frozen=True, eq=False)
 class TokenizerFiles:
-    """Folders with identical files share one object, since trainers save a copy beside every adapter."""
+    """A tokenizer's files by name. Identical ones share an object, since trainers save a copy with each adapter."""
 
     folder: Path
     contents: dict[str, bytes]
-    model_config: bytes | None = None  # of the model that it was taken from
+    model_config: bytes | None = None  # config.json of the model that the tokenizer was taken from
 
 
 _known: weakref.WeakValueDictionary[bytes, TokenizerFiles] = weakref.WeakValueDictionary()
@@ -36,7 +36,7 @@ def _read(file: Path) -> bytes:
 
 
 def read_tokenizer_files(folder: Path | None) -> TokenizerFiles | None:
-    """None where the folder has no vocabulary of its own."""
+    """Returns the folder's tokenizer files, or None if it has no vocabulary."""
     if folder is None or not any((folder / name).exists() for name in _VOCABULARIES):
         return None
     contents = {name: _read(folder / name) for name in (*_VOCABULARIES, *_SETTINGS) if (folder / name).exists()}
@@ -45,7 +45,7 @@ def read_tokenizer_files(folder: Path | None) -> TokenizerFiles | None:
 
 
 def read_chat_template(source: Source) -> str:
-    """Jinja source, or the path of a file that holds it."""
+    """Returns a chat template, given either its Jinja source or the path of a file that holds it."""
     if isinstance(source, str) and ("{{" in source or "{%" in source):
         return source
     if not isinstance(source, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""Tokenizers that come without transformers' settings: a bare SentencePiece model, tiktoken ranks, or GPT-2's pair."""
+"""Opens tokenizers, also those without transformers' settings: SentencePiece, tiktoken ranks, GPT-2's two files."""
 
 import base64
 import codecs
@@ -14,7 +14,7 @@ from manylora.storage.files import Source, find_path, parse_json, read_json
 
 MODEL_FILE, _SETTINGS_FILE = "tokenizer.model", "tokenizer_config.json"
 _RANKS = re.compile(rb"\s*[A-Za-z0-9+/=]+ \d+\r?\n")
-# Llama 3's special tokens follow its ranks. The others are reserved.
+# Llama 3 has 256 special tokens after its tiktoken ranks. Those that are not named here are reserved.
 _SPECIAL_COUNT = 256
 _SPECIAL = {0: "begin_of_text", 1: "end_of_text", 4: "finetune_right_pad_id", 6: "start_header_id"}
 _SPECIAL |= {7: "end_header_id", 8: "eom_id", 9: "eot_id", 10: "python_tag"}
@@ -22,20 +22,20 @@ _ENDS = (1, 8, 9)
 
 
 def holds_tokenizer(source: Source) -> bool:
-    """The engine misses one only when text is used."""
+    """Whether the source has a tokenizer. Having none is an error only once text is used."""
     path = find_path(source, "tokenizer", None, TOKENIZER_PATTERNS)
     return path.is_file() or read_tokenizer_files(path) is not None
 
 
 def open_tokenizer(source: Source) -> TokenizerFiles:
-    """One that the user names: a hub id, a folder, or a file in one."""
+    """Opens the tokenizer that the user names: a hub id, a folder, or a file in a folder."""
     path = find_path(source, "tokenizer", None, TOKENIZER_PATTERNS)
     if path.is_file() and path.suffix != ".json":
         return bare_tokenizer(path)
     folder = path if path.is_dir() else path.parent
     if (files := read_tokenizer_files(folder)) is None:
         raise ManyLoraError(f"{folder} holds no tokenizer")
-    if (folder / "config.json").exists():  # it names the class where the tokenizer's own files do not
+    if (folder / "config.json").exists():  # it implies the tokenizer's class if no other file names one
         return TokenizerFiles(folder, files.contents, json.dumps(read_json(folder / "config.json").values).encode())
     return bare_tokenizer(folder / MODEL_FILE) if files.contents.keys() == {MODEL_FILE} else files
 
@@ -71,7 +71,7 @@ def _sentencepiece(data: bytes, origin: Path) -> Any:
     try:
         model = SentencePieceProcessor()
         model.LoadFromSerializedProto(data)
-    except Exception:  # which kind depends on the release
+    except Exception:  # the kind of error depends on sentencepiece's release
         raise ManyLoraError(f"the tokenizer in {origin} is neither a SentencePiece model nor tiktoken ranks") from None
     return model
 
@@ -82,7 +82,10 @@ def _ranks(data: bytes) -> dict[bytes, int]:
 
 
 def loadable(files: TokenizerFiles) -> dict[str, bytes]:
-    """The files for transformers, which reads ranks only with the tiktoken package, and not their special tokens."""
+    """Returns files that transformers can load. Tiktoken ranks are converted to a tokenizer.json.
+
+    transformers itself would need the tiktoken package to read the ranks, and would miss their special tokens.
+    """
     if "tokenizer.json" in files.contents or not holds_ranks(data := files.contents.get(MODEL_FILE, b"")):
         return files.contents
     from tokenizers.processors import TemplateProcessing
@@ -100,7 +103,7 @@ def loadable(files: TokenizerFiles) -> dict[str, bytes]:
 
 
 def _vocabulary(files: TokenizerFiles) -> tuple[int, list[int], list[int]]:
-    """The count of tokens, and the ids that begin and end a text, without loading transformers."""
+    """Returns the number of tokens, and the ids that begin and end a text, without loading transformers."""
     contents = files.contents
     if "tokenizer.json" not in contents and MODEL_FILE in contents and holds_ranks(contents[MODEL_FILE]):
         count = len(contents[MODEL_FILE].split()) // 2
@@ -131,6 +134,6 @@ def count_tokens(files: TokenizerFiles) -> int:
 
 
 def special_ids(files: TokenizerFiles | None) -> dict[str, Any]:
-    """As fields of transformers' config."""
+    """Returns the ids that begin and end a text, as fields of transformers' config."""
     _, begin, end = _vocabulary(files) if files else (0, [], [])
     return ({"bos_token_id": begin[0]} if begin else {}) | ({"eos_token_id": end} if end else {})

@@ -1,4 +1,4 @@
-"""Files by name, alike in a folder and in a tar archive. Nothing is unpacked: a member is a span of its archive."""
+"""Lists the files of a folder or a tar archive alike. Nothing is unpacked: a member is a span of its archive."""
 
 import functools
 import gzip
@@ -20,12 +20,14 @@ from manylora.storage.tensors import File
 
 MAX_MEMBERS = 1_000_000
 MAX_SMALL_FILE_BYTES = 256 << 20
-_MAX_GZIP_RATIO = 20  # weights hardly shrink
+_MAX_GZIP_RATIO = 20  # weights hardly compress, so a real checkpoint stays far below this
 GZIP_MAGIC = b"\x1f\x8b"
 
 
 @dataclass(frozen=True)
 class Member:
+    """A span of bytes in a file: the whole file, or one member of an archive."""
+
     label: str
     file: File
     offset: int
@@ -89,7 +91,7 @@ class _Window(io.RawIOBase):
 
 
 class _Bounded(io.BufferedReader):
-    """A read allocates what it asks for, and parsers ask for what a damaged header claims."""
+    """Caps each read at the member's size. A read allocates what it asks for, and a damaged header can ask for any."""
 
     def __init__(self, window: _Window, size: int) -> None:
         super().__init__(window)
@@ -151,7 +153,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 @functools.cache
 def _decompressed(archive: Member) -> Member:
-    """Ranks read slices, which gzip does not allow."""
+    """Decompresses an archive to a temporary file, because ranks read slices and gzip has no random access."""
     with reading(archive.label):
         descriptor, name = tempfile.mkstemp(f"-{Path(archive.label).name[-100:]}", dir=_scratch().name)
         limit = min(_MAX_GZIP_RATIO * archive.size + MAX_SMALL_FILE_BYTES, shutil.disk_usage(name).free)

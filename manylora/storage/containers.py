@@ -1,4 +1,4 @@
-"""Files of named tensors: safetensors, and torch.save's two formats."""
+"""Opens files of named tensors: safetensors, and torch.save's two formats."""
 
 import argparse
 import io
@@ -22,7 +22,7 @@ SAFETENSORS_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16
 ZIP_MAGIC = b"PK\x03\x04"
 _MAX_NESTING = 8
 _NOT_WEIGHTS = ("_extra_state", "weight_format")  # Transformer Engine's and bitsandbytes' bookkeeping
-_loading = threading.Lock()  # torch's list of allowed classes is the whole process's
+_loading = threading.Lock()  # torch has one list of allowed classes for the whole process
 
 
 def is_safetensors(head: bytes) -> bool:
@@ -59,7 +59,7 @@ def _open_safetensors(path: Path, member: Member) -> dict[str, LazyTensor]:
 
 
 def open_pickle(member: Member) -> dict[str, LazyTensor]:
-    """The keys of nested dicts are joined with dots. A lone tensor's key is empty."""
+    """Opens a file from torch.save. The keys of nested dicts are joined with dots, and a lone tensor's key is empty."""
     refuse_pointer(head := member.head(32), member.label)
     with member.open() as handle:
         try:
@@ -82,7 +82,7 @@ def open_pickle(member: Member) -> dict[str, LazyTensor]:
 
 
 def _storages(handle: BinaryIO) -> dict[int, int]:
-    """Their sizes by where they start. Since 1.6, torch writes a zip whose members lie uncompressed in the file."""
+    """Maps each storage's offset in the file to its size. Since 1.6, torch writes a zip with uncompressed members."""
     storages = {}
     with zipfile.ZipFile(handle) as archive:
         for entry in archive.infolist():
@@ -99,7 +99,7 @@ def _storages(handle: BinaryIO) -> dict[int, int]:
 
 
 def _flattened(state: Any, label: str) -> dict[str, torch.Tensor]:
-    for key in ("state_dict", "model"):  # beside Lightning's or fairseq's settings and counters
+    for key in ("state_dict", "model"):  # Lightning and fairseq put the weights there, beside settings and counters
         if isinstance(state, dict) and isinstance(state.get(key), dict):
             if beside := [name for name, value in state.items() if isinstance(value, torch.Tensor) and value.ndim > 1]:
                 raise ManyLoraError(f"{label} holds weights under {key!r}, and {show(beside[0])} beside them")
@@ -124,7 +124,7 @@ def _lazy(name: str, values: torch.Tensor, member: Member, storages: dict[int, i
         raise ManyLoraError(f"{member.label} holds no values for {show(name)}; was its model not loaded when saved?")
     span = 1 + sum((length - 1) * stride for length, stride in zip(values.shape, values.stride(), strict=True))
     needed = max(int(values.storage_offset()) + span, values.numel()) * size if values.numel() else 0
-    # torch works the offsets out on the assumption that it wrote the zip itself.
+    # torch's offsets are right only if torch wrote the zip itself, so check them against the real members.
     if needed > (member.size if storages is None else storages.get(start or 0, 0)):
         raise ManyLoraError(
             f"{member.label} is damaged or was zipped again: it lacks the {needed:,} bytes of {show(name)}"

@@ -1,4 +1,4 @@
-"""Finding a model's or an adapter's folder, and reading its JSON."""
+"""Finds a model's or an adapter's files, locally or on the hub, and reads JSON."""
 
 import itertools
 import json
@@ -14,7 +14,7 @@ from manylora.protocol.fields import Fields
 MAX_JSON_BYTES = 64 << 20
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
-_WEIGHTS = (  # each is downloaded only where those before it are absent
+_WEIGHTS = (  # a group is downloaded only if the repository has no file of the groups before it
     ["model*.safetensors", "adapter_model.safetensors"],
     ["pytorch_model*.bin", "adapter_model.bin", "pytorch_adapter.bin"],
     ["consolidated.*.pth", "*.nemo", "model.lora_*.npy", "params.p"],
@@ -41,7 +41,7 @@ def find_folder(source: Source, what: str, revision: str | None = None, patterns
 
 
 def find_path(source: Source, what: str, revision: str | None = None, patterns: list[str] = _HUB_FILES) -> Path:
-    """A local file or folder, or the download of a hub id."""
+    """Returns the path of a local file or folder, or downloads a hub id and returns its folder."""
     if not isinstance(source, str | os.PathLike) or not str(source) or "\0" in str(source):
         raise ManyLoraError(f"the {what} is {show(source)}; expected a path or a hub id")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
@@ -49,7 +49,7 @@ def find_path(source: Source, what: str, revision: str | None = None, patterns: 
         if path.is_dir():
             return path.resolve()  # ranks run in other directories, and a link may be pointed elsewhere later
         if path.is_file():
-            return path.parent.resolve() / path.name  # in the hub's cache, only the link has its companions beside it
+            return path.parent.resolve() / path.name  # not resolved: in the hub's cache, its config is beside the link
         if path.exists():
             raise ManyLoraError(f"the {what} {path} is neither a plain file nor a folder")
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source) or path.suffix in WEIGHT_SUFFIXES:

@@ -1,4 +1,4 @@
-"""Tensors that stay where they are until a rank reads its own slice."""
+"""Tensors that stay in their files until a rank reads its own slice."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ from manylora.protocol.wire import record
 from manylora.storage.files import reading
 
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
-_descriptors: dict[int, int] = {}  # by the identity of a File, since they cannot travel with it
+_descriptors: dict[int, int] = {}  # by id() of a File, since a descriptor cannot be sent to another process
 _BAND_ELEMENTS = 1 << 22
 _NOISE_PERIOD = 1_000_003  # a prime, so that the rows of a matrix differ
 _PAGE_BYTES = 4096  # a smaller gap between two rows costs the disk nothing, so it is read too
@@ -35,22 +35,28 @@ class File:
         return cls(str(path), (status.st_size, status.st_mtime_ns))
 
     def own(self, descriptor: int) -> None:
-        """This record reads through it from now on, whatever becomes of the path, and closes it when it dies."""
+        """Reads through `descriptor` from now on, whatever happens to the path.
+
+        It is closed when this File is freed.
+        """
         _descriptors[key := id(self)] = descriptor
         weakref.finalize(self, lambda: os.close(_descriptors.pop(key)))
 
     def keep_open(self) -> None:
-        """So that this version outlasts its deletion, or another file's taking its name. Descriptors are scarce."""
+        """Keeps this version readable after the file is deleted or replaced.
+
+        Uses up to a quarter of all descriptors.
+        """
         if id(self) not in _descriptors and len(_descriptors) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
             with reading(self.path):
                 self.own(os.open(self.path, os.O_RDONLY))
 
-    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
-        """The file is not mapped: one that shrinks must give an error, not a crash."""
+    def read_into(self, reads: Iterable[tuple[memoryview, int]]) -> None:
+        """Fills each (buffer, offset). There is no mmap, so a file that shrinks gives an error and not a crash."""
         kept = _descriptors.get(id(self))
         with reading(self.path), open(kept or self.path, "rb", buffering=0, closefd=not kept) as file:
             missing = 0
-            for target, offset in pieces:
+            for target, offset in reads:
                 done = 0
                 while done < len(target) and (count := os.preadv(file.fileno(), [target[done:]], offset + done)):
                     done += count
@@ -62,29 +68,29 @@ class File:
 @record
 @dataclass(frozen=True)
 class Memory:
-    """Bytes that no file holds in a form that ranks could read. They travel in the plan stream."""
+    """Bytes that no file holds in a form that ranks could read. They are sent in the command stream."""
 
-    path: str  # what they were made from
+    path: str  # the file that the bytes were made from, for error messages
     data: bytes
 
-    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
-        for target, offset in pieces:
+    def read_into(self, reads: Iterable[tuple[memoryview, int]]) -> None:
+        for target, offset in reads:
             target[:] = memoryview(self.data)[offset : offset + len(target)]
 
 
 @record
 @dataclass(frozen=True)
 class Noise:
-    """Normally distributed numbers without end: a stretch of them, again and again, the same in every process."""
+    """An endless source of normally distributed numbers. One stretch repeats, and is the same in every process."""
 
-    path: str  # what they stand for
+    path: str  # what the numbers stand in for, for error messages
     dtype: str
     mean: float
     deviation: float
 
-    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+    def read_into(self, reads: Iterable[tuple[memoryview, int]]) -> None:
         stretch = _stretch(self)
-        for target, offset in pieces:
+        for target, offset in reads:
             while target:
                 part = stretch[offset % len(stretch) :][: len(target)]
                 target[: len(part)] = part
@@ -106,9 +112,9 @@ class Joined:
     axis: int
     parts: tuple["LazyTensor", ...]
 
-    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
+    def read_into(self, reads: Iterable[tuple[memoryview, int]]) -> None:
         widths = [math.prod(part.shape[1:]) for part in self.parts]
-        _read_block(pieces, sum(widths) if self.axis else widths[0], self.parts[0].itemsize, self._block)
+        _read_block(reads, sum(widths) if self.axis else widths[0], self.parts[0].itemsize, self._block)
 
     def _block(self, *spans: range) -> Tensor:
         blocks, first, wanted = [], 0, spans[self.axis]
@@ -122,14 +128,14 @@ class Joined:
 @record
 @dataclass(frozen=True)
 class Unpaired:
-    """The bytes, in our order, of a matrix stored in Meta's: there, the rows of a head that turn together adjoin."""
+    """The bytes, in our order, of a matrix stored in Meta's, where two rows that rotate together are neighbours."""
 
     path: str
     stored: "LazyTensor"
     head_size: int
 
-    def read_into(self, pieces: Iterable[tuple[memoryview, int]]) -> None:
-        _read_block(pieces, self.stored.shape[1], self.stored.itemsize, self._block)
+    def read_into(self, reads: Iterable[tuple[memoryview, int]]) -> None:
+        _read_block(reads, self.stored.shape[1], self.stored.itemsize, self._block)
 
     def _block(self, rows: range, columns: range) -> Tensor:
         before = rows.start % self.head_size
@@ -140,11 +146,11 @@ class Unpaired:
 
 
 def _read_block(
-    pieces: Iterable[tuple[memoryview, int]], width: int, itemsize: int, read: Callable[[range, range], Tensor]
+    reads: Iterable[tuple[memoryview, int]], width: int, itemsize: int, read: Callable[[range, range], Tensor]
 ) -> None:
-    """Serves pieces of a row-major matrix's bytes from the one block that covers them."""
+    """Fills byte ranges of a row-major matrix by reading the one block of rows and columns that covers them all."""
     row_bytes = width * itemsize
-    places = [(target, *divmod(offset, row_bytes)) for target, offset in pieces]
+    places = [(target, *divmod(offset, row_bytes)) for target, offset in reads]
     top, left = min(row for _, row, _ in places), min(column for _, _, column in places)
     bottom = max(row + math.ceil((column + len(target)) / row_bytes) for target, row, column in places)
     if (right := max(column + len(target) for target, _, column in places)) > row_bytes:
@@ -161,7 +167,7 @@ Bytes = File | Memory | Noise | Joined | Unpaired
 @record
 @dataclass(frozen=True)
 class LazyTensor:
-    """A strided view. Transposing, picking an expert and unfusing only change the view."""
+    """A strided view of stored bytes. Transposing, picking an expert and unfusing change only the view."""
 
     name: str
     source: Bytes
@@ -177,7 +183,7 @@ class LazyTensor:
 
     @classmethod
     def at(cls, name: str, source: Bytes, dtype: str, offset: int, shape: Sequence[int]) -> "LazyTensor":
-        """Row-major, with no gaps."""
+        """Returns a view of a contiguous row-major tensor that starts at byte `offset`."""
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(name, source, dtype, offset, tuple(shape), strides)
 
@@ -197,7 +203,7 @@ class LazyTensor:
         return cls.at(first.name, Joined(first.source.path, axis, tuple(parts)), first.dtype, 0, shape)
 
     def unpaired(self, head_size: int) -> "LazyTensor":
-        """Of q or k, or their LoRA's B, from Meta's rotary order to ours."""
+        """Reorders the rows of q or k, or of their LoRA's B, from Meta's rotary order to ours."""
         return self.at(self.name, Unpaired(self.source.path, self, head_size), self.dtype, 0, self.shape)
 
     def with_values(self, values: Tensor) -> "LazyTensor":
@@ -212,6 +218,7 @@ class LazyTensor:
         return int(getattr(torch, self.dtype).itemsize)
 
     def require(self, shape: tuple[int, ...], by: str) -> "LazyTensor":
+        """Returns self if it is floating-point and has `shape`. `by` ends the error, with {} for the shape."""
         if self.dtype not in FLOAT_TYPES:
             raise ManyLoraError(
                 f"{self.label} has type {self.dtype}; expected float32, float16 or bfloat16 "
@@ -228,31 +235,32 @@ class LazyTensor:
     def item(self, index: int) -> "LazyTensor":
         return replace(self.rows(index, 1), shape=self.shape[1:], strides=self.strides[1:])
 
-    def rows(self, first: int, count: int, *, step: int = 1) -> "LazyTensor":
+    def rows(self, first: int, count: int, *, every: int = 1) -> "LazyTensor":
         assert self.runs is None
-        offset, strides = (
-            self.offset + first * self.strides[0] * self.itemsize,
-            (self.strides[0] * step, *self.strides[1:]),
-        )
+        offset = self.offset + first * self.strides[0] * self.itemsize
+        strides = (self.strides[0] * every, *self.strides[1:])
         return replace(self, offset=offset, shape=(count, *self.shape[1:]), strides=strides)
 
     def unfuse(self, sizes: list[int], groups: int) -> list["LazyTensor"]:
-        """The parts of rows that are `groups` runs, each with an equal share of every part in turn."""
+        """Cuts the rows into parts of `sizes`.
+
+        The rows are `groups` groups, each with a share of every part in turn.
+        """
         parts = [self.rows(sum(sizes[:index]) // groups, size) for index, size in enumerate(sizes)]
         if groups == 1 or len(sizes) == 1:
             return parts
         return [replace(part, runs=(part.shape[0] // groups, sum(sizes) // groups)) for part in parts]
 
     def read(self, rows: range | None = None, columns: range | None = None) -> Tensor:
-        """Of a vector or a matrix; all of an axis by default."""
+        """Reads rows and columns of a vector or a matrix. None means the whole axis."""
         rows = range(self.shape[0]) if rows is None else rows
         if self.runs and rows:
             (length, period), plain = self.runs, replace(self, runs=None)
-            pieces = []
+            parts = []
             for run in range(rows.start // length, (rows.stop - 1) // length + 1):
                 first, end = max(rows.start - run * length, 0), min(rows.stop - run * length, length)
-                pieces.append(plain.read(range(run * period + first, run * period + end), columns))
-            return torch.cat(pieces)
+                parts.append(plain.read(range(run * period + first, run * period + end), columns))
+            return torch.cat(parts)
         if len(self.shape) == 1:
             return self._read((rows, self.strides[0]), (range(1), 1))[:, 0]
         axes = (rows, self.strides[0]), (range(self.shape[1]) if columns is None else columns, self.strides[1])
@@ -278,6 +286,7 @@ class LazyTensor:
 
 
 def bands(rows: range, width: int) -> list[range]:
+    """Splits `rows` into bands: runs of rows that are small enough to hold in memory at once."""
     size = max(1, _BAND_ELEMENTS // width)
     return [rows[first : first + size] for first in range(0, len(rows), size)]
 
@@ -293,6 +302,6 @@ def raw_bytes(values: Tensor) -> memoryview:
 
 
 def commonest_type(tensors: Iterable[LazyTensor]) -> str:
-    """Of the matrices. Nothing is served or written in float64."""
+    """Returns the commonest type among the matrices, but never float64, in which nothing is served or written."""
     types = [tensor.dtype for tensor in tensors if len(tensor.shape) > 1 and tensor.dtype in FLOAT_TYPES[1:]]
     return max(FLOAT_TYPES[1:], key=types.count)

@@ -32,7 +32,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Streamed:
-    """A tensor to write: its rows, in order, some at a time."""
+    """A tensor to write. Calling `bands` yields its rows in order, a few at a time."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -75,7 +75,8 @@ def write_json(path: Path, values: Mapping[str, Any]) -> None:
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Streamed], progress: Progress) -> None:
-    """The library needs all tensors in memory at once. The widest types go first, so that each is aligned."""
+    """Writes a safetensors file by hand, because the library needs all the tensors in memory at once."""
+    # The widest types go first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -getattr(torch, item[1].dtype).itemsize)
     codes, end = {name: code for code, name in SAFETENSORS_TYPES.items()}, 0
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}

@@ -1,4 +1,4 @@
-"""The base that an adapter is checked or converted against. Its config alone is enough for most."""
+"""Opens the base model that an adapter is checked or converted against. Most adapters need only its config."""
 
 from typing import NoReturn
 

@@ -1,4 +1,4 @@
-"""Comparing what was written, as the readers see it, with its source."""
+"""Reads back what was written, and compares it with its source."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from manylora.formats.merged import Merged
 from manylora.storage.writing import Progress
 
 _PROBES = 16
-_MOST_LOSS = 0.05  # of any one module. Rounding both factors to bfloat16 loses about 0.003
+_MOST_LOSS = 0.05  # the largest relative error in one module. Rounding both factors to bfloat16 loses about 0.003
 
 
 class Differences:
@@ -43,7 +43,7 @@ def count_values(lora: Lora) -> int:
 
 
 def compare_loras(source: Sequence[Lora], written: Sequence[Lora], progress: Progress) -> Differences:
-    """By what they compute, since a format may hold the same update in other factors."""
+    """Compares LoRAs by their outputs on random inputs, since a format may hold the same update in other factors."""
     differences, sides = Differences(), [{lora.module: lora for lora in loras} for loras in (written, source)]
     for module, some_lora in (sides[0] | sides[1]).items():
         (term, *_), pair = some_lora.terms, [side.get(module) for side in sides]
@@ -64,7 +64,7 @@ def compare_loras(source: Sequence[Lora], written: Sequence[Lora], progress: Pro
 
 
 def compare_models(merged: Merged, written: Checkpoint, progress: Progress, *, of_update: bool) -> Differences:
-    """Rounding is all that may differ."""
+    """Compares every weight that was written with its source, and refuses a difference beyond rounding."""
     differences = Differences()
     for key in merged.keys:
         tensor = written.tensors[key].require(merged.shape(key), "the source calls for {}")
@@ -74,7 +74,7 @@ def compare_models(merged: Merged, written: Checkpoint, progress: Progress, *, o
             progress.advance(found.numel())
             if of_update and not is_changed and torch.equal(found, exact):
                 continue
-            # A sum may be ordered otherwise in a band of another size, and then round the other way.
+            # A band of another size may be summed in another order, and then round the other way.
             limits, exact = torch.finfo(dtype), exact.float()
             slack = max(exact.abs().max().item(), limits.tiny) * max(limits.eps, 1e-5)
             if not (found.float() - exact).abs_().max() <= slack:

@@ -1,4 +1,4 @@
-"""Converting an adapter or a model, and checking the result."""
+"""Converts an adapter or a model to another format, and checks the result."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -52,7 +52,8 @@ def convert(
 ) -> Written:
     """Writes an adapter as peft, trtllm or gguf, or a model as hf or meta. By default it keeps the source's type."""
     choice("the format", to, [*ADAPTER_FORMATS, *MODEL_FORMATS])
-    dtype, words = storage_dtype(storage_type), drop.split(",") if isinstance(drop, str) else drop
+    dtype = storage_dtype(storage_type)
+    words = drop.split(",") if isinstance(drop, str) else drop
     words = [str(word).strip() for word in words if str(word).strip()]
     path, facts = find_source(source, "source")
     target = free_target(output, [path, base], force=force, file_name="adapter.gguf" if to == "gguf" else None)
@@ -69,14 +70,16 @@ def convert(
         raise ManyLoraError(f"--shards is for whole models, and {to} is a format for adapters")
 
     stored, model = open_stored(replace(facts, path=path)), open_base(base) if base else None
-    qkv_order = None if stored.format == "trtllm" else facts.qkv_order  # for that source, it describes the input
-    export = _plan(stored, path, model, to, dtype, words, qkv_order)
+    qkv_order = None if stored.format == "trtllm" else facts.qkv_order  # there, the order describes the input
+    export = _prepare(stored, path, model, to, dtype, words, qkv_order)
     progress = Progress(2 * export.values, on_progress)
     with staged(target, 2 * export.values, force=force, is_file=to == "gguf") as place:
         export.write(place, progress)
         differences, size = export.compare(place, progress), size_of(place)
     progress.finish()
-    unchecked = ("Only LoRA's tensors were taken. With --base, any others that were trained are found too.",)
+    notes = export.notes
+    if stored.format == "trainer" and not (model and model.tensors):
+        notes += ("Only LoRA's tensors were taken. With --base, any others that were trained are found too.",)
     return Written(
         path=target,
         format=to,
@@ -85,14 +88,14 @@ def convert(
         largest_difference=differences.largest,
         rounding_loss=differences.loss,
         relative_to="the adapter",
-        notes=export.notes + unchecked * (stored.format == "trainer" and not (model and model.tensors)),
+        notes=notes,
     )
 
 
-def _plan(
+def _prepare(
     stored: Stored, path: Path, model: Checkpoint | None, to: str, dtype: str | None, drop: list[str], order: str | None
 ) -> _Export:
-    """Parts are dropped from PEFT's form, which every LoRA has."""
+    """Chooses how to write and check an adapter. Dropping goes through PEFT's keys, which can hold any LoRA."""
     if stored.format == "adapterhub":
         raise ManyLoraError(f"{path} holds bottleneck layers, which {to} cannot hold; serve the adapter as it is")
     model = model or (stored.outline() if stored.outline else None)
@@ -136,7 +139,7 @@ def _to_peft(
             for found, exact in zip(*both, strict=True):
                 differences.add_close(found, exact.float(), name)
                 progress.advance(found.numel())
-        if model and changes:  # which also checks the config
+        if model and changes:  # binding the result also checks its config
             compare_loras(changes.loras, stored.bind(model).changes.loras, progress)
         return differences
 
@@ -197,7 +200,7 @@ def _to_trtllm_without_base(state: PeftState, dtype: str) -> _Export:
 
 
 def _refuse_loss(to: str, lost: list[tuple[LazyTensor, str]], loras: Sequence[Lora]) -> None:
-    """Each tensor comes with what --drop calls it."""
+    """Refuses an export that would lose tensors. `lost` pairs each with the word by which --drop selects it."""
     if lost:
         names, words = dict.fromkeys(tensor.name for tensor, _ in lost), sorted({word for _, word in lost})
         raise ManyLoraError(

@@ -34,8 +34,8 @@ class Inspection:
     modules: tuple[ModuleInfo, ...] = ()
     other_tensors: tuple[str, ...] = ()
     trained_on: str | None = None
-    fits: bool | None = None  # None if there is no base, or if it cannot be told yet
-    problem: str | None = None  # why it does not fit, or what has to be stated first
+    fits: bool | None = None  # None if no base was given, or if a fact has to be stated first
+    problem: str | None = None  # why the adapter does not fit, or which fact has to be stated
     files: tuple[FileInfo, ...] = ()
     notes: tuple[str, ...] = ()
     next_command: str | None = None
@@ -43,20 +43,28 @@ class Inspection:
     def __str__(self) -> str:
         lines = [f"{self.path} is {self.description} ({', '.join(filter(None, (self.dtype, in_units(self.size))))})."]
         if self.modules:
-            lines.append(f"\nIt adapts {len(self.modules)} module{'s' * (len(self.modules) > 1)}, or kinds of matrix:")
+            noun = "modules" if len(self.modules) > 1 else "module"
+            lines.append(f"\nIt adapts {len(self.modules)} {noun}, or kinds of matrix:")
             lines += _table([("module", "TensorRT-LLM id", "layers", "rank", "scale"), *map(_row, self.modules)])
         if self.other_tensors:
-            more = f" and {len(self.other_tensors) - 4} more" * (len(self.other_tensors) > 4)
+            more = f" and {len(self.other_tensors) - 4} more" if len(self.other_tensors) > 4 else ""
             lines.append(f"It also holds {', '.join(self.other_tensors[:4])}{more}.")
         if self.files:
             lines.append("\nIts files:")
-            lines += _table([(f.name, in_units(f.size), "USE THIS: " * f.use + f.description) for f in self.files])
-        lines += ["", *[f"It was trained on {self.trained_on}."] * bool(self.trained_on), *self.notes]
+            lines += _table(
+                [
+                    (f.name, in_units(f.size), f"USE THIS: {f.description}" if f.use else f.description)
+                    for f in self.files
+                ]
+            )
+        lines += ["", *([f"It was trained on {self.trained_on}."] if self.trained_on else []), *self.notes]
         if self.fits is not None:
             lines.append("It fits the base." if self.fits else f"It does not fit the base: {self.problem}")
         elif self.problem:
             lines.append(f"{self.problem}.")
-        return "\n".join([*lines, *[f"Next: {self.next_command}"] * bool(self.next_command)]).rstrip()
+        if self.next_command:
+            lines.append(f"Next: {self.next_command}")
+        return "\n".join(lines).rstrip()
 
 
 def _row(module: ModuleInfo) -> tuple[str, ...]:

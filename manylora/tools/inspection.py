@@ -1,4 +1,4 @@
-"""Saying in plain words what a file or a folder is, and what to do with it."""
+"""Says in plain words what a file or a folder is, and what to do with it."""
 
 import math
 import re
@@ -38,7 +38,7 @@ _TRAINING_FILES = {
 
 
 def inspect(path: Source, base: Source | None = None) -> Inspection:
-    """Reads headers, and only such weights as checking against the base needs."""
+    """Describes a file or folder. Reads its headers, and only the weights that a check against `base` needs."""
     found, facts = find_source(path, "path")
     model = open_base(base) if base else None
     with reading(found):
@@ -46,7 +46,7 @@ def inspect(path: Source, base: Source | None = None) -> Inspection:
         try:
             own = _describe(found, facts, model, base)
         except ManyLoraError as error:
-            if isinstance(error, NothingToOpenError) or has_checkpoints:  # which may outlast a damaged result
+            if isinstance(error, NothingToOpenError) or has_checkpoints:  # checkpoints may still be usable
                 return _with_files(found, facts, None, model, base)
             raise
         is_training = own.format in ("raw", "trainer") or has_checkpoints or any(found.glob("trainer_*"))
@@ -56,7 +56,7 @@ def inspect(path: Source, base: Source | None = None) -> Inspection:
 def _describe(path: Path, facts: Described, model: Checkpoint | None, base: Source | None) -> Inspection:
     try:
         opened = open_path(path, facts)
-    except UnrecordedError as error:  # Meta's factor changes nothing that is reported
+    except UnrecordedError as error:  # Meta's rope factor is missing, and no reported fact depends on it
         found = _describe(path, replace(facts, rope_factor=8), model, base)
         command = str(found.next_command).replace("--rope-factor 8", error.flags)
         return replace(found, problem=str(error), next_command=command)
@@ -64,13 +64,13 @@ def _describe(path: Path, facts: Described, model: Checkpoint | None, base: Sour
 
 
 def _stated(facts: Described) -> list[str]:
-    """As flags for the next command."""
+    """Returns the facts that the user stated, as flags for the next command."""
     stated = {f"--{name.replace('_', '-')}": value for name, value in vars(facts).items() if value and name != "path"}
     return [word for flag, value in stated.items() for word in ([flag] if value is True else [flag, str(value)])]
 
 
 def _runnable(base: Source | None) -> str:
-    """A config will do to check an adapter, but the next command needs the model."""
+    """Returns the model for the next command to name: the folder, if the base was given as its config.json."""
     return str(Path(base).parent if base and Path(base).name == "config.json" else base or "MODEL")
 
 
@@ -78,7 +78,7 @@ def _model(path: Path, facts: Described, model: Checkpoint) -> Inspection:
     spec = model.spec
     count = sum(math.prod(t.shape) for key, t in model.tensors.items() if key[1] != "head" or not spec.tied_head)
     has_tokenizer = bool(model.tokenizer or read_tokenizer_files(model.folder))
-    flags = ["--tokenizer", model.tokenizer_name or "TOKENIZER"] * (not has_tokenizer)
+    flags = [] if has_tokenizer else ["--tokenizer", model.tokenizer_name or "TOKENIZER"]
     sizes = (
         f"It has {count:,} parameters: {spec.num_layers} layers of width {spec.hidden_size}, {spec.num_heads} "
         f"attention heads with {spec.num_kv_heads} for keys and values, {spec.vocab_size:,} tokens and "
@@ -91,7 +91,7 @@ def _model(path: Path, facts: Described, model: Checkpoint) -> Inspection:
         description=f"a whole {spec.family} model in {_MODEL_FORMATS.get(model.format, model.format)}",
         size=size_of(path),
         dtype=model.dtype,
-        notes=(sizes, *model.notes, *["It has no tokenizer."] * (not has_tokenizer)),
+        notes=(sizes, *model.notes, *([] if has_tokenizer else ["It has no tokenizer."])),
         next_command=shlex.join(["manylora", "generate", str(facts), "Hello", *_stated(facts), *flags]),
     )
 
@@ -130,7 +130,7 @@ def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | N
         trained_on=stored.base_name,
         fits=fits,
         problem=problem,
-        notes=tuple(notes + [f"{problem}."] * bool(fits and problem)),
+        notes=(*notes, f"{problem}.") if fits and problem else tuple(notes),
         next_command=shlex.join(["manylora", *command]),
     )
 
@@ -161,7 +161,7 @@ def _modules(stored: Stored, model: Checkpoint | None) -> tuple[ModuleInfo, ...]
 def _with_files(
     folder: Path, facts: Described, own: Inspection | None, model: Checkpoint | None, base: Source | None
 ) -> Inspection:
-    """The one to use is the folder's own result, or else its latest checkpoint."""
+    """Lists a folder's entries, and marks the one to use: the run's final result, or else its latest checkpoint."""
     entries = sorted(
         (entry for entry in folder.iterdir() if entry.name[0] != "."), key=lambda entry: _natural(entry.name)
     )
@@ -182,7 +182,8 @@ def _with_files(
     finals = [name for name in (*RESULTS, "model.safetensors", "pytorch_model.bin") if name in usable]
     chosen = finals[0] if finals else checkpoints[-1] if checkpoints and not own else None
     listed = tuple(replace(file, use=file.name == chosen) for file in files)
-    notes = (f"Only the first {MAX_LISTED} of {len(entries):,} entries are listed.",) * (len(entries) > MAX_LISTED)
+    is_cut = len(entries) > MAX_LISTED
+    notes = (f"Only the first {MAX_LISTED} of {len(entries):,} entries are listed.",) if is_cut else ()
     if best := usable[chosen] if chosen else own:
         what = f"a training run's output, with {best.description}" if checkpoints else best.description
         return replace(
@@ -190,7 +191,7 @@ def _with_files(
         )
     adapters = [each for each in usable.values() if each.kind == "adapter"]
     kinds = Counter(each.kind for each in usable.values())
-    counts = [f"{count} {kind}{'s' * (count > 1)}" for kind, count in sorted(kinds.items())]
+    counts = [f"{count} {kind}{'s' if count > 1 else ''}" for kind, count in sorted(kinds.items())]
     misfit = next((each for each in adapters if each.fits is False), None)
     command = ["manylora", "serve", _runnable(base), "--adapters", str(facts)]
     return Inspection(
@@ -207,4 +208,4 @@ def _with_files(
 
 
 def _natural(name: str) -> list[tuple[int, str]]:
-    return [(len(part) * part.isdigit(), part) for part in re.split(r"(\d+)", name)]
+    return [(len(part) if part.isdigit() else 0, part) for part in re.split(r"(\d+)", name)]

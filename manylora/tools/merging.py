@@ -1,4 +1,4 @@
-"""Writing a whole model, with or without adapters folded in, and checking it."""
+"""Writes a whole model, with or without adapters folded in, and checks the result."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ def merge(
     force: bool = False,
     on_progress: OnProgress | None = None,
 ) -> Written:
-    """Folds adapters into a model. Each is a source, or a source and its weight."""
+    """Folds adapters into a model, and writes it. Each adapter is a source, or a pair of a source and a weight."""
     weighted = _weighted(adapters)
     choice("the format", to, MODEL_FORMATS)
     dtype, target = storage_dtype(storage_type), free_target(output, [], force=force)
@@ -107,7 +107,7 @@ def write_model(
 
 
 def _chat_template(files: TokenizerFiles) -> Any:
-    """Older folders have it among the tokenizer's settings."""
+    """Returns the tokenizer's chat template, which older folders keep in tokenizer_config.json."""
     if TEMPLATE_FILE in files.contents:
         return files.contents[TEMPLATE_FILE].decode("utf-8-sig", "replace")
     settings = files.contents.get("tokenizer_config.json", b"{}")
@@ -119,10 +119,10 @@ def _write_tokenizer(folder: Path, model: Checkpoint, adapter: Adapter | None, t
     if not (files := own or base):
         return [f"The model has no tokenizer to bring. --tokenizer {model.tokenizer_name or 'NAME'} adds one."]
     contents = files.contents if to == "meta" else loadable(files)
-    if to == "hf" and files is model.tokenizer and "tokenizer.json" not in contents:  # most programs read only that
+    if to == "hf" and files is model.tokenizer and "tokenizer.json" not in contents:  # most programs need that file
         contents = contents | {"tokenizer.json": Tokenizer(files, b"{}").backend.backend_tokenizer.to_str().encode()}
     if to == "hf" and own and (ends := special_ids(own).get("eos_token_id")) != special_ids(base).get("eos_token_id"):
-        file = folder / "generation_config.json"  # as when it is served, the adapter's own end of text ends an answer
+        file = folder / "generation_config.json"  # the adapter's end token must end answers, as it does when served
         ends = list(dict.fromkeys([*model.eos_token_ids, *(ends or ())]))
         write_json(file, {**(read_json(file).values if file.exists() else {}), "eos_token_id": ends})
     template = (adapter.chat_template or "").encode() if adapter else b""
@@ -130,9 +130,9 @@ def _write_tokenizer(folder: Path, model: Checkpoint, adapter: Adapter | None, t
         template = inherited.encode()
     for name, data in (contents | ({TEMPLATE_FILE: template} if template else {})).items():
         (folder / name).write_bytes(data)
-    notes = [f"Meta's code needs a {MODEL_FILE}, which the source lacks."] * (
-        to == "meta" and MODEL_FILE not in contents
-    )
+    notes = []
+    if to == "meta" and MODEL_FILE not in contents:
+        notes.append(f"Meta's code needs a {MODEL_FILE}, which the source lacks.")
     if adapter and not own and adapter.changes.vocab_size > model.spec.vocab_size:
         notes.append("The adapter has no tokenizer for its new tokens, so the base's was brought.")
     return notes

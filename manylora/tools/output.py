@@ -1,4 +1,4 @@
-"""Writing tensors a band at a time, to a place that gets its name only when they have been checked."""
+"""Stages an output in a scratch folder, and moves it to its target only after it has been checked."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ from manylora.storage.tensors import FLOAT_TYPES
 from manylora.storage.writing import in_units
 
 _SHORT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # as TensorRT-LLM's older scripts spell them
-# An earlier output's files, which a loader would take for part of the new one.
+# Files of an earlier output. They are deleted, since a loader would mistake them for part of the new one.
 _OF_ADAPTERS = ("adapter_model.*", "adapter_config.json", "model.lora_*.npy")
 _OF_MODELS = ("model*.safetensors*", "pytorch_model*.bin*", "consolidated.*.pth", "generation_config.json")
 _MODEL_CONFIGS = ("config.json", "params.json")
@@ -35,7 +35,7 @@ class Written:
     dtype: str
     size: int  # in bytes
     largest_difference: float  # of a weight; for a LoRA's factors, of their output for a random input of length 1
-    rounding_loss: float  # the norm of all differences, over that of what is `relative_to`
+    rounding_loss: float  # the norm of all differences, divided by the norm of what `relative_to` names
     relative_to: str
     notes: tuple[str, ...] = ()
 
@@ -53,7 +53,7 @@ def storage_dtype(name: str | None) -> str | None:
 
 
 def free_target(target: Source, sources: Iterable[Source | None], *, force: bool, file_name: str | None = None) -> Path:
-    """Checked before any work. An output of one file goes into an existing folder under `file_name`."""
+    """Returns the output's path, once it is known to be usable. In a folder, a one-file output is named `file_name`."""
     if not isinstance(target, str | os.PathLike) or not os.fspath(target) or "\0" in os.fspath(target):
         raise ManyLoraError(f"the output is {show(target)}; expected a path")
     with _writing(target):
@@ -84,7 +84,7 @@ def _writing(path: Source) -> Iterator[None]:
 def staged(target: Path, size: int, *, force: bool, is_file: bool = False) -> Iterator[Path]:
     """Yields where to write. If the block fails, nothing is left, not even a new parent folder."""
     with _writing(target):
-        home = next(place for place in (target, *target.parents) if place.is_dir())  # so on the same file system
+        home = next(place for place in (target, *target.parents) if place.is_dir())  # the target's file system
         if size > (free := shutil.disk_usage(home).free):
             raise ManyLoraError(f"{target} needs {in_units(size)}, but its disk has {in_units(free)} free")
         with tempfile.TemporaryDirectory(prefix=".manylora-partial-", dir=home) as scratch:
@@ -108,7 +108,10 @@ def staged(target: Path, size: int, *, force: bool, is_file: bool = False) -> It
 
 
 def _move_into(new: Path, folder: Path) -> None:
-    """The folder may be a mount point, and hold the user's other files. It has no config until it is whole again."""
+    """Replaces the model or adapter in `folder` file by file, as it may be a mount point or hold other files.
+
+    The config is deleted first and moved in last, so that no loader accepts a half-replaced folder.
+    """
     is_model, has_model = (any((place / name).exists() for name in _MODEL_CONFIGS) for place in (new, folder))
     patterns = _STALE if is_model else _OF_ADAPTERS if has_model else (*_OF_ADAPTERS, *TOKENIZER_PATTERNS)
     stale = {file for pattern in patterns for file in folder.glob(pattern)}

@@ -21,11 +21,11 @@ from manylora.tools.output import staged
 
 MAX_RANK = 4096
 _SPREAD = 0.02
-_SHIFT_BYTES = 4 * 104729  # between one tensor's numbers and the next one's
+_SHIFT_BYTES = 4 * 104729  # each tensor starts this much further into the noise, so that no two are equal
 
 
 def _sites(spec: ModelSpec, modules: Sequence[str]) -> list[Site]:
-    """By our names or by transformers'. A fused module is adapted whole."""
+    """Returns the linears that `modules` names, by our names or transformers'. A fused module is adapted whole."""
 
     def names(site: Site) -> list[str]:
         return [*(name.partition(".")[0] for _, name in site.modules), site.path.rpartition(".")[2]]
@@ -51,16 +51,16 @@ def _config(sites: list[Site], rank: int) -> dict[str, object]:
 
 
 def random_changes(model: Checkpoint, rank: int, modules: Sequence[str]) -> Changes:
-    """No `modules` means every linear of the layers."""
+    """Returns a random LoRA on `modules`, or on every linear of the layers if `modules` is empty."""
     sites = _sites(model.spec, modules)
     config = Fields(_config(sites, rank), "a random adapter")
     return peft.make_adapter(_tensors(sites, model.dtype, rank), config, model).changes
 
 
-def bytes_on_a_rank(model: Checkpoint, rank: int, modules: Sequence[str], tp: int, pp: int) -> int:
-    """On the one that holds most of such an adapter."""
+def bytes_on_a_rank(model: Checkpoint, lora_rank: int, modules: Sequence[str], tp: int, pp: int) -> int:
+    """Returns the bytes of such an adapter on the TP and PP rank that holds the most of it."""
     layouts = [Layout(model.spec, tp, pp, each) for each in range(tp * pp)]
-    return largest_slice(random_changes(model, rank, modules), layouts, getattr(torch, model.dtype))
+    return largest_slice(random_changes(model, lora_rank, modules), layouts, getattr(torch, model.dtype))
 
 
 def write_random_loras(
@@ -71,7 +71,7 @@ def write_random_loras(
     modules: Sequence[str],
     on_progress: OnProgress = lambda *_: None,
 ) -> None:
-    """A new folder of PEFT adapters, which take the ranks in turn."""
+    """Writes a new folder with a random PEFT adapter for each name. The adapters cycle through the LoRA `ranks`."""
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise ManyLoraError(f"{folder} already exists; choose a new folder for the adapters")
     sites, own_ranks = _sites(model.spec, modules), [ranks[index % len(ranks)] for index in range(len(names))]

@@ -1,4 +1,4 @@
-"""What each way to lay a model over some GPUs would leave for KV and adapters. It needs only the model's shape."""
+"""Computes the memory that each choice of TP and PP leaves for KV and adapters, from the model's shape alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ class Needs:
     gpus_per_node: int
     gpu_bytes: int
     reserved_bytes: int  # on each GPU, for activations, CUDA, NCCL and graphs
-    adapters: int  # that should be resident at once
+    adapters: int  # how many should be resident at once
     adapter_rank: int
     modules: Sequence[str]
 
@@ -43,11 +43,11 @@ class Choice:
     tp: int
     pp: int
     ranks: list[RankSize]
-    # All ranks together hold so many times what one rank alone would.
+    # The bytes on all ranks together, divided by the bytes that a single rank would hold.
     weight_copies: float
     kv_copies: float
     adapter_copies: float
-    # On each rank, as start-up would share them out. 0 where the model does not fit.
+    # The room on each rank, as start-up would divide it. All are 0 if the model does not fit.
     kv_tokens: int
     adapter_cache_bytes: int
     adapters: int
@@ -64,7 +64,7 @@ class Sizing:
 
 
 def weight_bytes(model: Checkpoint, layout: Layout, itemsize: int) -> int:
-    """As WeightReader would store them on a GPU."""
+    """Returns the bytes of a rank's weights, as WeightReader would store them on a GPU."""
     sizes = {}
     for key, axes in model.spec.tensors().items():
         layer, name, kind = key
@@ -125,7 +125,7 @@ def _choice(model: Checkpoint, options: Options, needs: Needs, adapter: Changes,
 
 
 def size_deployment(model: Checkpoint, options: Options, needs: Needs) -> Sizing:
-    """Of `options`, tp and pp are not read."""
+    """Sizes every TP and PP that uses all the GPUs, and recommends one. `options.tp` and `options.pp` are ignored."""
     spec, length = model.spec, options.max_model_len or model.spec.max_positions
     if length > spec.max_positions:
         raise ManyLoraError(f"max_model_len is {length}, but the model has {spec.max_positions} positions")
@@ -145,7 +145,10 @@ def size_deployment(model: Checkpoint, options: Options, needs: Needs) -> Sizing
 
 
 def _best(choices: list[Choice], needs: Needs, tokens: int) -> tuple[Choice | None, str]:
-    """TP shortens every step, but talks twice a layer and repeats a factor of each adapter on every rank."""
+    """Picks the widest TP that fits within a node and has enough room, and says why.
+
+    TP shortens every step. But it communicates twice a layer, and repeats one factor of each adapter on every rank.
+    """
     if not (fitting := [choice for choice in choices if choice.kv_tokens]):
         advice = "use more GPUs or larger ones, or lower --reserve and --adapter-cache-bytes"
         return None, f"nothing is left for KV; {advice}" if choices else "use another --gpus"

@@ -1,4 +1,4 @@
-"""llama.cpp's LoRA adapters. The header is parsed here: the gguf package maps the file, and trusts its counts."""
+"""Reads GGUF adapters. The header is parsed here, because the gguf package maps the file and trusts its counts."""
 
 import math
 import re
@@ -66,7 +66,7 @@ class _Header:
         return struct.unpack(f"<{code}", self._bytes(struct.calcsize(code)))[0]
 
     def count(self, code: str = "Q") -> range:
-        """Each item takes at least a byte."""
+        """Reads a count of items, and refuses more than the file could hold at one byte each."""
         self._member.part(self._handle.tell(), count := self.number(code))
         return range(count)
 
@@ -162,8 +162,9 @@ def open_gguf(candidate: Candidate) -> Stored:
         for key, tensor in norms.items():
             if key not in spec.tensors() or (spec.parallel and not spec.shared_norm):
                 raise ManyLoraError(f"{tensor.label} cannot be matched with a norm of this {spec.family} model")
-            tensor.require(spec.shape(spec.tensors()[key]), FOR_THIS_MODEL)  # llama.cpp holds whole gains
-            replacements.append(Replacement(key, shifted(tensor, -spec.gain_offset * (key[2] == "weight"))))
+            tensor.require(spec.shape(spec.tensors()[key]), FOR_THIS_MODEL)
+            shift = -spec.gain_offset if key[2] == "weight" else 0  # llama.cpp never stores a gain minus 1
+            replacements.append(Replacement(key, shifted(tensor, shift)))
         loras = tuple(_unpaired(lora, spec) for lora in changes.loras)
         return Adapter(changes=replace(changes, loras=loras, replacements=tuple(replacements)))
 
@@ -192,7 +193,7 @@ def _unstacked(module: Module, term: Term, spec: ModelSpec) -> list[Lora]:
 
 
 def is_paired(module: Module, spec: ModelSpec) -> bool:
-    """Whether llama.cpp keeps its rows in Meta's rotary order."""
+    """Whether llama.cpp keeps this module's rows in Meta's rotary order."""
     return ARCHITECTURES[spec.family] == "llama" and module[1] in ("q", "k")
 
 

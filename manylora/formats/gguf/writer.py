@@ -16,7 +16,7 @@ from manylora.storage.writing import Progress, rounded
 
 
 def can_hold(module: Module, spec: ModelSpec) -> bool:
-    """llama.cpp finds a LoRA by its base tensor's name, and a tied model has one tensor for both ends."""
+    """Whether GGUF can hold a LoRA on this module. A tied embedding and head are one tensor, so neither can."""
     return module[0] is not None or not spec.tied_head
 
 
@@ -44,7 +44,7 @@ def require_architecture(spec: ModelSpec) -> str:
 
 
 def write_gguf(path: Path, loras: Sequence[Lora], spec: ModelSpec, dtype: str, progress: Progress) -> None:
-    """The file has one alpha, which each tensor divides by its rank. Any other scale is multiplied into B."""
+    """Writes the file. GGUF has one alpha, divided by each tensor's rank, so any other scale is multiplied into B."""
     import gguf
 
     tensors = _by_name(loras, spec)

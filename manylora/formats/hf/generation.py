@@ -1,4 +1,4 @@
-"""A model's own sampling defaults, from generation_config.json."""
+"""Reads a model's sampling defaults from generation_config.json."""
 
 from typing import Any
 

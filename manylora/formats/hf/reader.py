@@ -1,4 +1,4 @@
-"""Models as transformers saves them: config.json and one or many files of tensors."""
+"""Reads a model from config.json and one or many files of tensors."""
 
 from pathlib import Path
 
@@ -88,7 +88,7 @@ def _open_weights(folder: Path) -> list[LazyTensor]:
 
 
 def _open_weights_with(file: Path) -> dict[str, LazyTensor]:
-    """A file that the user names stands for its folder's weights only if it is one of their files."""
+    """Opens the weights of the folder that holds `file`, and refuses if `file` is not one of their files."""
     tensors = _open_weights(file.parent)
     if file not in (files := {Path(tensor.source.path) for tensor in tensors}):
         raise ManyLoraError(

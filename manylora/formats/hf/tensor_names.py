@@ -1,4 +1,4 @@
-"""From tensors under transformers' names to canonical ones. A missing tensor and an unused one are both errors."""
+"""Maps transformers' tensor names to ours. A missing tensor and an unused one are both errors."""
 
 import re
 from pathlib import Path
@@ -13,13 +13,13 @@ from manylora.storage.tensors import LazyTensor
 
 _BUFFER = re.compile(
     r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)|bias|.*EncDecAttention\.relative_attention_bias\.weight"
-)  # old files hold what the config implies
+)  # buffers that old files hold, and that follow from the config
 _STACKED = re.compile(r"(.*)\.mlp\.experts\.(gate_up|down)_proj")
 _BY_CONFIG = "config.json calls for {}"
 
 
 def _unstacked(tensor: LazyTensor, spec: ModelSpec) -> dict[str, LazyTensor]:
-    """By unwrapped name. transformers 5 can save a layer's experts as two stacks, which become the older names."""
+    """Returns the tensor by its unwrapped name, or one tensor per expert if transformers 5 saved a stack of them."""
     name = unwrapped(tensor.name)
     if not spec.num_experts or not (stack := _STACKED.fullmatch(name)):
         return {name.replace(".mlp.gate.", ".block_sparse_moe.gate."): tensor}
@@ -34,7 +34,7 @@ def _unstacked(tensor: LazyTensor, spec: ModelSpec) -> dict[str, LazyTensor]:
 
 
 def _name_shared(found: dict[str, LazyTensor], spec: ModelSpec) -> None:
-    """A file may hold the one table of both sides under any of its names. BART's head has a bias under its own."""
+    """Gives an encoder-decoder's shared embedding, and BART's head bias, the names that the spec expects."""
     sides = ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
     names = ["shared.weight", *sides, *["lm_head.weight"] * spec.tied_head]
     if table := next((found[name] for name in names if name in found), None):
@@ -55,7 +55,7 @@ def name_tensors(folder: Path, spec: ModelSpec, in_files: list[LazyTensor]) -> d
     expected, sites = spec.tensors(), sites_of(spec)
     if spec.encoder_layers:
         _name_shared(found, spec)
-    if spec.tied_head:  # either name may be the one that was saved; a head that was saved as well is used as it is
+    if spec.tied_head:  # the table may be saved under either name; if both are saved, each is used as it is
         ends = [f"{path}.weight" for path, site in sites.items() if site.name in ("embedding", "head")]
         saved = [found[name] for name in ends if name in found]
         found = dict.fromkeys(ends, saved[0]) | found if saved else found

@@ -25,7 +25,9 @@ _SHARD_BYTES = 5 * 10**9
 
 class HfWriter:
     def __init__(self, merged: Merged, dtype: str, shards: int | None) -> None:
-        self._merged, self._config, self._tensors = merged, _config(merged, dtype), _tensors(merged)
+        self._merged = merged
+        self._config = _config(merged, dtype)
+        self._tensors = _tensors(merged)
         self.size = sum(tensor.size for tensor in self._tensors.values())
         self._shards = shards or min(math.ceil(self.size / _SHARD_BYTES), len(self._tensors))
         if self._shards > len(self._tensors):
@@ -40,7 +42,9 @@ class HfWriter:
             return []
         files, shard, done = {}, 0, 0
         for index, (name, tensor) in enumerate(self._tensors.items()):
-            shard += done * self._shards >= shard * self.size or len(self._tensors) - index == self._shards - shard
+            is_full = done * self._shards >= shard * self.size
+            if is_full or len(self._tensors) - index == self._shards - shard:  # no shard may stay empty
+                shard += 1
             files[name], done = f"model-{shard:05}-of-{self._shards:05}.safetensors", done + tensor.size
         for file in dict.fromkeys(files.values()):
             own = {name: tensor for name, tensor in self._tensors.items() if files[name] == file}
@@ -57,9 +61,10 @@ def _config(merged: Merged, dtype: str) -> dict[str, Any]:
     if spec.tied_head != model.spec.tied_head:
         config["tie_word_embeddings"] = False
     if not model.config or parse_config(Fields(config, "config.json")) != spec:
+        untied = " with an untied head" if spec.tied_head != model.spec.tied_head else ""
         raise ManyLoraError(
-            f"no model of transformers' has exactly the options of {model.names[0]}"
-            f"{' with an untied head' * (spec.tied_head != model.spec.tied_head)}; manylora can serve it as it is"
+            f"no model of transformers' has exactly the options of {model.names[0]}{untied}; "
+            "manylora can serve it as it is"
         )
     return config
 
@@ -78,7 +83,7 @@ def _tensors(merged: Merged) -> dict[str, Streamed]:
 
 
 def _with_shared_table(merged: Merged, tensors: dict[str, Streamed]) -> dict[str, Streamed]:
-    """An encoder and its decoder have one embedding, and BART's head has its bias under another name."""
+    """Renames an encoder-decoder's embedding to `shared`, and BART's head bias to `final_logits_bias`."""
     base, table = merged.model.tensors, f"{ENCODER}embedding"
     if base[None, table, "weight"] == base[None, "embedding", "weight"] and not merged.is_like_embedding(table):
         raise ManyLoraError("the encoder's embed_tokens and the decoder's would differ, and transformers shares them")

@@ -1,4 +1,4 @@
-"""LLaMA as Meta published it: params.json, and a consolidated.NN.pth for each tensor-parallel rank."""
+"""Reads params.json, and a consolidated.NN.pth for each tensor-parallel rank."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -41,9 +41,10 @@ def tensor_name(module: Module) -> str:
 
 
 def shard_axis(name: str, *, splits_vocabulary: bool) -> int | None:
-    """None where every shard has the whole. Llama 3 splits the embedding by token, and its forerunners by feature."""
+    """Returns the axis along which Meta cuts a tensor, or None if every shard has all of it."""
     if name.endswith("norm"):
         return None
+    # Llama 3 cuts the embedding by token. Earlier releases cut it by feature.
     return int(name in ("o", "down") or (name == "embedding" and not splits_vocabulary))
 
 
@@ -88,7 +89,9 @@ def open_meta(candidate: Candidate) -> Checkpoint:
     for name, key in names.items():
         axis = shard_axis(key[1], splits_vocabulary=shards[0][embedding].shape[1:] == (spec.hidden_size,))
         parts = [shard[name] for shard in shards]
-        if key[1] in ("k", "v") and parts[0].shape[:1] == (spec.head_size,):  # with more shards than heads, they repeat
+        if key[1] in ("k", "v") and parts[0].shape[:1] == (
+            spec.head_size,
+        ):  # with more shards than heads, heads repeat
             parts = parts[:: max(count // spec.num_kv_heads, 1)]
         tensor = parts[0] if axis is None else LazyTensor.joining(parts, axis)
         tensor.require(spec.shape(axes[key]), f"{_BY_PARAMS}. Are all the shards there? Found: {count}")
@@ -119,7 +122,7 @@ def _tokenizer(folder: Path) -> TokenizerFiles | None:
 def to_config(params: Fields, rows: int, facts: Described) -> dict[str, Any]:
     hidden, heads, theta = params.integer("dim"), params.integer("n_heads"), params.positive("rope_theta", 1e4)
     is_scaled, vocab_size = params.flag("use_scaled_rope", False), params.integer("vocab_size", -1, low=-1)
-    # The shortest that any release with these rotary settings was trained for.
+    # The file has no context length. Assume the shortest of any release that has these rotary settings.
     context = 131072 if is_scaled else {LLAMA_3_THETA: 8192, 1_000_000: 16384}.get(int(theta), 2048)
     config = {
         "architectures": ["LlamaForCausalLM"],

@@ -22,7 +22,10 @@ from manylora.storage.writing import Progress, rounded, write_json
 
 class MetaWriter:
     def __init__(self, merged: Merged, dtype: str, shards: int | None) -> None:
-        self._merged, self._dtype, self._shards, self._params = merged, dtype, shards or 1, _params(merged)
+        self._merged = merged
+        self._dtype = dtype
+        self._shards = shards or 1
+        self._params = _params(merged)
         spec = merged.spec
         counts = {"KV heads": spec.num_kv_heads, "MLP rows": spec.ffn_size, "tokens": spec.vocab_size}
         for what, count in counts.items():
@@ -32,7 +35,7 @@ class MetaWriter:
         self.size = size + size // self._shards
 
     def write(self, folder: Path, progress: Progress) -> list[str]:
-        """torch.save wants whole tensors, so each is first streamed to a file of its own, and then mapped."""
+        """Writes the model and returns notes. torch.save needs whole tensors, so each is spilled and then mapped."""
         write_json(folder / reader.PARAMS_FILE, self._params)
         places = [folder / str(shard) for shard in range(self._shards)]
         for place in places:
@@ -50,13 +53,13 @@ class MetaWriter:
             del state
             shutil.rmtree(place)
         factor, context = self._params.get("rope_scaling_factor", 8), self._merged.spec.max_positions
-        return [
-            f"Meta's format has no context length; this model's is {context} (--context-length).",
-            *[f"Its rotary scaling factor is {factor:g}. Meta's own code ignores that, and uses 8."] * (factor != 8),
-        ]
+        notes = [f"Meta's format has no context length; this model's is {context} (--context-length)."]
+        if factor != 8:
+            notes.append(f"Its rotary scaling factor is {factor:g}. Meta's own code ignores that, and uses 8.")
+        return notes
 
     def _spill(self, key: TensorKey, places: list[Path], progress: Progress) -> list[int]:
-        """Returns a shard's shape."""
+        """Writes each shard's part of a tensor to a scratch file, and returns the shape of one part."""
         merged, name, shape = self._merged, reader.tensor_name(key[:2]), list(self._merged.shape(key))
         axis = reader.shard_axis(key[1], splits_vocabulary=self._params.get("rope_theta") == reader.LLAMA_3_THETA)
         if axis is not None:
@@ -84,12 +87,12 @@ class MetaWriter:
 
 
 def paired(rows: Tensor, head_size: int) -> Tensor:
-    """To Meta's rotary order, in which the two rows of a head that turn together adjoin."""
+    """Reorders rows to Meta's rotary order, in which the two rows that rotate together are neighbours."""
     return torch.unflatten(rows, 0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _params(merged: Merged) -> dict[str, Any]:
-    """Fields at their default are left out, since the first release's code refuses those that came later."""
+    """Builds params.json. Fields at their default are left out, since LLaMA 1's code refuses the later ones."""
     spec, config = merged.spec, Fields(merged.model.config or {}, "config.json")
     if spec.layers[0].rotary is None:
         raise ManyLoraError(f"Meta's format holds only a plain LLaMA, and this is a {spec.family} model; use --to hf")
@@ -120,7 +123,7 @@ def _params(merged: Merged) -> dict[str, Any]:
 
 
 def _ffn_fields(hidden: int, ffn: int) -> dict[str, Any]:
-    """The size is not stored, but worked out from these."""
+    """Returns the fields from which Meta's code computes an MLP of size `ffn`, which params.json cannot state."""
     for multiple in (256, ffn):
         if reader.ffn_size(hidden, multiple, 1) == ffn:
             return {"multiple_of": multiple}

@@ -1,4 +1,4 @@
-"""Megatron's distributed checkpoints, zarr and torch_dist, as the places of their chunks."""
+"""Finds where each chunk of each tensor lies in Megatron's distributed checkpoints, zarr and torch_dist."""
 
 import io
 import itertools
@@ -70,7 +70,7 @@ def _open_array(origin: str, members: dict[str, Member], name: str) -> Chunked:
         if member.size != math.prod(sizes) * values.itemsize:
             raise ManyLoraError(f"{member.label} is truncated: {member.size:,} bytes are not {dtype} {sizes}")
         own = tuple(min(size, whole - offset) for size, whole, offset in zip(sizes, shape, offsets, strict=True))
-        chunks.append(Chunk(offsets, replace(values, shape=own)))  # those at the edge are padded
+        chunks.append(Chunk(offsets, replace(values, shape=own)))  # a chunk at the tensor's edge is padded
     return Chunked(origin, name, tuple(shape), chunks)
 
 
@@ -91,11 +91,11 @@ class _IndexUnpickler(pickle.Unpickler):
             return tuple
         if not _RECORDS.fullmatch(f"{module}.{name}"):
             raise pickle.UnpicklingError(f"it holds {show(f'{module}.{name}')}, and manylora runs no code from a file")
-        return type("Record", (_Record,), {})  # a class of its own, since a pickle can also change a class
+        return type("Record", (_Record,), {})  # a new class each time, since a pickle can also modify a class
 
 
 def _read_index(data: bytes) -> dict[str, tuple[tuple[int, ...], list[tuple[tuple[int, ...], str, int, int]]]]:
-    """For each tensor its shape, and for each of its chunks the offsets in the tensor and the place in a file."""
+    """Returns each tensor's shape and chunks. A chunk is (offsets in the tensor, file, first byte, size)."""
     for operation, argument, _ in pickletools.genops(data):  # the unpickler would allocate whatever these claim
         if operation.name.endswith(("PUT", "FRAME")) and isinstance(argument, int) and argument > len(data):
             raise ValueError(f"it claims {argument:,} bytes or objects")

@@ -1,4 +1,4 @@
-"""model_config.yaml. It names no family, so the model is built from its fields, under the nearest family's names."""
+"""Builds a spec from model_config.yaml. NeMo names no family, so the nearest one is chosen from the fields."""
 
 import re
 from dataclasses import replace
@@ -27,7 +27,7 @@ _GATED = {
     for fast in ("", "fast-")
 }
 _IN_SPEC = {"gelu_pytorch_tanh": "gelu_tanh", "relu2": "relu_squared"}
-# Options that change the arithmetic, with the only value that is applied.
+# Options that change the arithmetic, each with the only value that manylora supports.
 _FIXED = {
     **dict.fromkeys(("megatron_legacy", "headscale", "rotary_interleaved", "qk_layernorm"), False),
     **dict.fromkeys(("apply_residual_connection_post_layernorm", "multi_latent_attention"), False),
@@ -44,7 +44,7 @@ _CLASSES = {"gpt_bigcode": "GPTBigCode"}
 
 class _Loader(yaml.SafeLoader):
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """Merge keys are left to fail: OmegaConf writes none, and nested ones grow exponentially."""
+        """Does nothing, so that merge keys fail. OmegaConf writes none, and nested ones grow exponentially."""
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, list("-+0123456789"))
@@ -75,7 +75,7 @@ def gain_offset(config: Fields) -> int:
 
 
 def parse(config: Fields, vocab_size: int, *, renormalize_router: bool) -> tuple[ModelSpec, dict[str, Any] | None]:
-    """Also returns transformers' config, if one of its families is exactly this model."""
+    """Returns the spec, and transformers' config if one of its families is exactly this model."""
     for key, applied in _FIXED.items():
         if config.get(key, applied) != applied:
             raise config.refuse(key, "manylora does not apply this option")
@@ -139,13 +139,13 @@ def parse(config: Fields, vocab_size: int, *, renormalize_router: bool) -> tuple
     nearest = parse_config(Fields(theirs, config.origin))
     if heads % kv_heads:
         raise config.refuse("num_query_groups", f"{heads} attention heads cannot share that many evenly")
-    turns, positions = (
+    rotary_spec, positions = (
         (None, positions) if is_learned else parse_rotary(Fields(rotary, config.origin), head_size, positions, 1e4, 1)
     )
     linears = ("q", "k", "v", "o", "gate", "up", "down")
-    biased = linears if has_bias else linears[:3] * config.flag("qkv_bias", False)
+    biased = linears if has_bias else ("q", "k", "v") if config.flag("qkv_bias", False) else ()
     spec = replace(
-        nearest.with_layers(attention_scale=head_size**-0.5, rotary=turns, window=window),
+        nearest.with_layers(attention_scale=head_size**-0.5, rotary=rotary_spec, window=window),
         num_kv_heads=kv_heads,
         qkv_groups=kv_heads if family in ("falcon", "gpt_bigcode") else 1,
         head_size=head_size,

@@ -1,4 +1,4 @@
-"""NeMo's LoRA adapters. Under TP nothing is replicated: even the factor that we keep whole is in shards."""
+"""Reads NeMo's LoRA adapters. NeMo shards both factors over its TP ranks, so both are joined here."""
 
 import re
 from dataclasses import replace
@@ -25,7 +25,7 @@ _KEY = re.compile(
 )
 
 
-def open_lora(path: Path, config: Fields, weights: Weights) -> Stored:
+def read_lora(path: Path, config: Fields, weights: Weights) -> Stored:
     peft = config.section("peft")
     peft.choice("peft_scheme", "lora", ["lora"])
     tuning = peft.section("lora_tuning")
@@ -58,10 +58,8 @@ def open_lora(path: Path, config: Fields, weights: Weights) -> Stored:
             ("num_attention_heads", spec.num_heads),
             ("num_query_groups", spec.num_kv_heads),
         ):
-            if (stated := config.get(key, weights.assumed_layers if key == "num_layers" else None)) not in (
-                None,
-                actual,
-            ):
+            stated = config.get(key, weights.assumed_layers if key == "num_layers" else None)
+            if stated not in (None, actual):
                 raise ManyLoraError(
                     f"{path} is for a model whose {key} is {show(stated)}, but this one's is {actual}. "
                     "Was the adapter trained for another model?"
@@ -88,7 +86,7 @@ def open_lora(path: Path, config: Fields, weights: Weights) -> Stored:
         description="a LoRA adapter from NeMo",
         dtype=commonest_type(a for _, a, _, _ in factors),
         entries=entries,
-        notes=("Its config has no alpha, which for NeMo means a scale of 1.",) * (tuning.get("alpha") is None),
+        notes=("Its config has no alpha, which for NeMo means a scale of 1.",) if tuning.get("alpha") is None else (),
         bind=bind,
         outline=outline if config.get("hidden_size") else None,
     )

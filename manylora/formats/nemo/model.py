@@ -1,4 +1,4 @@
-"""A NeMo base model: Megatron's tensor names, its fused rows, its padded vocabulary and its tokenizer."""
+"""Reads a NeMo base model: Megatron's tensor names, fused rows, padded vocabulary and tokenizer."""
 
 import re
 from dataclasses import replace
@@ -17,7 +17,7 @@ from manylora.protocol.fields import Fields
 from manylora.storage.archives import Member
 from manylora.storage.tensors import LazyTensor, commonest_type
 
-# Megatron-core's names, and the legacy ones.
+# For each of our names: Megatron-core's, then the legacy ones.
 _NAMES = {
     "embedding": ("embedding.word_embeddings",),
     "positions": ("embedding.position_embeddings",),
@@ -43,7 +43,9 @@ _BY_CONFIG = f"{CONFIG_FILE} calls for {{}}"
 _MOST_PADDING = 8192
 
 
-def open_base(path: Path, members: dict[str, Member], config: Fields, weights: Weights, facts: Described) -> Checkpoint:
+def read_model(
+    path: Path, members: dict[str, Member], config: Fields, weights: Weights, facts: Described
+) -> Checkpoint:
     spec, _ = parse(config, 1, renormalize_router=facts.renormalize_router)
     tensors = _name_tensors(path, weights, spec)
     embedding, head = ((None, name, "weight") for name in ("embedding", "head"))
@@ -67,6 +69,7 @@ def open_base(path: Path, members: dict[str, Member], config: Fields, weights: W
     tensors |= {key: tensors[key].rows(0, size) for key in (embedding, head)}
     spec, theirs = parse(config, size, renormalize_router=facts.renormalize_router)
     special = special_ids(tokenizer)
+    padding = padded.vocab_size - size
     return Checkpoint(
         names=(str(facts), str(path)),
         spec=spec,
@@ -77,8 +80,7 @@ def open_base(path: Path, members: dict[str, Member], config: Fields, weights: W
         tokenizer=tokenizer,
         tokenizer_name=str(own.get("type")) if own.get("library") == "huggingface" and own.get("type") else None,
         format="nemo",
-        notes=(f"The last {padded.vocab_size - size} rows of its vocabulary are padding.",)
-        * (size < padded.vocab_size),
+        notes=(f"The last {padding} rows of its vocabulary are padding.",) if padding > 0 else (),
     )
 
 
@@ -86,12 +88,12 @@ def _name_tensors(path: Path, weights: Weights, spec: ModelSpec) -> dict[TensorK
     tensors: dict[TensorKey, LazyTensor] = {}
     for (layer, name), shards in weights.shards.items():
         key = _KEY.fullmatch(name)
-        if not key or not (ours := _OURS.get("mlp." * bool(key["expert"]) + key["path"])):
+        if not key or not (ours := _OURS.get(f"mlp.{key['path']}" if key["expert"] else key["path"])):
             raise ManyLoraError(f"{path}: the weights hold {show(shards[0].name)}, which {CONFIG_FILE} has no use for")
         kind = key["kind"]
         if ours == "qkv":
             sizes = [spec.axis_size(axis) for axis in ("q", "kv", "kv")]
-            shape = (sum(sizes), *[spec.hidden_size] * (kind == "weight"))
+            shape = (sum(sizes), spec.hidden_size) if kind == "weight" else (sum(sizes),)
             fused = LazyTensor.joining(shards, 0).require(shape, _BY_CONFIG)
             parts = dict(zip("qkv", fused.unfuse(sizes, spec.num_kv_heads), strict=True))
         elif ours == "gate_up" and spec.gated and (layer, f"mlp.dense_h_to_4h_2.{kind}") not in weights.shards:
@@ -120,7 +122,7 @@ def _tokenizer(path: Path, members: dict[str, Member], own: Fields, spec: ModelS
 
 
 def _vocab_size(config: Fields, tokenizer: TokenizerFiles | None, *tables: LazyTensor) -> int:
-    """Without the padding: the rows that round the tokenizer's size up, or else the zeros that an import added."""
+    """Returns the size without padding: the tokenizer's if it rounds up to the rows, else up to the last used row."""
     rows, unit = tables[0].shape[0], config.integer("make_vocab_size_divisible_by", 128)
     known = config.integer("override_vocab_size", count_tokens(tokenizer) if tokenizer else 0, low=0)
     sizes = {config.integer("tensor_model_parallel_size", 1), 1, 2, 4, 8}  # training's TP may not be the config's

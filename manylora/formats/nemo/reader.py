@@ -1,4 +1,4 @@
-"""NeMo's models and LoRA adapters: a .nemo archive, or the folder that it unpacks to."""
+"""Reads a model or a LoRA adapter from a .nemo archive, or from the folder that it unpacks to."""
 
 from pathlib import Path
 
@@ -6,8 +6,8 @@ from manylora.errors import ManyLoraError, some
 from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.nemo.config import CONFIG_FILE, read_config
-from manylora.formats.nemo.lora import open_lora
-from manylora.formats.nemo.model import open_base
+from manylora.formats.nemo.lora import read_lora
+from manylora.formats.nemo.model import read_model
 from manylora.formats.nemo.weights import open_weights
 from manylora.formats.stored import Stored
 from manylora.storage.archives import GZIP_MAGIC, open_members
@@ -37,10 +37,10 @@ def open_nemo(candidate: Candidate) -> Checkpoint | Stored:
         if any(name.endswith(NEMO_2_FILE) for name in members):
             raise ManyLoraError(f"{path} is a NeMo 2 checkpoint, which is not supported; export it with NeMo to hf")
         raise ManyLoraError(f"{path} is an archive of {some(members, 3) or 'nothing'}, without NeMo's {CONFIG_FILE}")
-    top = min(configs, key=len).removesuffix(CONFIG_FILE)  # the folder itself may have been packed
+    top = min(configs, key=len).removesuffix(CONFIG_FILE)  # an archive may hold all its files inside one folder
     members = {name.removeprefix(top): member for name, member in members.items() if name.startswith(top)}
     config = read_config(members[CONFIG_FILE])
     weights = open_weights(path, members, config)
     if any("adapter_layer" in name for _, name in weights.shards):
-        return open_lora(path, config, weights)
-    return open_base(path, members, config, weights, candidate.facts)
+        return read_lora(path, config, weights)
+    return read_model(path, members, config, weights, candidate.facts)

@@ -1,4 +1,4 @@
-"""NeMo's three ways to store weights, all brought to one tensor, or one per TP rank, for each layer and name."""
+"""Opens NeMo's weights from pickles, zarr or torch_dist, as a list of TP shards for each layer and name."""
 
 import itertools
 import re
@@ -29,7 +29,7 @@ Shards = dict[tuple[int | None, str], list[LazyTensor]]  # by global layer and t
 @dataclass(frozen=True)
 class Weights:
     shards: Shards
-    assumed_layers: int | None = None  # the count that pipeline stages were numbered by, if the config has none
+    assumed_layers: int | None = None  # the layer count that was assumed to number the stages, if the config has none
 
 
 def open_weights(path: Path, members: dict[str, Member], config: Fields) -> Weights:
@@ -72,7 +72,7 @@ def _open_ranks(path: Path, members: dict[str, Member], config: Fields) -> Weigh
         raise config.refuse("num_layers", f"the weights are in {runs} stages, which cannot be equal")
     shards: Shards = {}
     for (stage, _), key, tensor in found_keys:
-        first = (int(key["chunk"] or 0) * pp + stage) * (layers // runs) * is_numbered_locally
+        first = (int(key["chunk"] or 0) * pp + stage) * (layers // runs) if is_numbered_locally else 0
         shards.setdefault((first + int(key["layer"]) if key["layer"] else None, key["name"]), []).append(tensor)
     for (layer, _), parts in shards.items():
         if len(parts) != tp and (layer is not None or len(parts) % tp):
@@ -82,11 +82,11 @@ def _open_ranks(path: Path, members: dict[str, Member], config: Fields) -> Weigh
 
 
 def _unstacked(tensor: Chunked) -> dict[tuple[int | None, str], LazyTensor]:
-    """In distributed storage, the layer's number and then the expert's leave the key, and become axes."""
+    """Splits a tensor by layer and expert. Distributed checkpoints stack those along the first axes."""
     key = _KEY.fullmatch(tensor.name)
     assert key is not None
     by_layer, by_expert = bool(key["layers"] and not key["layer"]), _STACKED_EXPERTS in key["name"]
-    limits = [MAX_LAYERS] * by_layer + [MAX_EXPERTS] * by_expert
+    limits = ([MAX_LAYERS] if by_layer else []) + ([MAX_EXPERTS] if by_expert else [])
     depth = len(limits)
     if len(tensor.shape) - depth not in (1, 2) or any(map(int.__gt__, tensor.shape, limits)):
         raise ManyLoraError(f"{tensor.origin}: {show(tensor.name)} has shape {show(tensor.shape)}, unlike any weight")
@@ -120,7 +120,7 @@ def _assembled(chunks: list[Chunk], shape: tuple[int, ...], axis: int = 0) -> La
 
 
 def join_halves(shards: list[LazyTensor]) -> tuple[LazyTensor, LazyTensor]:
-    """Of a gated MLP's input: each TP rank holds its slice of the gate, and then its slice of "up"."""
+    """Returns the gate and "up" of a gated MLP. Each TP shard holds its slice of the gate, then its slice of "up"."""
     if any(not shard.shape or shard.shape[0] % 2 for shard in shards):
         raise ManyLoraError(f"{shards[0].label} has shape {list(shards[0].shape)}; expected two equal halves")
     gates, ups = zip(*(shard.unfuse([shard.shape[0] // 2] * 2, 1) for shard in shards), strict=True)

@@ -1,4 +1,4 @@
-"""adapter_config.json: which modules PEFT would adapt, and with what rank and scale."""
+"""Reads adapter_config.json: which modules PEFT would adapt, and with what rank and scale."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _WITHOUT_EFFECT = {
     *("lora_dropout", "inference_mode", "task_type", "revision", "auto_mapping", "peft_version", "fan_in_fan_out"),
     *("megatron_core", "megatron_config", "qalora_group_size", "eva_config", "merge_weights", "runtime_config"),
     *("modules_to_tie", "target_modules_to_tie"),
-    *("corda_config", "astra_config", "lora_ga_config", "loftq_config"),  # init_lora_weights says if they still matter
+    *("corda_config", "astra_config", "lora_ga_config", "loftq_config"),  # init_lora_weights is checked instead
 }
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 _INITS_THAT_CAN_BE_REBUILT = ("pissa", "olora")
@@ -67,7 +67,7 @@ class LoraConfig:
         )
 
     def is_before(self, *version: int) -> bool:
-        """PEFT has recorded its version since 0.18."""
+        """Whether a PEFT older than `version` wrote the config. Releases before 0.18 record no version."""
         return tuple(map(int, regex.findall(r"\d{1,6}", str(self.fields.get("peft_version", "0")))[:2])) < version
 
     def targets(self, site: Site) -> bool:
@@ -87,11 +87,11 @@ class LoraConfig:
         return self._selects("target_parameters", path)
 
     def saves_whole(self, path: str) -> bool:
-        """Whether modules_to_save names it, or a module that holds it."""
+        """Whether modules_to_save names this module, or a module that holds it."""
         return any(f".{entry}." in f".{path}." for entry in self.fields.listed("modules_to_save"))
 
     def trainable_tokens(self, path: str, *, is_input: bool) -> list[int]:
-        """A list is for the input embedding; a dict names its modules."""
+        """Returns the tokens trained in this module. A list applies to the input embedding; a dict names modules."""
         key = "trainable_token_indices"
         if isinstance(self.fields.get(key), dict):
             by_module = self.fields.section(key)
@@ -101,7 +101,7 @@ class LoraConfig:
         return [integer(self.fields.label(key), token, 0) for token in tokens]
 
     def scale(self, path: str, rank: int) -> float:
-        """`rank` is the tensors', and must be the one that the config gives this module."""
+        """Returns the module's scale. Refuses if `rank`, which is the tensors', differs from the config's."""
         stated = self._look_up("rank_pattern", self._ranks, path, self._rank)
         if stated != rank or isinstance(stated, bool):
             raise ManyLoraError(

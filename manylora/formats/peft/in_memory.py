@@ -16,7 +16,7 @@ from manylora.storage.tensors import File, LazyTensor, dtype_name
 
 
 def open_tensors_in_memory(tensors: Mapping[str, Any], config: Any, model: Checkpoint) -> Adapter:
-    """`tensors` has PEFT's keys. They are copied now, so training may go on."""
+    """Makes an adapter from tensors under PEFT's keys. They are copied at once, so training may go on."""
     values = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(values, Mapping):
         raise ManyLoraError(
@@ -34,8 +34,10 @@ def _as_in_json(value: Any) -> Any:
 
 
 def _snapshot(tensors: Mapping[str, torch.Tensor]) -> dict[str, LazyTensor]:
-    """Into a file in memory that has no name, and lasts as long as its tensors. Ranks then read their own slices as
-    from any file, on their loader's thread, and again after an eviction or a restart."""
+    """Copies the tensors into an unnamed file in memory, which lasts as long as the returned tensors.
+
+    Ranks read their slices from it as from any file: on their loader's thread, and again after an eviction or restart.
+    """
     offsets, size = {}, 0
     try:
         descriptor = os.memfd_create("adapter")

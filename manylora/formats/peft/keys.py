@@ -1,4 +1,4 @@
-"""The keys of a PEFT file: which module each tensor belongs to, and in what role."""
+"""Parses the keys of a PEFT file: which module each tensor belongs to, and in what role."""
 
 import re
 from dataclasses import dataclass, field
@@ -31,20 +31,20 @@ _STACKED = re.compile(r"(?P<layer>layers\.\d+)\.mlp\.experts(\.base_layer)?")
 
 
 @dataclass
-class Found:
+class SiteTensors:
     site: Site
     tensors: dict[str, LazyTensor] = field(default_factory=dict)  # by role
-    parameter: str | None = None  # where PEFT adapted a raw parameter: its path, by which the config knows it
+    parameter: str | None = None  # the path that the config uses, if PEFT adapted a parameter and not a module
 
 
 def split_key(name: str) -> tuple[str, str]:
-    """The module's path, and the tensor's role there, which is empty for a key that is not PEFT's."""
+    """Returns the module's path and the tensor's role. The role is empty if the key is not one of PEFT's."""
     key = _KEY.fullmatch(name.replace(".default", "").replace("lm_head.0.", "lm_head."))
     return (key["path"], _ROLES[key["role"]]) if key else (name, "")
 
 
-def sort_tensors(tensors: dict[str, LazyTensor], spec: ModelSpec, config: LoraConfig) -> list[Found]:
-    sites, found = sites_of(spec), dict[str, Found]()
+def sort_tensors(tensors: dict[str, LazyTensor], spec: ModelSpec, config: LoraConfig) -> list[SiteTensors]:
+    sites, found = sites_of(spec), dict[str, SiteTensors]()
     stacks: dict[str, dict[str, LazyTensor]] = {}
 
     def add(path: str, role: str, tensor: LazyTensor, parameter: str | None = None) -> None:
@@ -53,7 +53,7 @@ def sort_tensors(tensors: dict[str, LazyTensor], spec: ModelSpec, config: LoraCo
                 f"{tensor.label} is not on a module of this {spec.family} model, which has {spec.num_layers} layers. "
                 "Was the adapter trained for another model?"
             )
-        own = found.setdefault(path, Found(sites[path], parameter=parameter)).tensors
+        own = found.setdefault(path, SiteTensors(sites[path], parameter=parameter)).tensors
         if own.setdefault(role, tensor) is not tensor:
             raise ManyLoraError(f"{tensor.label} and {show(own[role].name)} name the same tensor")
 
@@ -90,18 +90,21 @@ def require_pair(tensors: dict[str, LazyTensor]) -> tuple[LazyTensor, LazyTensor
 def _unstack(
     path: str, pair: dict[str, LazyTensor], spec: ModelSpec, config: LoraConfig, *, is_only: bool
 ) -> tuple[str, list[dict[str, tuple[LazyTensor, LazyTensor]]]]:
-    """transformers 5 holds a layer's experts in two parameters, and PEFT's keys do not say which one they adapt."""
+    """Cuts a LoRA on stacked experts into each expert's factors. Also returns the adapted parameter's path.
+
+    transformers 5 holds a layer's experts in two parameters, and PEFT's keys do not say which one they adapt.
+    """
     (a, b), count, stem = require_pair(pair), spec.num_experts, f"model.{path.removesuffix('.base_layer')}"
     is_down = config.targets_parameter(f"{stem}.down_proj") if is_only else not path.endswith(".base_layer")
     outputs, inputs = (spec.hidden_size, spec.ffn_size) if is_down else (2 * spec.ffn_size, spec.hidden_size)
     rank = max(a.shape[0] // count, 1) if a.shape else 1
-    # PEFT 0.17 and 0.18 took the parameters for [expert, in, out], and so trained the transposed update.
+    # PEFT 0.17 and 0.18 assumed that the parameters were [expert, in, out], and so trained the transposed update.
     is_swapped = config.is_before(0, 19) if outputs == inputs else a.shape[1:] == (outputs,)
     a.require((count * rank, outputs if is_swapped else inputs), FOR_THIS_MODEL)
     b.require((inputs if is_swapped else outputs, count * rank), FOR_THIS_MODEL)
     experts = []
     for expert in range(count):
-        own_a, own_b = a.rows(expert * rank, rank), b.transposed().rows(expert, rank, step=count).transposed()
+        own_a, own_b = a.rows(expert * rank, rank), b.transposed().rows(expert, rank, every=count).transposed()
         if is_swapped:
             own_a, own_b = own_b.transposed(), own_a.transposed()
         names = ["w2"] if is_down else ["w1", "w3"]

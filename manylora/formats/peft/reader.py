@@ -1,4 +1,4 @@
-"""Adapters as PEFT saves them. Every tensor in the file ends up in a change, or in an error that names it."""
+"""Reads a PEFT adapter. Every tensor in the file ends up in a change, or in an error that names it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Offset, Replacement, Rows, Term
 from manylora.formats.derived import changed_rows, initial_factors
 from manylora.formats.peft.config import LoraConfig
-from manylora.formats.peft.keys import Found, require_pair, sort_tensors
+from manylora.formats.peft.keys import SiteTensors, require_pair, sort_tensors
 from manylora.formats.peft.survey import entries_of, survey
 from manylora.formats.sites import Site, sites_of
 from manylora.formats.stored import FOR_THIS_MODEL, PeftState, Stored
@@ -47,7 +47,8 @@ def open_peft(candidate: Candidate) -> Stored:
         file = file.with_suffix(".bin")
     if not (tensors := open_tensors(file)):
         raise ManyLoraError(f"{file} holds no tensors, so the adapter would do nothing; save it again")
-    state, (pairs, others) = PeftState(tensors, config.fields), survey(tensors)
+    state = PeftState(tensors, config.fields)
+    pairs, others = survey(tensors)
     return Stored(
         format="peft",
         description=f"a {'DoRA' if config.is_dora else 'LoRA'} adapter from Hugging Face's PEFT",
@@ -61,7 +62,7 @@ def open_peft(candidate: Candidate) -> Stored:
 
 
 def make_adapter(tensors: dict[str, LazyTensor], fields: Fields, model: Checkpoint) -> Adapter:
-    """From tensors under PEFT's keys, and the fields of adapter_config.json."""
+    """Makes an adapter from tensors under PEFT's keys and the fields of adapter_config.json."""
     if not tensors:
         raise ManyLoraError(f"{fields.origin} comes with no tensors, so the adapter would do nothing")
     config = LoraConfig(fields)
@@ -72,13 +73,13 @@ def make_adapter(tensors: dict[str, LazyTensor], fields: Fields, model: Checkpoi
 
 
 def bind_state(state: PeftState, model: Checkpoint, folder: Path) -> Adapter:
-    """With the tokenizer and the chat template that lie beside it."""
+    """Makes an adapter, with the tokenizer and the chat template that `folder` holds."""
     adapter = make_adapter(state.tensors, state.config, model)
     template = read_chat_template(folder / TEMPLATE_FILE) if (folder / TEMPLATE_FILE).exists() else None
     return replace(adapter, tokenizer=read_tokenizer_files(folder), chat_template=template)
 
 
-def _report_absent(file: str, model: Checkpoint, config: LoraConfig, found: list[Found]) -> None:
+def _report_absent(file: str, model: Checkpoint, config: LoraConfig, found: list[SiteTensors]) -> None:
     roles = {each.site.path: each.tensors.keys() for each in found}
     sites = [site for site in sites_of(model.spec).values() if not roles.get(site.path)]
     if unsaved := [site.path for site in sites if config.saves_whole(site.path)]:
@@ -93,8 +94,10 @@ def _report_absent(file: str, model: Checkpoint, config: LoraConfig, found: list
 
 
 class _Reader:
-    def __init__(self, model: Checkpoint, config: LoraConfig, found: list[Found]) -> None:
-        self._model, self._config, self._found = model, config, found
+    def __init__(self, model: Checkpoint, config: LoraConfig, found: list[SiteTensors]) -> None:
+        self._model = model
+        self._config = config
+        self._found = found
         self._tables = {each.site.name: each.tensors for each in found if each.site.name in _TABLES}
         self._saved = self._saved_tables()
         self._vocab_size = next(iter(self._saved.values())).shape[0] if self._saved else model.spec.vocab_size
@@ -105,7 +108,7 @@ class _Reader:
     def read(self) -> Changes:
         for found in self._found:
             site, left = found.site, dict(found.tensors)
-            if site.name in _TABLES:  # those are read by _rows
+            if site.name in _TABLES:  # _rows reads the tables themselves
                 left = {role: tensor for role, tensor in left.items() if role != "tokens" and "weight" not in role}
             if not site.columns:
                 self._read_norm(site, left)
@@ -129,7 +132,7 @@ class _Reader:
             if kind in left and (key := (site.layer, site.name, kind)) in self._model.tensors:
                 self._replacements.append(Replacement(key, left.pop(kind).require(site.shape, FOR_THIS_MODEL)))
 
-    def _read_linear(self, found: Found, left: dict[str, LazyTensor]) -> None:
+    def _read_linear(self, found: SiteTensors, left: dict[str, LazyTensor]) -> None:
         site, biases = found.site, []
         if left.keys() & _LORA_ROLES:
             scale = self._read_lora(found, left)
@@ -145,14 +148,15 @@ class _Reader:
                 terms.append((self._model.tensors[*module, "bias"], -1.0))
             self._offsets.append(Offset(module, tuple(terms)))
 
-    def _take(self, left: dict[str, LazyTensor], role: str, found: Found, option: str) -> LazyTensor:
+    def _take(self, left: dict[str, LazyTensor], role: str, found: SiteTensors, option: str) -> LazyTensor:
         if role not in left:
             raise ManyLoraError(f"{found.tensors['A'].label} comes without the {role} that {option} calls for")
         return left.pop(role)
 
-    def _read_lora(self, found: Found, left: dict[str, LazyTensor]) -> float:
-        """Returns the scale."""
-        site, config, (a, b) = found.site, self._config, require_pair(left)
+    def _read_lora(self, found: SiteTensors, left: dict[str, LazyTensor]) -> float:
+        """Adds the site's LoRAs, removes their tensors from `left`, and returns their scale."""
+        site, config = found.site, self._config
+        a, b = require_pair(left)
         del left["A"], left["B"]
         shape = (self._vocab_size, *site.columns) if site.name in _TABLES else site.shape
         outputs, inputs = shape[::-1] if site.name == "embedding" else shape
@@ -177,8 +181,8 @@ class _Reader:
             self._loras.append(Lora(module, own, magnitudes[index]))
         return scale
 
-    def _initial_term(self, found: Found, rank: int, scale: float) -> Term:
-        """Training began from a base with this term added, so serving from the plain base must add it too."""
+    def _initial_term(self, found: SiteTensors, rank: int, scale: float) -> Term:
+        """Returns the term that PiSSA or OLoRA added to the base before training, which serving must add too."""
         site, method, a = found.site, self._config.rebuilt_init, found.tensors["A"]
         if found.parameter or site.name in _TABLES or rank > min(site.shape):
             raise self._config.refuse_init(f"its start cannot be rebuilt for {show(a.name)}")
@@ -194,7 +198,7 @@ class _Reader:
         for name, tensors in self._tables.items():
             if table := tensors.get("trained weight") or tensors.get("weight"):
                 saved[name] = table
-            # A module to save is a copy. Loading any other table overwrites the one that a tied model shares.
+            # PEFT gives a table in modules_to_save its own copy. Any other table overwrites a tied model's shared one.
             is_copy = self._config.saves_whole(next(f.site.path for f in self._found if f.tensors is tensors))
             shared = shared or tensors.get("untrained weight") or (None if is_copy else table)
         if spec.tied_head and shared:
@@ -218,7 +222,7 @@ class _Reader:
             )
         paths = {site.name: site.path for site in sites_of(self._model.spec).values() if site.name in _TABLES}
         tokens, values = self._config.trainable_tokens(paths[name], is_input=name == "embedding"), tensors.get("tokens")
-        if name == "head" and self._model.spec.tied_head:  # it takes the embedding's, unless it has others of its own
+        if name == "head" and self._model.spec.tied_head:  # it shares the embedding's tokens, unless it lists others
             of_embedding = self._config.trainable_tokens(paths["embedding"], is_input=True)
             if tokens in ([], of_embedding):
                 tokens, values = of_embedding, values or self._tables.get("embedding", {}).get("tokens")

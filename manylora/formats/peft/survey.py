@@ -1,4 +1,4 @@
-"""What PEFT's keys say without a base: for describing an adapter, and for converting it when no base is at hand."""
+"""Works out what PEFT's keys say without a base model, to describe an adapter or to convert it without one."""
 
 import re
 from collections.abc import Callable
@@ -39,7 +39,7 @@ END_NAMES = {"embed_tokens": "embedding", "wte": "embedding", "word_embeddings":
 
 
 @dataclass(frozen=True)
-class Factors:
+class SavedPair:
     path: str  # in transformers' model
     module: Module
     a: LazyTensor
@@ -47,7 +47,7 @@ class Factors:
 
 
 def model_path(path: str) -> str:
-    """Without the wrappers that training put around transformers' model."""
+    """Strips the prefixes of the wrappers that training put around transformers' model."""
     return re.sub(r"((module|_orig_mod)\.)*(base_model\.model\.)*", "", path, count=1)
 
 
@@ -59,19 +59,19 @@ def _module(path: str) -> Module:
     return int(layer[1]) if layer else None, END_NAMES.get(unwrapped(path), "")
 
 
-def survey(tensors: dict[str, LazyTensor]) -> tuple[list[Factors], list[LazyTensor]]:
-    """The pairs of factors, and all other tensors."""
+def survey(tensors: dict[str, LazyTensor]) -> tuple[list[SavedPair], list[LazyTensor]]:
+    """Returns the pairs of LoRA factors, and all the other tensors."""
     halves: dict[str, dict[str, LazyTensor]] = {}
     for name, tensor in tensors.items():
         path, role = split_key(name)
         if role in ("A", "B") and len(tensor.shape) == 2:
             halves.setdefault(model_path(path), {}).setdefault(role, tensor)
-    pairs = [Factors(path, _module(path), own["A"], own["B"]) for path, own in halves.items() if len(own) == 2]
+    pairs = [SavedPair(path, _module(path), own["A"], own["B"]) for path, own in halves.items() if len(own) == 2]
     paired = {tensor.name for pair in pairs for tensor in (pair.a, pair.b)}
     return pairs, [tensor for tensor in tensors.values() if tensor.name not in paired]
 
 
-def entries_of(pairs: list[Factors], scale: Callable[[str, int], float | None]) -> list[Entry]:
+def entries_of(pairs: list[SavedPair], scale: Callable[[str, int], float | None]) -> list[Entry]:
     entries = []
     for pair in pairs:
         name, rank, known = pair.path.removesuffix(".base_layer").rpartition(".")[2], pair.a.shape[0], None

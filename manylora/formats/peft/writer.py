@@ -1,4 +1,4 @@
-"""An adapter under PEFT's keys: making that from any other, leaving parts out, and writing it."""
+"""Writes a PEFT adapter. Also puts other formats' adapters under PEFT's keys, and drops tensors on request."""
 
 import re
 from collections import Counter
@@ -25,14 +25,13 @@ _PREFIX = "base_model.model."
 
 
 def state_of(changes: Changes, model: Checkpoint, origin: str) -> PeftState:
-    """For the formats that hold only LoRA, DoRA and norms."""
+    """Returns PEFT's keys and config for changes that hold only LoRA, DoRA and norms."""
     assert not changes.offsets
     assert not changes.rows
-    loras, norms = (
-        {lora.module: lora for lora in changes.loras},
-        {each.key: each.values for each in changes.replacements},
-    )
-    is_dora, values, shapes, saved = bool(magnitudes(changes.loras)), dict[str, Tensor](), {}, []
+    loras = {lora.module: lora for lora in changes.loras}
+    norms = {each.key: each.values for each in changes.replacements}
+    is_dora = bool(magnitudes(changes.loras))
+    values, shapes, saved = dict[str, Tensor](), {}, []
     for site in sites_of(model.spec).values():
         if any(parts := [loras.get(module) for module in site.modules]):
             groups = site.groups if len(parts) > 1 else 1
@@ -64,13 +63,13 @@ def state_of(changes: Changes, model: Checkpoint, origin: str) -> PeftState:
 
 
 def _shortened(paths: list[str], every: list[str]) -> list[str]:
-    """Their last parts, if those select the same modules."""
+    """Shortens paths to their last parts, such as q_proj, if those select the same modules."""
     names = {path.rpartition(".")[2] for path in paths}
     return sorted(names) if {path for path in every if path.rpartition(".")[2] in names} == set(paths) else paths
 
 
 def drop_word(name: str) -> str:
-    """What --drop calls the tensor with this key."""
+    """Returns the word by which --drop selects the tensor with this key."""
     path, role = split_key(name)
     return {"magnitude": "lora_magnitude_vector", "bias": "bias", "lora bias": "bias"}.get(
         role, path.rpartition(".")[2]
@@ -108,7 +107,7 @@ def without(state: PeftState, words: Sequence[str]) -> PeftState:
 
 
 def as_saved(state: PeftState, model: Checkpoint | None) -> PeftState:
-    """Under the keys that save_pretrained would give. PEFT loads no tensor whose prefix is another."""
+    """Renames tensors to the keys that save_pretrained gives. PEFT ignores a tensor with any other prefix."""
     sites, tensors = sites_of(model.spec) if model else {}, dict[str, LazyTensor]()
     for name, tensor in state.tensors.items():
         key = re.sub(r"\.default\b", "", model_path(name)).replace("lm_head.0.", "lm_head.")

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's runtime LoRA tensors: a table of (module id, layer, rank), and a padded row of weights for each."""
+"""Reads TensorRT-LLM's two arrays: a table of (module id, layer, rank), and a padded row of weights for each."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from manylora.storage.tensors import LazyTensor
 
 CONFIG_FILE, WEIGHTS_FILE = "model.lora_config.npy", "model.lora_weights.npy"
 MAX_ROWS = 1 << 16
-# By id: TensorRT-LLM's name, and ours. Its converters put the gate in 5 and "up" in 7, whatever the names suggest.
+# (TensorRT-LLM's name, ours) by module id. Its converters put the gate in 5 and "up" in 7, despite those ids' names.
 MODULES = [
     *(("attn_qkv", "qkv"), ("attn_q", "q"), ("attn_k", "k"), ("attn_v", "v"), ("attn_dense", "o")),
     *(("mlp_h_to_4h", "gate"), ("mlp_4h_to_h", "down"), ("mlp_gate", "up")),
@@ -42,27 +42,27 @@ class Row:
 
 
 def module_id(name: str, *, is_gated: bool = True) -> int | None:
-    """For one of our names. A fused gate and up goes in 5, as in TensorRT-LLM's converter."""
+    """Returns TensorRT-LLM's id for one of our names. A fused gate and up gets 5, as in TensorRT-LLM's converter."""
     kind, dot, _ = name.partition(".")
     if name == "gate_up" or (name == "up" and not is_gated):
         return FIRST_MLP_INPUT
-    return next((index for index, (_, ours) in enumerate(MODULES) if ours == kind + ".0" * bool(dot)), None)
+    return next((index for index, (_, ours) in enumerate(MODULES) if ours == (f"{kind}.0" if dot else kind)), None)
 
 
 def has_one_qkv_order(spec: ModelSpec) -> bool:
-    """Both orders are the same with one KV head, and a model that itself stores blocks was never trained in groups."""
+    """Whether a fused QKV has only one possible order: with one KV head, or if the model itself stores blocks."""
     return spec.num_kv_heads == 1 or ("q" in fused_names(spec) and spec.qkv_groups == 1)
 
 
 def _open_array(path: Path) -> LazyTensor:
-    """As a matrix, without the batch axis."""
+    """Opens a .npy file as a matrix, without its batch axis."""
     member = Member.whole(path)
     with member.open() as handle:
         try:
             is_first_version = np.lib.format.read_magic(handle) == (1, 0)
             read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
             (shape, is_fortran, dtype), start = read(handle), handle.tell()
-        except Exception as error:  # numpy lets through those of Python's tokenizer
+        except Exception as error:  # numpy also lets the errors of Python's tokenizer through
             raise ManyLoraError(f"{path} is truncated or is not a .npy file: {str(error)[:100]!r}") from None
     if dtype.str not in _TYPES or len(shape) < 2 or shape[:-2] not in ((), (1,)) or min(shape) < 1:
         raise ManyLoraError(f"{path} holds {dtype.str} {list(shape)}; expected numbers in shape [1, rows, columns]")
@@ -113,10 +113,10 @@ def open_trtllm(candidate: Candidate) -> Stored:
 
 
 def cut(row: Row, module: Module, outputs: int, inputs: int, experts: int = 0) -> list[Lora]:
-    """A row is every expert's A, then every expert's B, then DoRA's values, then zeros."""
+    """Cuts a row into LoRAs. A row holds every expert's A, then every expert's B, then DoRA's values, then zeros."""
     count, weights = experts or 1, row.weights
     a_size, b_size = row.rank * inputs, outputs * row.rank
-    used = count * (a_size + b_size + outputs * row.is_dora)
+    used = count * (a_size + b_size + (outputs if row.is_dora else 0))
     if used > weights.shape[0] or weights.read(range(used, weights.shape[0])).any():
         raise ManyLoraError(
             f"{weights.label} is not {used:,} values and then zeros, as rank {row.rank} calls for in this model. "
@@ -138,7 +138,8 @@ def cut(row: Row, module: Module, outputs: int, inputs: int, experts: int = 0) -
 
 
 def _bind(rows: list[Row], model: Checkpoint, facts: Described) -> Adapter:
-    spec, loras, unfused = model.spec, [], {row.layer for row in rows if row.id == SECOND_MLP_INPUT}
+    spec, loras = model.spec, []
+    unfused = {row.layer for row in rows if row.id == SECOND_MLP_INPUT}
     if spec.encoder_layers:
         raise ManyLoraError(f"{facts} does not say which of an encoder-decoder model's stacks it is for; use PEFT's")
     for row in rows:
@@ -146,9 +147,9 @@ def _bind(rows: list[Row], model: Checkpoint, facts: Described) -> Adapter:
         if row.id == FIRST_MLP_INPUT and (not spec.gated or ("gate" in fused_names(spec) and row.layer not in unfused)):
             name = "gate_up"
         elif row.id == SECOND_MLP_INPUT and not spec.gated:
-            name = "gate"  # which the model lacks
+            name = "gate"  # the model has no gate, so shape_of refuses the row
         sizes, inputs = shape_of((row.layer, name), spec, row.weights.label)
-        own = cut(row, (row.layer, name), sum(sizes), inputs, spec.num_experts * ("." in name))
+        own = cut(row, (row.layer, name), sum(sizes), inputs, spec.num_experts if "." in name else 0)
         loras += [_gate_first(own[0], row, facts)] if name == "gate_up" and spec.gated else own
     if (fused := next((row for row in rows if row.id == 0), None)) and not (facts.qkv_order or has_one_qkv_order(spec)):
         raise UnrecordedError(
@@ -164,13 +165,13 @@ def _bind(rows: list[Row], model: Checkpoint, facts: Described) -> Adapter:
 
 
 def _refuse_short(layers: list[LazyTensor]) -> None:
-    """Rows that end early look like padding. Unlike an untrained B, they leave only its last rows zero, everywhere."""
+    """Refuses a smaller model's B, which has run into the padding: it is not zero, but every layer's last row is."""
     if not any(b.read(range(b.shape[0] - 1, b.shape[0])).any() for b in layers) and layers[0].read().any():
         raise ManyLoraError(f"{layers[0].label} ends too early. Was the adapter trained for another model?")
 
 
 def _gate_first(lora: Lora, row: Row, facts: Described) -> Lora:
-    """The converter always swaps the halves of B, into 5. The Python manager, which writes 18, may not have."""
+    """Puts the gate's half of a fused B first. In module 5 the converter put "up" first; 18 can have either order."""
     if row.id != FIRST_MLP_INPUT and not facts.gate_up_order:
         raise UnrecordedError(
             f"{row.weights.label} does not record which half comes first. Give --gate-up-order up-first, or "
@@ -185,7 +186,7 @@ def _gate_first(lora: Lora, row: Row, facts: Described) -> Lora:
 
 
 def _with_magnitude(lora: Lora, model: Checkpoint, facts: Described) -> Lora:
-    """The runtime takes DoRA's values for magnitude / norm, which stays near 1; a raw magnitude stays near the norm."""
+    """Turns DoRA's stored values into magnitudes. TensorRT-LLM's runtime expects magnitude / norm, which is near 1."""
     if lora.magnitude is None or facts.dora_values == "raw":
         return lora
     values, norms = lora.magnitude.read().float(), row_norms(lora, model.tensors[*lora.module, "weight"])

@@ -26,11 +26,11 @@ _DESCRIPTIONS = {"float16": "<f2", "float32": "<f4", "bfloat16": "|V2"}
 
 
 @dataclass(frozen=True)
-class Row:
+class OutputRow:
     id: int
     layer: int
     factors: Factors
-    gains: Callable[[], Tensor] | None = None  # DoRA's magnitudes over the norms
+    gains: Callable[[], Tensor] | None = None  # computes DoRA's magnitudes divided by the norms
 
     @property
     def size(self) -> int:
@@ -42,14 +42,17 @@ def can_hold(module: Module) -> bool:
     return module[0] is not None and reader.module_id(module[1]) is not None
 
 
-def rows_with_base(loras: Sequence[Lora], model: Checkpoint, qkv_order: str | None) -> list[Row]:
-    """Q, K and V are fused only on request, or where the model fuses them and no reader can mistake their order."""
+def rows_with_base(loras: Sequence[Lora], model: Checkpoint, qkv_order: str | None) -> list[OutputRow]:
+    """Returns the rows to write.
+
+    Q, K and V are fused on request, or if the model fuses them in an unambiguous order.
+    """
     spec, by_module = model.spec, {lora.module: lora for lora in loras}
     wholes = {
         part: whole for part, whole in fused_names(spec).items() if whole != "qkv" or reader.has_one_qkv_order(spec)
     }
     wholes |= dict.fromkeys("qkv", "qkv") if qkv_order else {}
-    rows: dict[tuple[int, int], Row] = {}
+    rows: dict[tuple[int, int], OutputRow] = {}
     for layer, own in by_module:
         name = wholes.get(own, own)
         id_ = reader.module_id(name, is_gated=spec.gated)
@@ -63,9 +66,9 @@ def rows_with_base(loras: Sequence[Lora], model: Checkpoint, qkv_order: str | No
             [(layer, kind + suffix) for suffix in spec.expert_suffixes] if is_expert else parts_of((layer, name), spec)
         )
         parts = [by_module.get(module) for module in modules]
-        order = -1 if name == "gate_up" else 1  # B has "up" first, and DoRA's values do not
+        order = -1 if name == "gate_up" else 1  # B has "up" first, but DoRA's values have the gate first
         factors = stacked(parts) if is_expert else fused(parts[::order], shape_of((layer, name), spec, "")[0], groups)
-        rows[id_, layer] = Row(
+        rows[id_, layer] = OutputRow(
             id_, layer, factors, partial(_gains, parts, model, groups) if magnitudes(parts) else None
         )
     return list(rows.values())
@@ -81,8 +84,9 @@ def _gains(parts: Sequence[Lora | None], model: Checkpoint, groups: int) -> Tens
 
 
 def loras_without_base(state: PeftState) -> tuple[list[Lora], list[LazyTensor]]:
-    """By TensorRT-LLM's layer and module name, from PEFT's keys alone; and the tensors that have no place there."""
-    config, (pairs, others) = LoraConfig(state.config), survey(state.tensors)
+    """Returns LoRAs under TensorRT-LLM's module names, from PEFT's keys alone, and the tensors that are left over."""
+    config = LoraConfig(state.config)
+    pairs, others = survey(state.tensors)
     for what, needs_base in {
         "DoRA": config.is_dora,
         config.rebuilt_init: config.rebuilt_init,
@@ -110,9 +114,9 @@ def loras_without_base(state: PeftState) -> tuple[list[Lora], list[LazyTensor]]:
     return loras, others
 
 
-def rows_without_base(loras: Sequence[Lora]) -> list[Row]:
+def rows_without_base(loras: Sequence[Lora]) -> list[OutputRow]:
     ids = {theirs: index for index, (theirs, _) in enumerate(reader.MODULES)}
-    return [Row(ids[lora.module[1]], lora.module[0] or 0, single(lora)) for lora in loras]
+    return [OutputRow(ids[lora.module[1]], lora.module[0] or 0, single(lora)) for lora in loras]
 
 
 def read_without_base(folder: Path, like: Sequence[Lora]) -> list[Lora]:
@@ -123,10 +127,10 @@ def read_without_base(folder: Path, like: Sequence[Lora]) -> list[Lora]:
     return loras
 
 
-def write_trtllm(folder: Path, rows: Sequence[Row], dtype: str, progress: Progress) -> None:
+def write_trtllm(folder: Path, rows: Sequence[OutputRow], dtype: str, progress: Progress) -> None:
     rows = sorted(rows, key=lambda row: (row.layer, row.id))
     table = np.array([[(row.id, row.layer, row.factors.b.shape[-1], bool(row.gains)) for row in rows]], np.int32)
-    np.save(folder / reader.CONFIG_FILE, table if table[..., 3].any() else table[..., :3])  # older releases take 3
+    np.save(folder / reader.CONFIG_FILE, table if table[..., 3].any() else table[..., :3])  # older runtimes take 3
     width = max(row.size for row in rows)
     with (folder / reader.WEIGHTS_FILE).open("wb") as file:
         header = {"descr": _DESCRIPTIONS[dtype], "fortran_order": False, "shape": (1, len(rows), width)}
