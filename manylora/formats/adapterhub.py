@@ -105,9 +105,9 @@ def bottleneck_of(module: Module, tensors: list[LazyTensor], width: int, activat
     """Builds a bottleneck from four tensors: the down projection's weight and bias, then the up projection's."""
     size = max(tensors[0].shape[0], 1) if tensors[0].shape else 1
     shapes = (size, width), (size,), (width, size), (width,)
-    down, down_bias, up, up_bias = (
-        tensor.require(shape, FOR_THIS_MODEL) for tensor, shape in zip(tensors, shapes, strict=True)
-    )
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        tensor.require(shape, FOR_THIS_MODEL)
+    down, down_bias, up, up_bias = tensors
     return Bottleneck(
         module=module, down=down, down_bias=down_bias, activation=activation, up=up, up_bias=up_bias, scale=scale
     )
@@ -142,10 +142,7 @@ def _module_path(spec: ModelSpec, layer: int, site: str) -> str | None:
 
 
 def _couplings(halves: list[Bottleneck], *, with_inverse: bool) -> list[Bottleneck]:
-    """Turns an invertible adapter's two networks, F and G, into bottlenecks as wide as the hidden state.
-
-    F reads the second half of the state and adds to the first. G does the reverse. Zeros fill the unused halves.
-    """
+    """Pads an invertible adapter's F and G to full width. F reads half 2 and adds to half 1; G does the reverse."""
 
     def widened(tensor: LazyTensor, axis: int, *, is_first: bool) -> LazyTensor:
         parts = [values := tensor.read(), torch.zeros_like(values)]

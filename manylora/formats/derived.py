@@ -7,7 +7,8 @@ from manylora.formats.canonical import Lora, Rows
 from manylora.storage.tensors import LazyTensor, bands
 
 _BAND_ROWS = 4096
-_SPARSE_SHARE = 1 / 8  # if at most this share of a table's rows changed, they are served as a patch on the base's
+# An adapter's own table costs a pass per step, so up to this share of changed rows is served as a patch on the base's.
+_SPARSE_SHARE = 1 / 8
 
 
 def initial_factors(method: str, weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
@@ -27,10 +28,7 @@ def initial_factors(method: str, weight: Tensor, rank: int) -> tuple[Tensor, Ten
 
 
 def changed_rows(module: str, saved: LazyTensor, base: LazyTensor, *, has_lora: bool) -> list[Rows]:
-    """Returns the rows in which a saved embedding or head differs from the base's, or the whole table if many do.
-
-    PEFT saves whole tables even if few rows changed, and each adapter with a whole table costs a pass per step.
-    """
+    """Returns the rows in which a saved embedding or head differs from the base's, or the whole table if many do."""
     size, common = saved.shape[0], min(saved.shape[0], base.shape[0])
     tokens = list(range(common, size))
     most = 0 if has_lora else _SPARSE_SHARE * size
@@ -58,13 +56,11 @@ def add_update(weight: Tensor, lora: Lora, rows: range) -> Tensor:
     """Adds a LoRA's update to `weight`, which is `rows` of the module's matrix. Returns float32."""
     weight = weight.float()
     for term in lora.terms:
-        left, right = term.b, term.a
-        factors = (
-            (right.read(None, rows).T, left.read().T)
-            if lora.module[1] == "embedding"  # whose matrix has a row for each input, not for each output
-            else (left.read(rows), right.read())
-        )
-        weight = torch.addmm(weight, factors[0].float(), factors[1].float(), alpha=term.scale)
+        if lora.module[1] == "embedding":  # whose matrix has a row for each input, not for each output
+            left, right = term.a.read(None, rows).T, term.b.read().T
+        else:
+            left, right = term.b.read(rows), term.a.read()
+        weight = torch.addmm(weight, left.float(), right.float(), alpha=term.scale)
     return weight
 
 

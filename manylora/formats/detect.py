@@ -22,9 +22,9 @@ from manylora.formats.vocabularies import holds_tokenizer, open_tokenizer
 from manylora.storage.containers import ZIP_MAGIC, is_safetensors
 from manylora.storage.files import WEIGHT_SUFFIXES, Source, find_path, reading
 
-# Files that say what a folder holds. A model's config outranks NeMo's and TensorRT-LLM's files, as in _FORMATS.
-_MODEL_CONFIGS = (hf.CONFIG_FILE, meta.PARAMS_FILE)
-_OTHER_MARKS = (*nemo.CONFIG_FILES, trtllm.CONFIG_FILE, trtllm.WEIGHTS_FILE)
+# Files that say what a folder holds. As in _FORMATS, one of _CONFIGS outranks NeMo's and TensorRT-LLM's files.
+_CONFIGS = (peft.CONFIG_FILE, hf.CONFIG_FILE, meta.PARAMS_FILE)
+_MARKS = (*_CONFIGS, *nemo.CONFIG_FILES, trtllm.CONFIG_FILE, trtllm.WEIGHTS_FILE)
 RESULTS = ("params.p", "params-last.p", peft.WEIGHTS_FILE, "adapter_model.bin")  # of a training run, best first
 _PICKLE_MAGIC = b"\x80"
 _ADAPTER_SUFFIXES = (".gguf", ".nemo", ".p")
@@ -61,7 +61,7 @@ def can_be_adapter(entry: Source) -> bool:
 def is_one_adapter(folder: Source) -> bool:
     """Whether a folder is itself an adapter, and not a folder of adapters. Opens no file."""
     candidate = Candidate(Path(folder), described(folder))
-    return candidate.has(peft.CONFIG_FILE) or (candidate.has(*_OTHER_MARKS) and not candidate.has(*_MODEL_CONFIGS))
+    return candidate.has(peft.CONFIG_FILE) or (candidate.has(*_MARKS) and not candidate.has(*_CONFIGS))
 
 
 def find_source(source: Source, what: str, revision: str | None = None) -> tuple[Path, Described]:
@@ -101,14 +101,6 @@ class NothingToOpenError(ManyLoraError):
     """The folder is not one model or adapter, though some of its entries may be."""
 
 
-def _is_trtllm_file(candidate: Candidate) -> bool:
-    return trtllm.is_array(candidate) and candidate.path.name in (peft.CONFIG_FILE, *_MODEL_CONFIGS, *_OTHER_MARKS)
-
-
-def _is_nemo_file(candidate: Candidate) -> bool:
-    return nemo.is_weights_file(candidate) and not candidate.lies_beside(peft.CONFIG_FILE, *_MODEL_CONFIGS)
-
-
 def _holds_no_tensors(candidate: Candidate) -> bool:
     return not candidate.head.startswith((ZIP_MAGIC, _PICKLE_MAGIC)) and not is_safetensors(candidate.head)
 
@@ -139,18 +131,18 @@ _FORMATS: tuple[tuple[Callable[[Candidate], bool], Callable[[Candidate], Checkpo
     (fairseq.recognises, fairseq.open_fairseq),
     # A folder with only weights. The readers of hf and meta name the config that is missing.
     (raw.is_trainer_folder, raw.open_raw),
-    (hf.is_weights_folder, hf.open_hf),
+    (lambda each: hf.has_weights(each.path), hf.open_hf),
     (meta.has_shards, meta.open_meta),
     (lambda each: each.is_folder, lambda each: _open(Candidate(_lone_file(each.path), each.facts))),
     # A file, by its first bytes. No folder gets this far.
     (gguf.recognises, gguf.open_gguf),
-    (_is_trtllm_file, trtllm.open_trtllm),
+    (lambda each: trtllm.is_array(each) and each.path.name in _MARKS, trtllm.open_trtllm),
     (nemo.is_archive, nemo.open_nemo),
     (_holds_no_tensors, _refuse_unknown),
     # A pickle or a safetensors file, by its name and the files beside it.
     (lambda each: each.path.name == "training_args.bin", _refuse_settings),
     (meta.is_shard, meta.open_meta),
-    (_is_nemo_file, nemo.open_nemo),
+    (lambda each: nemo.is_weights_file(each) and not each.lies_beside(*_CONFIGS), nemo.open_nemo),
     (peft.is_weights_file, peft.open_peft),
     (hf.is_weights_file, hf.open_hf),
     (lambda _: True, raw.open_raw),

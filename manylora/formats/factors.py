@@ -20,9 +20,9 @@ class Factors:
 
 
 def fused(parts: Sequence[Lora | None], sizes: Sequence[int], groups: int = 1) -> Factors:
-    """Joins the LoRAs of modules that share one matrix, whose rows are interleaved in `groups` groups.
+    """Joins the LoRAs of modules that share one matrix of `groups` row groups.
 
-    The As are stacked, and an A that several terms share is kept once. B is zero outside each term's own block.
+    Terms that share an A keep sharing it.
     """
     terms: list[tuple[int, Term]] = [(index, term) for index, part in enumerate(parts) if part for term in part.terms]
     scale = max((term.scale for _, term in terms), key=abs) or 1.0
@@ -46,10 +46,8 @@ def stacked(experts: Sequence[Lora | None]) -> Factors:
     widest = max(own.values(), key=lambda factors: len(factors.a))
     a, b = (torch.zeros(len(experts), *factor.shape) for factor in (widest.a, widest.b))
     for index, factors in own.items():
-        a[index, : len(factors.a)], b[index, :, : len(factors.a)] = (
-            factors.a,
-            factors.b * (factors.scale / widest.scale),
-        )
+        a[index, : len(factors.a)] = factors.a
+        b[index, :, : len(factors.a)] = factors.b * (factors.scale / widest.scale)
     return Factors(widest.name, a, b, widest.scale)
 
 

@@ -38,7 +38,7 @@ def is_trainer_folder(candidate: Candidate) -> bool:
 
 
 def is_trainer_folder_with_config(candidate: Candidate) -> bool:
-    """Users put the adapter's config or the base's beside a Trainer's checkpoint."""
+    """Whether it is a Trainer's checkpoint beside which a user has put the adapter's config or the base's."""
     return candidate.has(CONFIG_FILE, hf.CONFIG_FILE) and is_trainer_folder(candidate)
 
 
@@ -114,10 +114,7 @@ def _sort(path: Path, in_file: dict[str, LazyTensor]) -> tuple[dict[str, LazyTen
 
 
 def _changed(path: Path, frozen: dict[str, LazyTensor], model: Checkpoint) -> dict[str, LazyTensor]:
-    """Returns the tensors in `frozen` that differ from the model's, and so were trained beside the LoRA.
-
-    Refuses another base. The layers' matrices show that, or the norms do if the matrices are quantised.
-    """
+    """Returns the tensors in `frozen` that differ from the model's, and so were trained beside the LoRA."""
     sites, changed = sites_of(model.spec), {}
     matrices: dict[str, bool] = {}
     norms: dict[str, bool] = {}
@@ -139,6 +136,7 @@ def _changed(path: Path, frozen: dict[str, LazyTensor], model: Checkpoint) -> di
             (matrices if is_matrix else norms)[tensor.name] = is_same
         if not is_same:
             changed[name] = tensor
+    # A layer's matrix that differs shows another base. If the matrices are quantised, the norms have to show it.
     if different := [name for name, is_same in (matrices or norms).items() if not is_same]:
         raise ManyLoraError(
             f"{path} was trained on another model than {show(model.names[0])}: its copy of {some(different, 1)} "

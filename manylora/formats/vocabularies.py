@@ -82,10 +82,7 @@ def _ranks(data: bytes) -> dict[bytes, int]:
 
 
 def loadable(files: TokenizerFiles) -> dict[str, bytes]:
-    """Returns files that transformers can load. Tiktoken ranks are converted to a tokenizer.json.
-
-    transformers itself would need the tiktoken package to read the ranks, and would miss their special tokens.
-    """
+    """Adds a tokenizer.json for tiktoken ranks, for which transformers needs tiktoken and knows no special tokens."""
     if "tokenizer.json" in files.contents or not holds_ranks(data := files.contents.get(MODEL_FILE, b"")):
         return files.contents
     from tokenizers.processors import TemplateProcessing

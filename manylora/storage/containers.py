@@ -46,16 +46,11 @@ def _open_safetensors(path: Path, member: Member) -> dict[str, LazyTensor]:
     except (SafetensorError, ValueError) as error:
         raise ManyLoraError(f"{path} is truncated or is not a safetensors file ({error}); copy it again") from None
     header.pop("__metadata__", None)
-    return {
-        name: LazyTensor.at(
-            name,
-            member.file,
-            SAFETENSORS_TYPES.get(entry["dtype"], entry["dtype"]),
-            8 + length + entry["data_offsets"][0],
-            entry["shape"],
-        )
-        for name, entry in header.items()
-    }
+    tensors = {}
+    for name, entry in header.items():
+        dtype = SAFETENSORS_TYPES.get(entry["dtype"], entry["dtype"])
+        tensors[name] = LazyTensor.at(name, member.file, dtype, 8 + length + entry["data_offsets"][0], entry["shape"])
+    return tensors
 
 
 def open_pickle(member: Member) -> dict[str, LazyTensor]:

@@ -34,12 +34,6 @@ def reading(path: Source) -> Iterator[None]:
         raise ManyLoraError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def find_folder(source: Source, what: str, revision: str | None = None, patterns: list[str] = _HUB_FILES) -> Path:
-    if not (path := find_path(source, what, revision, patterns)).is_dir():
-        raise ManyLoraError(f"the {what} {path} is a file; expected the folder that holds it and its config")
-    return path
-
-
 def find_path(source: Source, what: str, revision: str | None = None, patterns: list[str] = _HUB_FILES) -> Path:
     """Returns the path of a local file or folder, or downloads a hub id and returns its folder."""
     if not isinstance(source, str | os.PathLike) or not str(source) or "\0" in str(source):

@@ -140,9 +140,8 @@ class Unpaired:
     def _block(self, rows: range, columns: range) -> Tensor:
         before = rows.start % self.head_size
         heads = self.stored.read(range(rows.start - before, rows.stop + -rows.stop % self.head_size), columns)
-        return (
-            torch.unflatten(heads, 0, (-1, self.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)[before:][: len(rows)]
-        )
+        ours = torch.unflatten(heads, 0, (-1, self.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return ours[before:][: len(rows)]
 
 
 def _read_block(
@@ -277,10 +276,8 @@ class LazyTensor:
         stride = outer_stride if at_once else span
         values = torch.empty((len(outer) - 1) * stride + span, dtype=dtype)
         target = values.view(torch.uint8).numpy().data
-        by_row = (
-            (target[i * span * size : (i + 1) * span * size], start + i * outer_stride * size)
-            for i in range(len(outer))
-        )
+        length = span * size
+        by_row = ((target[i * length : (i + 1) * length], start + i * outer_stride * size) for i in range(len(outer)))
         self.source.read_into([(target, start)] if at_once else by_row)
         return values.as_strided((len(outer), len(inner)), (stride, inner_stride))
 

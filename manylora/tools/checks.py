@@ -49,13 +49,10 @@ def compare_loras(source: Sequence[Lora], written: Sequence[Lora], progress: Pro
         (term, *_), pair = some_lora.terms, [side.get(module) for side in sides]
         inputs = torch.randn(term.a.shape[1], _PROBES, generator=torch.Generator().manual_seed(0))
         inputs /= inputs.norm(dim=0)
-        found, exact = (
-            sum(
-                (t.b.read().float() @ (t.a.read().float() @ inputs) * t.scale for t in (lora.terms if lora else ())),
-                torch.zeros(term.b.shape[0], _PROBES),
-            )
-            for lora in pair
-        )
+        found, exact = torch.zeros(2, term.b.shape[0], _PROBES)
+        for outputs, lora in zip((found, exact), pair, strict=True):
+            for each in lora.terms if lora else ():
+                outputs += each.b.read().float() @ (each.a.read().float() @ inputs) * each.scale
         differences.add_close(found, exact, term.a.name)
         found, exact = (lora.magnitude.read().float() if lora and lora.magnitude else torch.zeros(1) for lora in pair)
         differences.add_close(found, exact, term.a.name)

@@ -169,9 +169,8 @@ def _to_factors(to: str, changes: Changes, model: Checkpoint, dtype: str, qkv_or
         if to == "gguf":
             gguf_writer.write_gguf(place, changes.loras, spec, dtype, progress)
         else:
-            trtllm_writer.write_trtllm(
-                place, trtllm_writer.rows_with_base(changes.loras, model, qkv_order), dtype, progress
-            )
+            rows = trtllm_writer.rows_with_base(changes.loras, model, qkv_order)
+            trtllm_writer.write_trtllm(place, rows, dtype, progress)
 
     def compare(place: Path, progress: Progress) -> Differences:
         stored = open_stored(Described(place, qkv_order=qkv_order, dora_values="normalized"))
@@ -184,19 +183,19 @@ def _to_trtllm_without_base(state: PeftState, dtype: str) -> _Export:
     loras, others = trtllm_writer.loras_without_base(state)
     _refuse_loss("trtllm", [(tensor, peft_writer.drop_word(tensor.name)) for tensor in others], loras)
     names = {lora.module[1] for lora in loras}
-    notes = {
-        "attn_qkv keeps the source's order of rows. With --base it is put in TensorRT-LLM's.": "attn_qkv" in names,
-        "up_proj was taken for a gated MLP's. For Nemotron, give --base.": {"mlp_gate", "mlp_h_to_4h"} & names
-        == {"mlp_gate"},
-    }
-    return _Export(
-        lambda folder, progress: trtllm_writer.write_trtllm(
-            folder, trtllm_writer.rows_without_base(loras), dtype, progress
-        ),
-        lambda folder, progress: compare_loras(loras, trtllm_writer.read_without_base(folder, loras), progress),
-        sum(map(count_values, loras)),
-        tuple(note for note, applies in notes.items() if applies),
-    )
+    notes = []
+    if "attn_qkv" in names:
+        notes.append("attn_qkv keeps the source's order of rows. With --base it is put in TensorRT-LLM's.")
+    if "mlp_gate" in names and "mlp_h_to_4h" not in names:
+        notes.append("up_proj was taken for a gated MLP's. For Nemotron, give --base.")
+
+    def write(folder: Path, progress: Progress) -> None:
+        trtllm_writer.write_trtllm(folder, trtllm_writer.rows_without_base(loras), dtype, progress)
+
+    def compare(folder: Path, progress: Progress) -> Differences:
+        return compare_loras(loras, trtllm_writer.read_without_base(folder, loras), progress)
+
+    return _Export(write, compare, sum(map(count_values, loras)), tuple(notes))
 
 
 def _refuse_loss(to: str, lost: list[tuple[LazyTensor, str]], loras: Sequence[Lora]) -> None:

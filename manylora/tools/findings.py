@@ -51,12 +51,8 @@ class Inspection:
             lines.append(f"It also holds {', '.join(self.other_tensors[:4])}{more}.")
         if self.files:
             lines.append("\nIts files:")
-            lines += _table(
-                [
-                    (f.name, in_units(f.size), f"USE THIS: {f.description}" if f.use else f.description)
-                    for f in self.files
-                ]
-            )
+            texts = [f"USE THIS: {file.description}" if file.use else file.description for file in self.files]
+            lines += _table([(f.name, in_units(f.size), text) for f, text in zip(self.files, texts, strict=True)])
         lines += ["", *([f"It was trained on {self.trained_on}."] if self.trained_on else []), *self.notes]
         if self.fits is not None:
             lines.append("It fits the base." if self.fits else f"It does not fit the base: {self.problem}")

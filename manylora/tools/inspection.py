@@ -143,6 +143,7 @@ def _modules(stored: Stored, model: Checkpoint | None) -> tuple[ModuleInfo, ...]
         if stored.format == "trtllm":
             id_ = [theirs for theirs, _ in trtllm.MODULES].index(entry.name)
         groups.setdefault((entry.name, id_), []).append(entry)
+    by_id = sorted(groups.items(), key=lambda item: math.inf if item[0][1] is None else item[0][1])
     return tuple(
         ModuleInfo(
             name=name,
@@ -152,9 +153,7 @@ def _modules(stored: Stored, model: Checkpoint | None) -> tuple[ModuleInfo, ...]
             ranks=sorted({entry.rank for entry in entries}),
             scales=sorted({entry.scale for entry in entries if entry.scale is not None}),
         )
-        for (name, id_), entries in sorted(
-            groups.items(), key=lambda item: math.inf if item[0][1] is None else item[0][1]
-        )
+        for (name, id_), entries in by_id
     )
 
 
@@ -162,9 +161,8 @@ def _with_files(
     folder: Path, facts: Described, own: Inspection | None, model: Checkpoint | None, base: Source | None
 ) -> Inspection:
     """Lists a folder's entries, and marks the one to use: the run's final result, or else its latest checkpoint."""
-    entries = sorted(
-        (entry for entry in folder.iterdir() if entry.name[0] != "."), key=lambda entry: _natural(entry.name)
-    )
+    visible = (entry for entry in folder.iterdir() if entry.name[0] != ".")
+    entries = sorted(visible, key=lambda entry: _natural(entry.name))
     files, usable = [], {}
     for entry in entries[:MAX_LISTED]:
         text = next((text for name, text in _TRAINING_FILES.items() if re.fullmatch(name, entry.name)), None)
@@ -186,9 +184,8 @@ def _with_files(
     notes = (f"Only the first {MAX_LISTED} of {len(entries):,} entries are listed.",) if is_cut else ()
     if best := usable[chosen] if chosen else own:
         what = f"a training run's output, with {best.description}" if checkpoints else best.description
-        return replace(
-            best, path=str(facts), description=what, size=size_of(folder), files=listed, notes=best.notes + notes
-        )
+        all_notes = best.notes + notes
+        return replace(best, path=str(facts), description=what, size=size_of(folder), files=listed, notes=all_notes)
     adapters = [each for each in usable.values() if each.kind == "adapter"]
     kinds = Counter(each.kind for each in usable.values())
     counts = [f"{count} {kind}{'s' if count > 1 else ''}" for kind, count in sorted(kinds.items())]

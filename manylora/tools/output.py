@@ -95,10 +95,8 @@ def staged(target: Path, size: int, *, force: bool, is_file: bool = False) -> It
             for file in filter(Path.is_file, [place, *place.rglob("*")]):
                 with file.open("rb") as handle:
                     os.fsync(handle.fileno())
-            others = (
-                [each for each in target.iterdir() if each != Path(scratch)] if target.is_dir() else target.exists()
-            )
-            if others and not force:
+            is_taken = any(each != Path(scratch) for each in target.iterdir()) if target.is_dir() else target.exists()
+            if is_taken and not force:
                 raise ManyLoraError(f"{target} was made meanwhile; choose another place, or use --force")
             if target.is_dir():
                 _move_into(place, target)
@@ -108,13 +106,11 @@ def staged(target: Path, size: int, *, force: bool, is_file: bool = False) -> It
 
 
 def _move_into(new: Path, folder: Path) -> None:
-    """Replaces the model or adapter in `folder` file by file, as it may be a mount point or hold other files.
-
-    The config is deleted first and moved in last, so that no loader accepts a half-replaced folder.
-    """
+    """Replaces the model or adapter in `folder` file by file, since it may be a mount point or hold other files."""
     is_model, has_model = (any((place / name).exists() for name in _MODEL_CONFIGS) for place in (new, folder))
     patterns = _STALE if is_model else _OF_ADAPTERS if has_model else (*_OF_ADAPTERS, *TOKENIZER_PATTERNS)
     stale = {file for pattern in patterns for file in folder.glob(pattern)}
+    # The config is deleted first and moved in last, so that no loader accepts a half-replaced folder.
     for file in sorted(stale, key=lambda file: file.name not in _CONFIGS):
         with suppress(IsADirectoryError):
             file.unlink()

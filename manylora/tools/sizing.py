@@ -129,7 +129,8 @@ def size_deployment(model: Checkpoint, options: Options, needs: Needs) -> Sizing
     spec, length = model.spec, options.max_model_len or model.spec.max_positions
     if length > spec.max_positions:
         raise ManyLoraError(f"max_model_len is {length}, but the model has {spec.max_positions} positions")
-    options = replace(options, dtype=model.dtype if options.dtype == "auto" else options.dtype)
+    dtype = model.dtype if options.dtype == "auto" else options.dtype
+    options = replace(options, dtype=dtype)
     adapter = random_changes(model, needs.adapter_rank, needs.modules)
     whole = _rank_size(model, Layout(spec, 1, 1, 0), adapter, getattr(torch, options.dtype))
     choices, ruled_out = [], []
@@ -139,16 +140,11 @@ def size_deployment(model: Checkpoint, options: Options, needs: Needs) -> Sizing
         except ManyLoraError as error:
             ruled_out.append(str(error))
     best, reason = _best(choices, needs, length * (2 if spec.encoder_layers else 1))
-    return Sizing(
-        dtype=options.dtype, max_model_len=length, choices=choices, ruled_out=ruled_out, best=best, reason=reason
-    )
+    return Sizing(dtype=dtype, max_model_len=length, choices=choices, ruled_out=ruled_out, best=best, reason=reason)
 
 
 def _best(choices: list[Choice], needs: Needs, tokens: int) -> tuple[Choice | None, str]:
-    """Picks the widest TP that fits within a node and has enough room, and says why.
-
-    TP shortens every step. But it communicates twice a layer, and repeats one factor of each adapter on every rank.
-    """
+    """Prefers wide TP, which shortens every step, but only within a node, since TP communicates twice a layer."""
     if not (fitting := [choice for choice in choices if choice.kv_tokens]):
         advice = "use more GPUs or larger ones, or lower --reserve and --adapter-cache-bytes"
         return None, f"nothing is left for KV; {advice}" if choices else "use another --gpus"

@@ -109,11 +109,8 @@ def _open(path: Path) -> tuple[Fields, dict[str, LazyTensor]]:
 
 
 def _tensor(member: Member, name: str, shape: list[int], kind: int, offset: int) -> LazyTensor:
-    if (
-        not 0 < len(shape) <= 3
-        or not all(shape)
-        or not (kind in _TYPES or (kind == _Q8_0 and not shape[-1] % _Q8_BLOCK))
-    ):
+    has_valid_shape = 0 < len(shape) <= 3 and all(shape)
+    if not has_valid_shape or not (kind in _TYPES or (kind == _Q8_0 and not shape[-1] % _Q8_BLOCK)):
         raise ManyLoraError(
             f"{member.label}: {show(name)} has type {kind} and shape {show(shape)}; expected F32, F16, BF16 or Q8_0"
         )

@@ -22,10 +22,6 @@ def has_weights(folder: Path) -> bool:
     return any((folder / name).exists() or (folder / f"{name}.index.json").exists() for name in _WEIGHT_FILES)
 
 
-def is_weights_folder(candidate: Candidate) -> bool:
-    return has_weights(candidate.path)
-
-
 def has_config(candidate: Candidate) -> bool:
     """Whether the folder has config.json, unless that file has only been put beside a model in Meta's format."""
     return candidate.has(CONFIG_FILE) and (has_weights(candidate.path) or not candidate.has("params.json"))

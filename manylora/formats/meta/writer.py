@@ -42,12 +42,7 @@ class MetaWriter:
             place.mkdir()
         shapes = {reader.tensor_name(key[:2]): self._spill(key, places, progress) for key in self._merged.keys}
         for shard, place in enumerate(places):
-            state = {
-                name: torch.from_file(str(place / name), size=math.prod(shape), dtype=getattr(torch, self._dtype)).view(
-                    shape
-                )
-                for name, shape in shapes.items()
-            }
+            state = {name: self._mapped(place / name, shape) for name, shape in shapes.items()}
             with (folder / f"consolidated.{shard:02}.pth").open("wb") as file:
                 torch.save(state, file)
             del state
@@ -57,6 +52,9 @@ class MetaWriter:
         if factor != 8:
             notes.append(f"Its rotary scaling factor is {factor:g}. Meta's own code ignores that, and uses 8.")
         return notes
+
+    def _mapped(self, file: Path, shape: list[int]) -> Tensor:
+        return torch.from_file(str(file), size=math.prod(shape), dtype=getattr(torch, self._dtype)).view(shape)
 
     def _spill(self, key: TensorKey, places: list[Path], progress: Progress) -> list[int]:
         """Writes each shard's part of a tensor to a scratch file, and returns the shape of one part."""
@@ -98,9 +96,8 @@ def _params(merged: Merged) -> dict[str, Any]:
         raise ManyLoraError(f"Meta's format holds only a plain LLaMA, and this is a {spec.family} model; use --to hf")
     scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     params: dict[str, Any] = {"dim": spec.hidden_size, "n_layers": spec.num_layers, "n_heads": spec.num_heads}
-    params |= {"norm_eps": spec.norm_epsilon, "vocab_size": spec.vocab_size} | _ffn_fields(
-        spec.hidden_size, spec.ffn_size
-    )
+    params |= {"norm_eps": spec.norm_epsilon, "vocab_size": spec.vocab_size}
+    params |= _ffn_fields(spec.hidden_size, spec.ffn_size)
     if spec.num_kv_heads != spec.num_heads:
         params["n_kv_heads"] = spec.num_kv_heads
     if (theta := scaling.get("rope_theta", config.get("rope_theta", 1e4))) != 1e4:
@@ -109,9 +106,8 @@ def _params(merged: Merged) -> dict[str, Any]:
         params |= {"use_scaled_rope": True, "rope_scaling_factor": scaling.get("factor")}
 
     facts = Described("", context_length=spec.max_positions)
-    held = parse_config(
-        Fields(reader.to_config(Fields(params, reader.PARAMS_FILE), spec.vocab_size, facts), "params.json")
-    )
+    as_read = reader.to_config(Fields(params, reader.PARAMS_FILE), spec.vocab_size, facts)
+    held = parse_config(Fields(as_read, reader.PARAMS_FILE))
     windows = [layer.window if layer.window < spec.max_positions else 0 for layer in spec.layers]
     wanted = replace(spec.with_layers(window=windows), family="llama", tied_head=False)
     if different := held.differences(wanted):

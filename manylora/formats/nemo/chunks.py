@@ -100,9 +100,8 @@ def _read_index(data: bytes) -> dict[str, tuple[tuple[int, ...], list[tuple[tupl
         if operation.name.endswith(("PUT", "FRAME")) and isinstance(argument, int) and argument > len(data):
             raise ValueError(f"it claims {argument:,} bytes or objects")
     index = _IndexUnpickler(io.BytesIO(data)).load()
-    tensors: dict[str, Any] = {
-        name: (_integers(entry.size), []) for name, entry in index.state_dict_metadata.items() if hasattr(entry, "size")
-    }
+    entries = index.state_dict_metadata.items()
+    tensors: dict[str, Any] = {name: (_integers(entry.size), []) for name, entry in entries if hasattr(entry, "size")}
     for place, stored in index.storage_data.items():
         if place.fqn in tensors:
             if getattr(stored, "transform_descriptors", None) or {type(place.fqn), type(stored.relative_path)} != {str}:

@@ -139,9 +139,9 @@ def parse(config: Fields, vocab_size: int, *, renormalize_router: bool) -> tuple
     nearest = parse_config(Fields(theirs, config.origin))
     if heads % kv_heads:
         raise config.refuse("num_query_groups", f"{heads} attention heads cannot share that many evenly")
-    rotary_spec, positions = (
-        (None, positions) if is_learned else parse_rotary(Fields(rotary, config.origin), head_size, positions, 1e4, 1)
-    )
+    rotary_spec = None
+    if not is_learned:
+        rotary_spec, positions = parse_rotary(Fields(rotary, config.origin), head_size, positions, 1e4, 1)
     linears = ("q", "k", "v", "o", "gate", "up", "down")
     biased = linears if has_bias else ("q", "k", "v") if config.flag("qkv_bias", False) else ()
     spec = replace(

@@ -72,9 +72,8 @@ def read_lora(path: Path, config: Fields, weights: Weights) -> Stored:
 
     def outline() -> Checkpoint:
         try:
-            spec, _ = parse(
-                replace(config, values={"encoder_seq_length": 1, **config.values}), 1, renormalize_router=True
-            )
+            fields = replace(config, values={"encoder_seq_length": 1, **config.values})
+            spec, _ = parse(fields, 1, renormalize_router=True)
         except ManyLoraError as error:
             raise ManyLoraError(
                 f"{error}. With --base, the adapter's own description of its base is not needed"

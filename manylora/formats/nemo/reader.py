@@ -22,7 +22,7 @@ def has_config(candidate: Candidate) -> bool:
 
 
 def is_archive(candidate: Candidate) -> bool:
-    head = candidate.head  # safetensors starts with a length, which can equal gzip's magic number
+    head = candidate.head  # a safetensors file starts with a length, which can equal gzip's magic number
     return head[257:] == b"ustar" or (head.startswith(GZIP_MAGIC) and not is_safetensors(head))
 
 

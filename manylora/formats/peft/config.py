@@ -47,9 +47,8 @@ class LoraConfig:
         self._alpha = number(fields.label("lora_alpha"), fields.values.get("lora_alpha", 8))
         self._rank_stabilised = fields.flag("use_rslora", False)
         self._ranks, self._alphas = self._patterns("rank_pattern"), self._patterns("alpha_pattern")
-        self._layers = [
-            integer(fields.label("layers_to_transform"), layer, 0) for layer in fields.listed("layers_to_transform")
-        ]
+        layers_label = fields.label("layers_to_transform")
+        self._layers = [integer(layers_label, layer, 0) for layer in fields.listed("layers_to_transform")]
         for key in ("target_modules", "exclude_modules", "modules_to_save", "target_parameters"):
             if not all(isinstance(entry, str) for entry in fields.listed(key)):
                 raise fields.refuse(key, "expected a regular expression or a list of module names")
@@ -107,9 +106,8 @@ class LoraConfig:
             raise ManyLoraError(
                 f"{self.fields.origin} gives {path} a rank (r) of {show(stated)}, but its tensors have rank {rank}"
             )
-        alpha = number(
-            self.fields.label("alpha_pattern"), self._look_up("alpha_pattern", self._alphas, path, self._alpha)
-        )
+        stated_alpha = self._look_up("alpha_pattern", self._alphas, path, self._alpha)
+        alpha = number(self.fields.label("alpha_pattern"), stated_alpha)
         return alpha / (math.sqrt(rank) if self._rank_stabilised else rank)
 
     def _selects(self, key: str, path: str) -> bool:
@@ -121,9 +119,8 @@ class LoraConfig:
 
     def _patterns(self, key: str) -> list[tuple[regex.Pattern[str], Any]]:
         with self._matching(key):
-            return [
-                (regex.compile(rf"(.*\.)?({tail})"), value) for tail, value in self.fields.section(key).values.items()
-            ]
+            by_tail = self.fields.section(key).values
+            return [(regex.compile(rf"(.*\.)?({tail})"), value) for tail, value in by_tail.items()]
 
     def _look_up(self, key: str, patterns: list[tuple[regex.Pattern[str], Any]], path: str, default: Any) -> Any:
         with self._matching(key):

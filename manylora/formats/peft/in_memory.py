@@ -34,10 +34,7 @@ def _as_in_json(value: Any) -> Any:
 
 
 def _snapshot(tensors: Mapping[str, torch.Tensor]) -> dict[str, LazyTensor]:
-    """Copies the tensors into an unnamed file in memory, which lasts as long as the returned tensors.
-
-    Ranks read their slices from it as from any file: on their loader's thread, and again after an eviction or restart.
-    """
+    """Copies tensors to an unnamed file in memory, which ranks read like any file, also after eviction or restart."""
     offsets, size = {}, 0
     try:
         descriptor = os.memfd_create("adapter")
@@ -50,5 +47,5 @@ def _snapshot(tensors: Mapping[str, torch.Tensor]) -> dict[str, LazyTensor]:
             f"cannot keep another adapter in memory ({error}); remove some, or raise `ulimit -n`"
         ) from None
     file = File.opened_as(Path(f"/proc/{os.getpid()}/fd/{descriptor}"), descriptor)
-    file.own(descriptor)
+    file.own(descriptor)  # so the file lasts as long as its tensors
     return {name: LazyTensor.at(name, file, dtype_name(t.dtype), offsets[name], t.shape) for name, t in tensors.items()}

@@ -90,11 +90,9 @@ def require_pair(tensors: dict[str, LazyTensor]) -> tuple[LazyTensor, LazyTensor
 def _unstack(
     path: str, pair: dict[str, LazyTensor], spec: ModelSpec, config: LoraConfig, *, is_only: bool
 ) -> tuple[str, list[dict[str, tuple[LazyTensor, LazyTensor]]]]:
-    """Cuts a LoRA on stacked experts into each expert's factors. Also returns the adapted parameter's path.
-
-    transformers 5 holds a layer's experts in two parameters, and PEFT's keys do not say which one they adapt.
-    """
+    """Returns the path of the stacked experts' parameter that a LoRA adapts, and each expert's own factors."""
     (a, b), count, stem = require_pair(pair), spec.num_experts, f"model.{path.removesuffix('.base_layer')}"
+    # transformers 5 holds a layer's experts in two parameters, and PEFT's keys do not say which one they adapt.
     is_down = config.targets_parameter(f"{stem}.down_proj") if is_only else not path.endswith(".base_layer")
     outputs, inputs = (spec.hidden_size, spec.ffn_size) if is_down else (2 * spec.ffn_size, spec.hidden_size)
     rank = max(a.shape[0] // count, 1) if a.shape else 1

@@ -188,9 +188,7 @@ class _Reader:
             raise self._config.refuse_init(f"its start cannot be rebuilt for {show(a.name)}")
         parts = [self._model.tensors[*module, "weight"].read() for module in site.modules]
         weight = torch.cat([part.unflatten(0, (site.groups if len(parts) > 1 else 1, -1)) for part in parts], 1)
-        b0, a0 = (
-            LazyTensor.holding(a.name, a.source.path, x) for x in initial_factors(method, weight.flatten(0, 1), rank)
-        )
+        b0, a0 = map(a.with_values, initial_factors(method, weight.flatten(0, 1), rank))
         return Term(a0, b0, -scale if method == "olora" else -1.0)
 
     def _saved_tables(self) -> dict[str, LazyTensor]:
@@ -217,9 +215,8 @@ class _Reader:
     def _rows(self, name: str) -> list[Rows]:
         tensors, rows = self._tables.get(name, {}), []
         if name in self._saved:
-            rows = changed_rows(
-                name, self._saved[name], self._model.tensors[None, name, "weight"], has_lora="A" in tensors
-            )
+            base = self._model.tensors[None, name, "weight"]
+            rows = changed_rows(name, self._saved[name], base, has_lora="A" in tensors)
         paths = {site.name: site.path for site in sites_of(self._model.spec).values() if site.name in _TABLES}
         tokens, values = self._config.trainable_tokens(paths[name], is_input=name == "embedding"), tensors.get("tokens")
         if name == "head" and self._model.spec.tied_head:  # it shares the embedding's tokens, unless it lists others

@@ -71,9 +71,8 @@ def _shortened(paths: list[str], every: list[str]) -> list[str]:
 def drop_word(name: str) -> str:
     """Returns the word by which --drop selects the tensor with this key."""
     path, role = split_key(name)
-    return {"magnitude": "lora_magnitude_vector", "bias": "bias", "lora bias": "bias"}.get(
-        role, path.rpartition(".")[2]
-    )
+    by_role = {"magnitude": "lora_magnitude_vector", "bias": "bias", "lora bias": "bias"}
+    return by_role.get(role, path.rpartition(".")[2])
 
 
 def without(state: PeftState, words: Sequence[str]) -> PeftState:
@@ -89,9 +88,8 @@ def without(state: PeftState, words: Sequence[str]) -> PeftState:
         raise ManyLoraError(f"without {some(words)}, the adapter has no tensors left")
     warn(f"dropped {some(dropped, 4)}. The adapter's answers will change")
     roles, config = {split_key(name)[1] for name in kept}, dict[str, Any](state.config.values)
-    config["modules_to_save"] = [
-        name for name in state.config.listed("modules_to_save") if not is_dropped(name)
-    ] or None
+    saved = [name for name in state.config.listed("modules_to_save") if not is_dropped(name)]
+    config["modules_to_save"] = saved or None
     for key, role, unset in (
         ("use_dora", "magnitude", False),
         ("lora_bias", "lora bias", False),
@@ -117,9 +115,8 @@ def as_saved(state: PeftState, model: Checkpoint | None) -> PeftState:
         if tensors.setdefault(_PREFIX + key, tensor) is not tensor:
             raise ManyLoraError(f"{tensor.label} repeats another tensor of the file")
     task = "SEQ_2_SEQ_LM" if model and model.spec.encoder_layers else "CAUSAL_LM"
-    return PeftState(
-        tensors, Fields({"task_type": task, "inference_mode": True, **state.config.values}, state.config.origin)
-    )
+    config = {"task_type": task, "inference_mode": True, **state.config.values}
+    return PeftState(tensors, Fields(config, state.config.origin))
 
 
 def write_peft(folder: Path, state: PeftState, dtype: str | None, progress: Progress) -> None:

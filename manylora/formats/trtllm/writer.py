@@ -48,9 +48,8 @@ def rows_with_base(loras: Sequence[Lora], model: Checkpoint, qkv_order: str | No
     Q, K and V are fused on request, or if the model fuses them in an unambiguous order.
     """
     spec, by_module = model.spec, {lora.module: lora for lora in loras}
-    wholes = {
-        part: whole for part, whole in fused_names(spec).items() if whole != "qkv" or reader.has_one_qkv_order(spec)
-    }
+    can_fuse_qkv = reader.has_one_qkv_order(spec)
+    wholes = {part: whole for part, whole in fused_names(spec).items() if whole != "qkv" or can_fuse_qkv}
     wholes |= dict.fromkeys("qkv", "qkv") if qkv_order else {}
     rows: dict[tuple[int, int], OutputRow] = {}
     for layer, own in by_module:
@@ -62,24 +61,19 @@ def rows_with_base(loras: Sequence[Lora], model: Checkpoint, qkv_order: str | No
             continue
         kind, is_expert, _ = name.partition(".")
         groups = spec.num_kv_heads if (name, qkv_order) == ("qkv", "interleaved") else 1
-        modules = (
-            [(layer, kind + suffix) for suffix in spec.expert_suffixes] if is_expert else parts_of((layer, name), spec)
-        )
+        experts = [(layer, kind + suffix) for suffix in spec.expert_suffixes]
+        modules: Sequence[Module] = experts if is_expert else parts_of((layer, name), spec)
         parts = [by_module.get(module) for module in modules]
         order = -1 if name == "gate_up" else 1  # B has "up" first, but DoRA's values have the gate first
         factors = stacked(parts) if is_expert else fused(parts[::order], shape_of((layer, name), spec, "")[0], groups)
-        rows[id_, layer] = OutputRow(
-            id_, layer, factors, partial(_gains, parts, model, groups) if magnitudes(parts) else None
-        )
+        gains = partial(_gains, parts, model, groups) if magnitudes(parts) else None
+        rows[id_, layer] = OutputRow(id_, layer, factors, gains)
     return list(rows.values())
 
 
 def _gains(parts: Sequence[Lora | None], model: Checkpoint, groups: int) -> Tensor:
-    gains = [
-        part.magnitude.read().float() / row_norms(part, model.tensors[*part.module, "weight"])
-        for part in parts
-        if part and part.magnitude
-    ]
+    doras = [(part, part.magnitude.read().float()) for part in parts if part and part.magnitude]
+    gains = [magnitude / row_norms(part, model.tensors[*part.module, "weight"]) for part, magnitude in doras]
     return interleaved(gains, groups)
 
 
@@ -137,11 +131,7 @@ def write_trtllm(folder: Path, rows: Sequence[OutputRow], dtype: str, progress: 
         np.lib.format.write_array_header_1_0(file, header)
         for row in rows:
             factors = row.factors
-            parts = [
-                factors.a,
-                factors.b * factors.scale,
-                *([row.gains()] if row.gains else []),
-                torch.zeros(width - row.size),
-            ]
+            gains = [row.gains()] if row.gains else []
+            parts = [factors.a, factors.b * factors.scale, *gains, torch.zeros(width - row.size)]
             file.write(raw_bytes(rounded(torch.cat([part.flatten() for part in parts]), dtype, factors.name)))
             progress.advance(row.size)
