@@ -52,16 +52,13 @@ class Bench:
     def routing(
         self, slots: Sequence[int], depth: int, widths: Sequence[int], *, is_embedding: bool = False
     ) -> Routing:
-        """By turns, a slot has plain factors; a gain too; or an offset, weights and no factors on the first part."""
-        dtype, shape = self.kernels.dtype, (1 + len(widths), 2, len(_RANKS) + 2)  # 16 bytes divide a row of ranks
+        """Slots cycle through three kinds: plain; with a gain; with an offset and weights, and no first factors."""
+        dtype, shape = self.kernels.dtype, (1 + len(widths), 2, len(_RANKS) + 2)  # so a row of ranks is 16-byte aligned
         addresses, ranks, memory = self.ints(np.zeros((*shape, 5))).long(), self.ints(np.zeros(shape)), {}
 
         def padded(values: Tensor) -> Tensor:
-            return (
-                torch.nn.functional.pad(values, (0, -values.shape[1] % ROW_ALIGNMENT), value=torch.nan)
-                .view(torch.uint8)
-                .ravel()
-            )
+            padding = (0, -values.shape[1] % ROW_ALIGNMENT)
+            return torch.nn.functional.pad(values, padding, value=torch.nan).view(torch.uint8).ravel()
 
         for slot, rank in enumerate(_RANKS):
             pieces: list[Tensor] = []
@@ -103,14 +100,12 @@ def _bottleneck(bench: Bench, width: int, slots: list[int]) -> list[Tensor]:
     for slot, rank in enumerate(_RANKS):  # each has an offset and an inner bias, and the activations take turns
         vectors = bench.random(2, 144)
         vectors[1, rank] = slot % len(ACTIVATIONS)
-        old, tables.memory[slot] = (
-            tables.memory[slot],
-            torch.cat([tables.memory[slot], vectors.view(torch.uint8).ravel()]),
-        )
+        old = tables.memory[slot]
+        tables.memory[slot] = torch.cat([old, vectors.view(torch.uint8).ravel()])
         tables.pointers[1, 1, slot, :2] += tables.memory[slot].data_ptr() - old.data_ptr()
         tables.pointers[1, 1, slot, 2] = 0
         tables.extras[1, 1, slot] = tables.memory[slot].data_ptr() + len(old) + bench.ints([0, 144 * 4]).long()
-    tables.extras[1, 1, 2] = 0  # which has no factors either
+    tables.extras[1, 1, 2] = 0  # slot 2 has no factors here, so it gets no vectors
     x, residual = bench.activations(len(slots), width), bench.random(len(slots), width)
     bench.kernels.bottleneck(residual, x, _CELL, routing)
     bench.kernels.bottleneck(x, x, _CELL, routing)
@@ -122,11 +117,8 @@ def _experts(bench: Bench, count: int, choices: int, slots: list[int]) -> list[T
     weights, x, scores = bench.weights(count, 42, 37), bench.activations(tokens, 37), bench.random(tokens, count)
     scores[:, 1] = -9  # an expert that nobody needs
     for routing in (bench.routing(slots, 37, [21, 21] * count), None):
-        by_expert, computed, out = (
-            bench.unset(tokens * choices, 37),
-            bench.unset(tokens * choices, 42),
-            bench.unset(tokens, 42),
-        )
+        by_expert, computed = (bench.unset(tokens * choices, width) for width in (37, 42))
+        out = bench.unset(tokens, 42)
         dispatch = kernels.dispatch(by_expert, x, scores, routing)
         kernels.expert_linear(computed, by_expert, Linear(weights[0], None, (0, 21, 42), _CELL, weights), dispatch)
         kernels.combine(out, computed, dispatch)
@@ -137,7 +129,7 @@ def _experts(bench: Bench, count: int, choices: int, slots: list[int]) -> list[T
 def _attention(
     bench: Bench, heads: int, kv_heads: int, size: int, pairs: int = 0, reach: int = 0, **options: Any
 ) -> list[Tensor]:
-    """Three sequences are prefilled; one goes on with a chunk while another decodes; then all decode."""
+    """Runs three steps: three prefills; then a further chunk of one beside a decode; then three decodes."""
     kernels, outs = bench.kernels, []
     rotary, bias = bench.random(320, 2 * pairs).cos(), bench.random(heads, 2 * reach + 1)
     attention = Attention(
@@ -156,10 +148,8 @@ def _attention(
         positions = [position for _, start, length in segments for position in range(start, start + length)]
         padded = ([*positions, 0], [*rows.repeat(lengths), -1], [*tiles, [0] * 4])
         batch = Batch(bench.ints(padded[0]), bench.ints(padded[1]), bench.ints(padded[2]), block_tables)
-        qkv, out = (
-            bench.activations(len(positions) + 1, (heads + 2 * kv_heads) * size),
-            bench.unset(len(positions) + 1, heads * size),
-        )
+        qkv = bench.activations(len(positions) + 1, (heads + 2 * kv_heads) * size)
+        out = bench.unset(len(positions) + 1, heads * size)
         qkv[-1] = torch.nan
         kernels.store_kv(qkv, cache, batch, attention)
         kernels.attend(out, qkv if attention.causal else qkv[:, : heads * size].contiguous(), cache, batch, attention)
@@ -246,7 +236,7 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
 
 
 def check(kernels: Kernels, case: Callable[[Bench], list[Tensor]]) -> None:
-    """Raises AssertionError. A 16-bit back end may be a few of its own roundings away from the float32 reference."""
+    """Raises AssertionError if the back end differs from the float32 reference by more than a few roundings."""
     precision = kernels.activation_dtype
     ours, expected = (
         [

@@ -1,6 +1,6 @@
 """The ops that a back end provides, and the records that they read.
 
-Ops write into tensors that they are given, and read whatever varies between steps from tensors, so a recorded step
+Ops write into tensors that they are given, and read whatever varies between steps from tensors. So a recorded step
 can be replayed on another batch. T is the number of tokens in the step. All tensors are contiguous.
 """
 
@@ -15,7 +15,7 @@ from manylora.kernels.stream import Stream
 
 ROW_ALIGNMENT = 16  # elements; every row of an adapter's factors starts at a multiple of it
 
-Cell = tuple[int, int]  # in the tables: a module's row, and a layer counted from this rank's first
+Cell = tuple[int, int]  # in the pointer tables: a module's row, and a layer counted from this rank's first
 
 
 class Weight(ABC):
@@ -35,7 +35,7 @@ class Linear:
     weight: Weight
     bias: Tensor | None  # from Kernels.new_bias
     bounds: tuple[int, ...]  # part i makes output columns bounds[i] to bounds[i + 1]
-    cell: Cell  # of the first part; the other parts, and then those of each further expert, are in the next rows
+    cell: Cell  # the first part's; the following rows have the other parts, and then each further expert's parts
     experts: tuple[Weight, ...] = ()  # from one call of Kernels.new_weights, with `weight` the first
 
 
@@ -59,7 +59,7 @@ class Attention:
     window: int = 0  # if not 0, a query sees no key that is this many positions before it, or more
     soft_cap: float = 0  # if not 0, a score s becomes soft_cap * tanh(s / soft_cap), before the bias
     bias: Tensor | None = None  # float32 [heads, 2 * reach + 1], by key minus query position, clamped to the reach
-    bias_by_key: bool = False  # the bias goes by the key's position alone
+    bias_by_key: bool = False  # the bias is indexed by the key's position, and not by the distance
 
 
 @dataclass(frozen=True)
@@ -68,22 +68,22 @@ class Batch:
 
     positions: Tensor  # [T]
     rows: Tensor  # [T]: the token's row of block_tables, or -1 for padding
-    tiles: Tensor  # [n, 4]: first token, tokens (0 for padding), context length, row. Runs of one sequence's queries
+    tiles: Tensor  # [n, 4] runs of a sequence's queries: first token, tokens (0 for padding), context length, row
     block_tables: Tensor  # [rows, blocks]
 
 
 @dataclass(frozen=True)
 class Tables:
-    """A column per resident adapter. Factors are row-major, in the engine's dtype, with aligned rows."""
+    """The pointer tables, with a slot per resident adapter. Factors are row-major and in the engine's dtype."""
 
     pointers: Tensor  # int64 [module, layer, slot, 3]: A as [rank, in]; B transposed, [rank, out]; float32 gain or 0
     ranks: Tensor  # int32 [module, layer, slot]; 0 where the adapter leaves the module alone
     scales: Tensor  # float32 [module, layer, slot]
     # int64 [module, layer, slot, 2]: float32 vectors or 0. For a linear, an offset [out] and a weight per row of A;
     # for a norm, the bias and the gain that replace its own; for a bottleneck, an offset, and a bias per row of A
-    # followed by its activation's place in ACTIVATIONS.
+    # followed by its activation's index in ACTIVATIONS.
     extras: Tensor
-    memory: dict[int, Tensor]  # by slot: the bytes that the column points into
+    memory: dict[int, Tensor]  # by slot: the bytes that the slot's pointers point into
     rank_bound: int  # a multiple of 16 that no rank exceeds
 
 
@@ -94,7 +94,7 @@ class Routing:
     tables: Tables
     order: Tensor  # int32 [T]: tokens, grouped by adapter
     chunks: Tensor  # int32 [n, 4]: start in order, length (0 for padding, at most Kernels.chunk_tokens), slot, expert
-    slots: Tensor  # int32 [T]: each token's, or -1
+    slots: Tensor  # int32 [T]: each token's slot, or -1 for the base
     bottlenecks: frozenset[str] = frozenset()  # the modules where any of these adapters has one
 
 
@@ -102,15 +102,15 @@ class Routing:
 class Dispatch:
     """Each token's choice of experts, as rows of a matrix that is sorted by expert and then by adapter."""
 
-    places: Tensor  # int32 [T, choices]: the rows
+    places: Tensor  # int32 [T, choices]: the sorted row of each choice
     weights: Tensor  # float32 [T, choices]
     bounds: Tensor  # int32 [experts + 1]: expert e has rows bounds[e] to bounds[e + 1]
-    routing: Routing | None  # of those rows: every chunk of the tokens once per expert, expert by expert
+    routing: Routing | None  # for the sorted rows: each expert in turn has a copy of every chunk, cut to its tokens
 
 
 class Kernels(ABC):
     name: str
-    records_prompts = False  # a recorded step may then hold any tokens, and not only one for each row
+    records_prompts = False  # whether prefill steps can be recorded too, and not only decode steps
 
     def __init__(self, stream: Stream, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.stream, self.device = stream, stream.device
@@ -118,28 +118,28 @@ class Kernels(ABC):
         self.activation_dtype = activation_dtype  # residuals, logits and all sums are float32
 
     def chunk_tokens(self, tokens: int) -> int:
-        """The most tokens in a chunk, when T is `tokens`."""
+        """Returns the most tokens in a chunk of a Routing, when T is `tokens`."""
         return 48
 
-    def tile_tokens(self, group: int) -> int:
-        """The most queries in a tile, when `group` heads share a KV head."""
-        return max(1, 48 // group)
+    def tile_tokens(self, heads_per_kv_head: int) -> int:
+        """Returns the most tokens in a tile of a Batch."""
+        return max(1, 48 // heads_per_kv_head)
 
     def in_background(self) -> "Kernels":
-        """The same back end for the calling thread, which must not take cores from the steps."""
+        """Returns the back end for use on the calling background thread, where it takes no cores from the steps."""
         return self
 
     def allocate(self, size: int) -> Tensor:
-        """Uninitialised bytes, aligned to 64."""
+        """Returns uninitialised bytes, aligned to 64."""
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def buffer(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        """For activations."""
+        """Returns an uninitialised [rows, width] tensor, by default in the activation type."""
         dtype = dtype or self.activation_dtype
         return self.allocate(rows * width * dtype.itemsize).view(dtype).view(rows, width)
 
     def new_vector(self, values: Tensor) -> Tensor:
-        """A float32 copy that vector loads may run past the end of."""
+        """Returns a float32 copy with padding behind it, since vector loads may run past the end."""
         return torch.nn.functional.pad(values.to(self.device, torch.float32), (0, 64))[: len(values)]
 
     def new_bias(self, values: Tensor) -> Tensor:
@@ -150,14 +150,14 @@ class Kernels(ABC):
 
     @abstractmethod
     def new_weights(self, count: int, rows: int, columns: int) -> tuple[Weight, ...]:
-        """Equal matrices, end to end in memory."""
+        """Returns `count` empty matrices of one shape, which lie end to end in memory."""
 
     @abstractmethod
     def block_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
-        """Of one layer's keys and values for BLOCK_TOKENS positions. A cache is [blocks, *block_shape]."""
+        """Returns the shape of one layer's KV for BLOCK_TOKENS positions. A cache is [blocks, *block_shape]."""
 
     def new_dispatch(self, tokens: int, choices: int, experts: int, routing: Routing | None) -> Dispatch:
-        """For `dispatch` to fill."""
+        """Returns an empty Dispatch, for `dispatch` to fill."""
 
         def ints(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=torch.int32, device=self.device)
@@ -168,11 +168,11 @@ class Kernels(ABC):
         return Dispatch(ints(tokens, choices), ints(tokens, choices).view(torch.float32), ints(experts + 1), routing)
 
     def bucket(self, tokens: int) -> int | None:
-        """The T to which a decode step is padded so that it can be replayed; None if this back end cannot record."""
+        """Returns the T to which a decode step is padded for replay, or None if such a step is not recorded."""
         return None
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
-        """A function that repeats the ops which `step` calls, on the same tensors. They are not run now."""
+        """Returns a function that replays the ops which `step` calls, on the same tensors. They are not run now."""
         raise NotImplementedError
 
     @abstractmethod
@@ -247,18 +247,18 @@ class Kernels(ABC):
 
     @abstractmethod
     def log_sum_exp(self, logits: Tensor) -> Tensor:
-        """[rows]; not finite where a logit is NaN or +inf."""
+        """Returns log(sum(exp(logits))) as [rows]. It is not finite where a logit is NaN or +inf."""
 
     @abstractmethod
     def cutoff(self, logits: Tensor, filters: Tensor) -> Tensor:
-        """[rows]: the lowest logit that passes. filters is [rows, 4]: temperature above 0, top_k, top_p, min_p.
+        """Returns each row's lowest logit that passes. filters is [rows, 4]: temperature above 0, top_k, top_p, min_p.
 
-        They apply in that order, as in transformers. Tokens that tie with one that passes also pass.
+        The filters apply in that order, as in transformers. Tokens that tie with one that passes also pass.
         """
 
     @abstractmethod
     def pick(self, logits: Tensor, temperatures: Tensor, cutoffs: Tensor, keys: Tensor, first_token: int) -> Tensor:
-        """[rows, 2]: the best logit + temperature * noise among those that reach the cutoff, and its token.
+        """Returns [rows, 2]: the best logit + temperature * noise among those that reach the cutoff, and its token.
 
         The noise is Gumbel, from a hash of the row's two int32 keys and the token, which is first_token + column.
         So the best of several ranks' picks is a sample from the whole vocabulary. Ties go to the lowest token.

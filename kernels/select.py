@@ -25,7 +25,7 @@ def open_stream(device: torch.device) -> Stream:
 
 
 def select_kernels(backend: str, device: torch.device, dtype: torch.dtype, threads: int) -> tuple[Kernels, list[str]]:
-    """Also returns warnings, which the controller shows once for all ranks."""
+    """Returns the back end, and any warnings, which are shown once for all ranks."""
     if backend == "reference":
         return ReferenceKernels(open_stream(device), dtype), []
     if backend == "triton" or device.type == "cuda":

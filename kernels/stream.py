@@ -1,4 +1,4 @@
-"""When a device's work happens. A CPU does it at once. A GPU queues it, and a step never waits for that queue."""
+"""Copies, waits and timing on a device. A CPU does work at once. A GPU queues it, and a step never waits for that."""
 
 import contextlib
 import functools
@@ -21,26 +21,26 @@ class Stream:
         return torch.from_numpy(values)
 
     def download(self, values: Tensor) -> Callable[[], NDArray[Any]]:
-        """Any thread may call the result, which waits for the work queued so far."""
+        """Returns a function that waits for the work queued so far, and gives the values. Any thread may call it."""
         return values.numpy
 
     def mark(self) -> Callable[[], None]:
-        """The result waits for the work queued so far."""
+        """Returns a function that waits for the work queued so far."""
         return lambda: None
 
     def stopwatch(self) -> Callable[[], Callable[[], float]]:
-        """Starts one. The result stops it, and what that returns waits for the device and gives the seconds."""
+        """Starts timing. Use as `stop = stopwatch(); read = stop(); seconds = read()`; only `read` waits."""
         started = time.perf_counter()
         return lambda: functools.partial(float, time.perf_counter() - started)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """For a background thread: its work runs beside the steps, and is complete on leaving."""
+        """Runs a background thread's work beside the steps. The work is complete when the context exits."""
         yield
 
     @contextlib.contextmanager
     def staged(self, memory: Tensor) -> Iterator[Tensor]:
-        """Host bytes to fill, which then become `memory`."""
+        """Yields host bytes to fill. When the context exits, `memory` gets those bytes."""
         yield memory
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -48,15 +48,15 @@ class Stream:
 
 
 class CudaStream(Stream):
-    """Copies go through pinned memory. torch's allocator rotates those buffers: it reuses one only after an event
-    shows that its copy is done. A copy from ordinary memory would wait for the whole queue."""
+    """Copies go through pinned memory, since a copy from ordinary memory would wait for the whole queue.
+    torch's allocator reuses a pinned buffer only after an event shows that its copy is done."""
 
     is_asynchronous = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         torch.cuda.set_device(device)
-        torch.cuda.empty_cache()  # or what this process has freed would count as used when KV is sized
+        torch.cuda.empty_cache()  # otherwise memory that this process freed would count as used when KV is sized
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # sums are float32 in cuBLAS too
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         self._side, self._capturing = torch.cuda.Stream(device), torch.cuda.Stream(device)
@@ -81,7 +81,7 @@ class CudaStream(Stream):
         event.record()
 
         def wait() -> None:
-            torch.cuda.set_device(self.device)  # or a new thread would open a context on the first GPU
+            torch.cuda.set_device(self.device)  # otherwise a new thread would open a context on the first GPU
             event.synchronize()
 
         return wait
@@ -103,7 +103,7 @@ class CudaStream(Stream):
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        torch.cuda.set_device(self.device)  # a setting of each thread
+        torch.cuda.set_device(self.device)  # the current device is set per thread
         with torch.cuda.stream(self._side):
             yield
         self._side.synchronize()
@@ -115,10 +115,10 @@ class CudaStream(Stream):
         memory.copy_(host, non_blocking=True)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Graphs share one pool of scratch memory, which is safe since no result lives in it."""
+        """Records a CUDA graph. All graphs share one pool of scratch memory, which is safe as no result lives there."""
         graph = torch.cuda.CUDAGraph()
         # The adapter loader and NCCL's watchdog go on calling CUDA meanwhile, which the default mode forbids.
         with torch.cuda.graph(graph, self._pool, self._capturing, capture_error_mode="thread_local"):
             step()
-        self._newest_graph = graph  # a pool dies with its last graph, and cannot then be named again
+        self._newest_graph = graph  # keeps the pool alive: its handle is invalid once its last graph is freed
         return graph.replay

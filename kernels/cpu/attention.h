@@ -69,7 +69,7 @@ typedef struct {
 } attend_arguments;
 
 typedef struct {
-    vec weight; // of the keys so far, by lane
+    vec weight; // the softmax's denominator so far, by lane
     float peak;
     long head, position, first_key, end_key;
 } query;
@@ -99,7 +99,7 @@ static void weigh(const attend_arguments *a, query *q, float *scores, long first
     q->peak = peak, q->weight = weight;
 }
 
-// All the queries of one tile that share a KV head.
+// Computes attention for all the queries of one tile that share a KV head.
 static void attend_tile(const attend_arguments *a, const int32_t *tile, long kv_head) {
     const paged *p = &a->p;
     long group = p->heads / p->kv_heads, count = tile[1] * group, size = padded_size(p), row = tile[3];

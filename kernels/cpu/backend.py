@@ -30,7 +30,7 @@ from manylora.protocol.commands import BLOCK_TOKENS
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _CALL_BYTES = 28 * 8  # CALL_WORDS in team.h
-_LARGEST_RECORDED = 64  # each size takes memory, and beside a larger step Python's time is little
+_LARGEST_RECORDED = 64  # tokens; each recording takes memory, and in larger steps Python's time hardly counts
 
 Argument = Tensor | int | float | None
 
@@ -72,7 +72,7 @@ def _address(library: ctypes.CDLL, op: str) -> int:
 
 
 class CpuKernels(Kernels):
-    """Belongs to the thread that makes it, and limits that thread's torch ops to the same cores."""
+    """The C kernels, for use by the thread that creates them. That thread's torch ops get the same thread count."""
 
     name = "cpu"
     records_prompts = True
@@ -88,6 +88,7 @@ class CpuKernels(Kernels):
         self._deltas = torch.empty(0, dtype=torch.float32)
 
     def call(self, op: str, *arguments: Argument) -> None:
+        """Runs an op of the C library, or adds the call to the recording that is being made."""
         words = [a.data_ptr() if isinstance(a, Tensor) else 0 if a is None else a for a in arguments]
         layout = "".join(["d" if isinstance(word, float) else "q" for word in words])
         call = struct.pack(f"q{layout}", _address(self.library, op), *words).ljust(_CALL_BYTES, b"\0")
@@ -113,7 +114,7 @@ class CpuKernels(Kernels):
         return CpuKernels(self.library, self.dtype, 1, slab_bytes=0)
 
     def allocate(self, size: int) -> Tensor:
-        """Zeros, in a mapping of their own: untouched pages cost nothing, and freeing leaves no hole in the heap."""
+        """Returns zeros in a new mapping: untouched pages cost nothing, and freeing leaves no hole in the heap."""
         memory = mmap.mmap(-1, max(size, 64), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -23,7 +23,7 @@ class BuildError(Exception):
 
 
 def cache_folder() -> Path:
-    """Home folders are often shared between unlike nodes, and slow; the temporary folder is the node's own."""
+    """Returns the folder for compiled kernels. It is not under home, which is often slow and shared by unlike nodes."""
     chosen = os.environ.get("MANYLORA_CACHE")
     folder = Path(chosen or Path(tempfile.gettempdir(), f"manylora-{os.getuid()}"))
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,5 +1,5 @@
 // All-reduce and all-gather between processes that map the same memory. Each rank has a mailbox with two buffers
-// used in turn: it can only reach round n + 2 after every peer has posted n + 1, and so has finished reading n.
+// used in turn. Two suffice: a rank starts round n + 2 only after every peer has posted n + 1, and so has read n.
 #pragma once
 #include <limits.h>
 #include <time.h>
@@ -34,7 +34,7 @@ static void post(mailbox *own, unsigned round) {
 #endif
 }
 
-// No deadline here: the controller sees a dead or stuck peer, and ends the whole group.
+// No deadline here: the core notices a dead or stuck peer, and ends all ranks.
 static void await_post(mailbox *peer, unsigned round) {
     for (long spins = 0, since = nanoseconds(); atomic_load(&peer->round) == round - 1; spins++) {
         relax(spins);

@@ -35,7 +35,7 @@ static void choose_experts(const float *scores, long experts, long choices, int3
     for (long choice = 0; choice < choices; choice++) weights[choice] /= sum;
 }
 
-// The tokens come grouped by adapter, and the sort is stable, so each chunk stays in one piece within an expert.
+// The tokens come grouped by adapter, and the sort is stable, so each chunk stays contiguous within an expert.
 static void sort_by_expert(const dispatch_arguments *a) {
     const chosen_rows *r = &a->rows;
     int32_t row = a->bounds[0] = 0;

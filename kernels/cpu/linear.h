@@ -1,5 +1,5 @@
-// Packed weights and the GEMM. A batch with many adapters reads more adapter bytes than base bytes, and the GEMM is
-// bound by arithmetic, so its tiles fetch the next LoRA jobs' factors as they run.
+// Packed weights and the GEMM. A batch with many adapters reads more adapter bytes than base bytes. The GEMM is bound
+// by arithmetic and leaves the memory idle, so its tiles prefetch the next LoRA jobs' factors as they run.
 #pragma once
 #include "lora.h"
 
@@ -57,7 +57,7 @@ typedef struct {
     routing lora;
 } linear_arguments;
 
-// The LoRA jobs that a member has claimed and not run, and what it has yet to fetch of the last one's A and B.
+// The LoRA jobs that a member has claimed and not yet run. [next, end) is what is left to prefetch of the last A and B.
 typedef struct {
     long count;
     lora_job jobs[MAX_CLAIMED];
@@ -77,7 +77,7 @@ static bool claim_job(const linear_arguments *a, member *me, upcoming *u) {
     return true;
 }
 
-// Claims jobs until their factors fill a tile's fetches. Steps that are left over ask for the tile's own weights.
+// Lists a tile's prefetches, claiming jobs until every step has one. Steps left over prefetch the tile's own weights.
 static void plan_fetches(const linear_arguments *a, member *me, upcoming *u, const product *p, fetch *fetches) {
     long steps = p->depth, step = PANEL * size_of(a->w.type);
     do
@@ -119,7 +119,8 @@ static void hold_inputs(const linear_arguments *a, input_block *x, long first, l
         memcpy(rows[row - first], a->x + row * a->w.depth + k, depth * sizeof(float));
 }
 
-// The tiles share the fetching of the next panel, or else the first does it in place of fetching adapters.
+// Multiplies x by one panel. With TRICKLES every tile prefetches a part of the next panel. Without, the first tile
+// prefetches all of it, and no adapters.
 static void multiply_rows(const linear_arguments *a, member *me, upcoming *u, const input_block *x, long panel,
                           const char *next_weights) {
     const weight *w = &a->w;
@@ -147,7 +148,7 @@ static void multiply_rows(const linear_arguments *a, member *me, upcoming *u, co
     }
 }
 
-// Rows [first_row, end_row) of x and out. The chunks name no others.
+// Computes rows [first_row, end_row) of out. The LoRA chunks must name only those rows.
 static void linear_rows(const linear_arguments *a, member *me, long first_row, long end_row) {
     const long count = end_row - first_row;
     const weight *w = &a->w;
@@ -159,7 +160,7 @@ static void linear_rows(const linear_arguments *a, member *me, long first_row, l
 
     upcoming u = {0};
     input_block x = {0};
-    if (count <= TILE_ROWS) // one tile per panel is bound by memory itself: start early, so others can take over
+    if (count <= TILE_ROWS) // the GEMM is then bound by memory too: do LoRA first, while others steal panels
         run_other_jobs(a, me, &u);
     EACH_TASK(task, me, blocks * tasks_per_block) {
         long block = task / tasks_per_block, first = task % tasks_per_block * panels_per_task;

@@ -5,7 +5,7 @@
 
 enum { MAX_PARTS = 3, RANKS_AT_ONCE = 64 };
 
-// The tables, from one module's cell in one layer on. Indexed by further modules * module_stride + slot.
+// The pointer tables, starting at one module's cell in one layer. The n-th module on is at n * module_stride + slot.
 typedef struct {
     const char *const (*pointers)[3];
     const int32_t *ranks;
@@ -24,13 +24,13 @@ typedef struct {
 
 typedef struct {
     const char *a, *b;
-    const float *gain, *offset, *weights, *inner_bias; // only a bottleneck has the last
+    const float *gain, *offset, *weights, *inner_bias; // only a bottleneck has an inner bias
     const int32_t *rows;
     float *deltas, scale;
     long rank, row_count, column, width;
 } lora_job;
 
-// False where there is nothing to do: a padding chunk, or an adapter that leaves this module alone.
+// Fills in a job. Returns false for a padding chunk, and for an adapter that leaves this module alone.
 static bool find_job(const routing *r, long index, lora_job *job) {
     const cells *t = &r->tables;
     const int32_t *chunk = r->chunks[index / r->parts];
@@ -105,7 +105,7 @@ static void run_job(const lora_job *job, const float *x, long depth, long type, 
         }
 }
 
-// `out` already holds W x + bias, and DoRA's gain does not scale the bias.
+// Adds a job's deltas to `out`, which holds W x + bias. DoRA's gain does not scale the bias.
 static void add_deltas(const lora_job *job, float *out, long out_stride, const float *bias, long delta_stride) {
     for (long row = 0; row < job->row_count; row++) {
         float *y = out + job->rows[row] * out_stride + job->column;
@@ -130,7 +130,7 @@ typedef struct {
     routing lora; // with one part, as wide as x
 } bottleneck_arguments;
 
-// A job reads all its rows before it writes any, and no other job has them, so `out` may be x.
+// `out` may be x: a job reads all its rows before it writes any, and no other job has those rows.
 void bottleneck(const bottleneck_arguments *a, member *me) {
     lora_job job;
     EACH_TASK(index, me, a->lora.chunk_count) {

@@ -5,13 +5,13 @@
 
 enum { TILE_ROWS = LANES == 16 ? 12 : 6, PANEL = 2 * LANES, CACHE_LINE = 64, ROW_ALIGNMENT = 16, BLOCK = 16 };
 
-// A packed tile's rows of x lie INPUT_STRIDE apart. A constant needs no register for each row, and the odd cache line
-// keeps the rows out of one set of the cache, where the widths of most models would put them.
+// A packed tile's rows of x lie INPUT_STRIDE apart. A constant stride saves a register per row. The extra cache line
+// spreads the rows over the cache's sets; at most models' widths, they would all fall in one.
 enum { MAX_DEPTH = 2048, INPUT_STRIDE = MAX_DEPTH + CACHE_LINE / sizeof(float) };
 
-enum { TRICKLES = LANES == 16 }; // a narrower tile has no time to spare for a second fetch
+enum { TRICKLES = LANES == 16 }; // whether a step makes a second prefetch; narrower tiles have no time for it
 
-// For that many steps of its depth, a packed tile asks for as many bytes from here as it reads of its weights.
+// For `steps` steps of its depth, a packed tile prefetches from `from` on, as fast as it reads its own weights.
 typedef struct {
     const char *from;
     long steps;
@@ -25,7 +25,7 @@ typedef struct {
     long w_stride;                           // in bytes
     long depth;
     const fetch *fetches; // their steps add up to the depth
-    const char *trickle;  // a second place to fetch from, at `pace` bytes a step, if TRICKLES
+    const char *trickle;  // a second address to prefetch from, at `pace` bytes a step, if TRICKLES
     long pace;
 } product;
 
@@ -55,7 +55,7 @@ INLINE void packed_steps(int rows, int type, vec sums[][4], const product *p) {
     const char *w = p->w, *trickle = p->trickle;
     for (const fetch *next = p->fetches; x < p->x + p->depth; next++) {
         const char *ahead = next->from;
-#if LANES == 16 // with fewer, a full tile needs every register, and the compiler would spill
+#if LANES == 16 // with fewer lanes, a full tile needs every register, and the compiler would spill
 #pragma GCC unroll 2
 #endif
         for (const float *end = x + next->steps; x < end; x++, w += step, ahead += step) {
@@ -102,7 +102,7 @@ INLINE void tile(int rows, int vectors, int type, bool packed, const product *p,
 #define WITH_ROWS(rows, body) switch (rows) { UP_TO_6(body) }
 #endif
 
-// One panel of a packed weight: [depth][PANEL].
+// Multiplies by one panel of a packed weight, which is [depth][PANEL].
 static __attribute__((noinline)) void multiply_panel(const product *p, long rows, long type) {
     WITH_TYPE(type, WITH_ROWS(rows, tile(ROWS, 2, TYPE, true, p, 0)))
 }
@@ -115,10 +115,10 @@ INLINE void strips(int rows, int type, const product *p, long width) {
     if (PANEL > ROW_ALIGNMENT && column < width) tile(rows, 1, type, false, p, column);
 }
 
-// A row-major matrix. `width` is a multiple of ROW_ALIGNMENT.
+// Multiplies by a row-major matrix. `width` is a multiple of ROW_ALIGNMENT.
 static __attribute__((noinline)) void multiply_plain(const product *p, long rows, long type, long width) {
     WITH_TYPE(type, WITH_ROWS(rows, strips(ROWS, TYPE, p, width)))
 }
 
-// The size of the next tile when `left` rows remain: equal tiles, since a thin last one would run slowly.
+// Returns the next tile's rows when `left` remain. Tiles are made equal, since a thin last one would run slowly.
 INLINE long next_rows(long left) { return ceil_div(left, ceil_div(left, TILE_ROWS)); }

@@ -28,7 +28,7 @@ void log_sum_exp(const logit_rows *a, member *me) {
     }
 }
 
-// The weight of the logits that reach `bar`. Without weights, their number.
+// Returns the total weight of the logits that are at least `bar`. With null weights, returns their number.
 static float weight_from(float bar, const float *logits, const float *weights, long width) {
     vec sums = splat(0);
     EACH_LOGIT(v, i, logits, width)
@@ -36,7 +36,7 @@ static float weight_from(float bar, const float *logits, const float *weights, l
     return sum_of(sums);
 }
 
-// The highest bar that keeps `needed` weight, found bit by bit among the floats in order. No sort is needed.
+// Returns the highest threshold that keeps `needed` weight. A binary search over the floats' bits replaces a sort.
 static float highest_bar(float needed, const float *logits, const float *weights, long width) {
     float best = -INFINITY, bar;
     for (uint32_t found = 0, bit = 1u << 31; bit; bit >>= 1) {

@@ -79,7 +79,7 @@ INLINE vec load(const void *from) {
 
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
 
-// The ends of rows: only `count` floats exist, when that is fewer than a vector.
+// Loads and stores at the end of a row, where only `count` floats exist and that may be fewer than a vector.
 static __attribute__((noinline, cold)) vec load_end(const float *from, long count, float fill) {
     vec v = splat(fill);
     memcpy(&v, from, count * sizeof(float));
@@ -149,7 +149,7 @@ enum { INTERLEAVES = true };
 
 INLINE vec widen_in_row(long type, const char *row, int v) {
     if (type != BFLOAT16) return widen(type, row + v * LANES * size_of(type));
-    __asm__("" ::: "memory"); // a load within each instruction is cheaper than one that they share
+    __asm__("" ::: "memory"); // makes each unpack load for itself, which is cheaper than a shared load
     __m256i zeros = {0}, pair = (__m256i)load(row + v / 2 * sizeof(vec));
     return (vec)(v % 2 ? _mm256_unpackhi_epi16(zeros, pair) : _mm256_unpacklo_epi16(zeros, pair));
 }
@@ -191,7 +191,7 @@ INLINE float max_of(vec v) {
     return most;
 }
 
-// For x up to 88. Exactly 1 at 0, exactly 0 below -80 (which keeps slow subnormals out), and NaN for NaN.
+// exp(x), for x up to 88. Exactly 1 at 0, exactly 0 below -80 (which keeps slow subnormals out), and NaN for NaN.
 INLINE vec exp_of(vec x) {
     const vec rounder = splat(12582912.0f); // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
     vec shifted = mul_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
@@ -202,7 +202,7 @@ INLINE vec exp_of(vec x) {
     return choose(x < -80.0f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
 }
 
-// For positive, normal x: x = m * 2^e with m near 1, and log m = 2 atanh((m - 1) / (m + 1)).
+// log(x), for positive, normal x: x = m * 2^e with m near 1, and log m = 2 atanh((m - 1) / (m + 1)).
 INLINE vec log_of(vec x) {
     ivec e = ((ivec)x - 0x3f3504f3) >> 23; // the bits of sqrt(1/2)
     vec m = (vec)((uvec)x - ((uvec)e << 23)), s = (m - 1.0f) / (m + 1.0f), series = splat(2 / 9.0f);

@@ -1,5 +1,5 @@
-// The threads of one rank. They stay in one OpenMP region for a whole list of calls, and every op is written as
-// what one member does. Which member takes a task never changes a result.
+// The team is a rank's threads, and a member is one of them. The team stays in one OpenMP region for a whole list of
+// calls, and every member runs every op. Which member takes a task never changes a result.
 #pragma once
 #include <omp.h>
 #include <sched.h>
@@ -30,7 +30,7 @@ typedef struct {
     int64_t arguments[CALL_WORDS - 1];
 } call;
 
-// A task below `total`, or -1. A member walks its own share in order, which streams memory, then helps the others.
+// Returns a task below `total`, or -1. A member takes its own share in order, to stream memory, and then steals.
 static long next_task(member *me, int queue, long total) {
     for (; me->drained[queue] < me->size; me->drained[queue]++) {
         long owner = (me->id + me->drained[queue]) % me->size;
@@ -50,8 +50,8 @@ INLINE void relax(long spins) {
 #endif
 }
 
-// Waits for the team and refills the queues. OpenMP's own barrier sleeps at once when any other thread of the
-// process has used OpenMP, and a step has hundreds of barriers.
+// Waits for the team and refills the queues. OpenMP's own barrier is too slow for a step's hundreds of barriers: it
+// sleeps without spinning if any other thread of the process has used OpenMP.
 static void barrier(member *me) {
     team *all = me->team;
     int round = atomic_load(&all->round);

@@ -24,7 +24,7 @@ def store_kv(
     BLOCK_P: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Grid: (token, heads of qkv)."""
+    """Rotates queries and keys, and writes keys and values to the cache. Grid: (token, heads of qkv)."""
     token = tl.program_id(0).to(tl.int64)
     row, position = tl.load(rows + token).to(tl.int64), tl.load(positions + token)
     if row < 0:
@@ -54,7 +54,7 @@ def store_kv(
 
 @triton.jit(do_not_specialize=["table_stride", "window", "reach"])
 def attend(
-    out,  # with log_sums, float32 [token, head, split, head size]
+    out,  # if the context is split, float32 [token, head, split, head size]
     log_sums,  # [token, head, split]; None where the context is not split
     qkv,
     cache,
@@ -77,7 +77,7 @@ def attend(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Grid: (tile, KV head, split of the context). The heads that share a KV head are rows of one matrix."""
+    """Flash attention, with a KV head's query heads as rows of one matrix. Grid: (tile, KV head, context split)."""
     tile, kv_head, split, splits = tiles + tl.program_id(0) * 4, tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first_token, count = tl.load(tile).to(tl.int64), tl.load(tile + 1)
     if count == 0:
@@ -126,7 +126,7 @@ def attend(
         gathered = tl.dot(weights.to(v.dtype), v, gathered * shrink[:, None], input_precision="ieee")
         peak, weight = new_peak, weight * shrink + tl.sum(weights, 1)
 
-    weight = tl.where(weight == 0, 1.0, weight)  # a split with no keys: its peak leaves it out of the merge
+    weight = tl.where(weight == 0, 1.0, weight)  # a split with no keys; its low peak gives it no weight in the merge
     rows = (tokens * HEADS + heads) * splits + split
     tl.store(
         out + rows[:, None] * SIZE + features[None, :],
@@ -141,7 +141,7 @@ def attend(
 def merge_splits(
     out, partials, log_sums, rows, splits, SIZE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr
 ):
-    """Grid: (token, head)."""
+    """Averages the splits' results, weighted by their log-sum-exps. Grid: (token, head)."""
     if tl.load(rows + tl.program_id(0)) < 0:
         return
     row, features = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1), tl.arange(0, BLOCK_D)

@@ -1,4 +1,4 @@
-"""Grids and block sizes. Both follow from tensors' shapes alone, which a bucket fixes, so a graph may freeze them."""
+"""Launches the Triton kernels. Grids and block sizes depend only on tensors' shapes, so a graph may freeze them."""
 
 import contextlib
 import threading
@@ -21,11 +21,11 @@ from manylora.model.spec import ACTIVATIONS
 from manylora.protocol.commands import BLOCK_TOKENS
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
-_INTERPRETER = threading.Lock()  # it keeps the running program's id in a global
+_INTERPRETER = threading.Lock()  # the interpreter keeps the running program's id in a global
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _LARGEST_BUCKET = 512
 _TILE_ROWS = 64  # of attention: queries times the heads that share a KV head
-_PROGRAMS_PER_PROCESSOR, _MAX_SPLITS = 4, 32  # a decode's context is split until the GPU has that much to do
+_PROGRAMS_PER_PROCESSOR, _MAX_SPLITS = 4, 32  # a decode's context is split until the GPU has that many programs
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _LoraShape:
     columns: int
 
 
-# Few tokens are bound by the adapters' bytes, and need many programs to read them. Many are bound by their own.
+# With few tokens, the time goes to reading adapters, which takes many programs. With many, it goes to activations.
 _FEW_TOKENS = 256
 _THIN = _LoraShape(rows=16, ranks=16, rank_lanes=4, splits=8, depth=256, columns=256)
 _WIDE = _LoraShape(rows=64, ranks=32, rank_lanes=1, splits=2, depth=128, columns=128)
@@ -77,8 +77,8 @@ class TritonKernels(DenseKernels):
     def chunk_tokens(self, tokens: int) -> int:
         return (_THIN if tokens <= _FEW_TOKENS else _WIDE).rows
 
-    def tile_tokens(self, group: int) -> int:
-        return max(1, _TILE_ROWS // group)
+    def tile_tokens(self, heads_per_kv_head: int) -> int:
+        return max(1, _TILE_ROWS // heads_per_kv_head)
 
     def new_bias(self, values: Tensor) -> Tensor:
         return values.to(self.device, self.dtype)  # cuBLAS adds it
@@ -118,21 +118,14 @@ class TritonKernels(DenseKernels):
         self._norm(x, x, None, column, count, norm, routing)
 
     def _norm(
-        self,
-        out: Tensor,
-        x: Tensor,
-        update: Tensor | None,
-        column: int,
-        count: int,
-        norm: Norm,
-        routing: Routing | None,
+        self, out: Tensor, x: Tensor, y: Tensor | None, column: int, count: int, norm: Norm, routing: Routing | None
     ) -> None:
         block = _power_of_2(len(norm.gain))
         replacements = (routing.slots, routing.tables.extras[norm.cell]) if routing else (None, None)
         self.launch(
             rowwise.norm,
             (len(x), count),
-            *(out, x, update, norm.gain, norm.bias, *replacements, float(norm.epsilon)),
+            *(out, x, y, norm.gain, norm.bias, *replacements, float(norm.epsilon)),
             STRIDE=x.shape[1],
             COLUMN=column,
             WIDTH=len(norm.gain),
@@ -256,6 +249,7 @@ class TritonKernels(DenseKernels):
         partials, log_sums, row_bytes = out, None, features * self.dtype.itemsize
         if splits > 1:
             partials, log_sums = (self._scratch(tokens, attention.heads, splits, width) for width in (size, 1))
+        stages = 3 if row_bytes <= 256 and attention.bias is None else 2
         self.launch(
             attention_kernels.attend,
             (tiles, attention.kv_heads, splits),
@@ -275,11 +269,7 @@ class TritonKernels(DenseKernels):
             BLOCK_N=max(16, min(64, 16384 // row_bytes if row_bytes <= 256 or is_decode else 16)),
             BLOCK_D=features,
             num_warps=8 if features > 128 and not is_decode else 4,
-            num_stages=1
-            if row_bytes > 512
-            else 3
-            if row_bytes <= 256 and attention.bias is None
-            else 2,  # as fit in 99 KiB
+            num_stages=1 if row_bytes > 512 else stages,  # as many as fit in 99 KiB of shared memory
         )
         if splits > 1:
             self.launch(

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def choose(chosen, weights, scores, EXPERTS: tl.constexpr, CHOICES: tl.constexpr, BLOCK_E: tl.constexpr):
-    """Grid: (token,). A token always gets distinct, real experts, even from the NaN of a padding row."""
+    """Picks each token's best experts, which are distinct and real even for a padding row of NaN. Grid: (token,)."""
     token, experts = tl.program_id(0), tl.arange(0, BLOCK_E)
     raw = tl.load(scores + token * EXPERTS + experts, mask=experts < EXPERTS, other=0.0)
     left = tl.where(experts < EXPERTS, tl.where(raw > -1e38, raw, -1e38), float("-inf"))
@@ -33,7 +33,7 @@ def sort_by_expert(
     CHOICES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Grid: (expert,). The sort is stable, so each chunk stays in one piece within an expert."""
+    """Gives each choice its sorted row. The sort is stable, so an adapter's chunk stays contiguous. Grid: (expert,)."""
     expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     row = tl.zeros((), tl.int32)
     for first in range(0, count * CHOICES, BLOCK):
@@ -71,7 +71,7 @@ def sort_by_expert(
 
 @triton.jit
 def scatter(out, x, places, CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Grid: (token, columns)."""
+    """Copies each token to its sorted rows. Grid: (token, columns)."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + token * WIDTH + columns, mask=columns < WIDTH)
     for choice in tl.static_range(CHOICES):
@@ -96,7 +96,7 @@ def multiply(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """Grid: (an upper bound on the tiles of rows, columns)."""
+    """Multiplies each expert's rows by its weight. Grid: (an upper bound on the tiles of rows, columns)."""
     tile, experts = tl.program_id(0), tl.arange(0, BLOCK_E)
     starts = tl.load(bounds + experts, mask=experts < EXPERTS, other=0)
     tiles = tl.cdiv(tl.load(bounds + experts + 1, mask=experts < EXPERTS, other=0) - starts, BLOCK_M)
@@ -124,7 +124,7 @@ def multiply(
 
 @triton.jit
 def combine(out, x, places, weights, CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Grid: (token, columns)."""
+    """Sums each token's sorted rows with the router's weights. Grid: (token, columns)."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in tl.static_range(CHOICES):

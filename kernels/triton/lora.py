@@ -9,13 +9,13 @@ import triton.language as tl
 
 @triton.jit
 def pointer_to(address, dtype: tl.constexpr):
-    """Without the hint, loads through a pointer that came from memory compile to two bytes each."""
+    """Casts an address to a pointer. Without the alignment hint, loads through it compile to two bytes each."""
     return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
 
 
 @triton.jit
 def vector_or(address, index, mask, default):
-    """A float32 vector that an adapter may or may not have."""
+    """Loads an adapter's float32 vector, or returns `default` where the address is 0."""
     values = index.to(tl.float32) * 0 + default
     if address != 0:
         values = tl.load(pointer_to(address, tl.float32) + index, mask=mask, other=0.0)
@@ -24,7 +24,7 @@ def vector_or(address, index, mask, default):
 
 @triton.jit
 def activation_of(x, kind):
-    """`kind` is a place in spec.ACTIVATIONS, known when compiling or not."""
+    """Applies spec.ACTIVATIONS[kind]. `kind` may be a constant or a run-time value."""
     if kind == 0:
         x *= tl.sigmoid(x)
     elif kind == 1:
@@ -63,7 +63,7 @@ def shrink(
     BLOCK_R: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """Grid: (part and rank lane, chunk, split of the input)."""
+    """Computes A x, as one partial sum per split. Grid: (part and rank lane, chunk, split of the input)."""
     part, lane, split = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS, tl.program_id(2)
     start, length, cell = _find_job(chunks, part, module_stride, PARTS)
     if length == 0:
@@ -109,7 +109,7 @@ def expand(
     BLOCK_R: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    """Grid: (columns of a part, chunk, part). `out` holds W x + bias, and the gain does not scale the bias."""
+    """Adds scale * B (A x) to out = W x + bias. The gain spares the bias. Grid: (columns of a part, chunk, part)."""
     part = tl.program_id(2)
     first_column = (part == 1).to(tl.int32) * second + (part == 2).to(tl.int32) * third
     size = (
@@ -174,7 +174,7 @@ def adapt_embedding(
     BLOCK_R: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    """Grid: (token, columns)."""
+    """Adds each token's LoRA term to its embedding. Grid: (token, columns)."""
     index = tl.program_id(0).to(tl.int64)
     slot, token = tl.load(slots + index), tl.load(tokens + index)
     if (slot < 0) | (token < first_token) | (token >= end_token):

@@ -28,7 +28,7 @@ def log_sum_exp(out, logits, width, BLOCK: tl.constexpr):
 
 @triton.jit
 def _highest_bar(row, width, needed, peak, temperature, BY_COUNT: tl.constexpr, BLOCK: tl.constexpr):
-    """The highest bar that keeps `needed` weight, found four bits at a time among the floats in order."""
+    """Returns the highest threshold that keeps `needed` weight. It searches the floats in order, four bits a turn."""
     found = tl.zeros((), tl.uint32)
     for turn in range(8):
         step = tl.full((), 1, tl.uint32) << tl.cast(28 - 4 * turn, tl.uint32)
