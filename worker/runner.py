@@ -13,7 +13,7 @@ from manylora.protocol.commands import Allocate, Outputs, Step
 from manylora.protocol.options import Options
 from manylora.worker import warmup
 from manylora.worker.adapters.tables import PointerTables
-from manylora.worker.comm.groups import Communicator, Link
+from manylora.worker.comm.groups import Communicator
 from manylora.worker.model.decoder import Decoder, ParallelDecoder
 from manylora.worker.model.ends import Ends
 from manylora.worker.model.inputs import InputBuilder, Inputs
@@ -56,11 +56,8 @@ class Runner:
         self._encoder = None
         self._max_source_tokens = 0
         if layout.spec.encoder_layers:
-            assert isinstance(self._decoder, Seq2SeqLayers)
             self._max_source_tokens = max(self._max_tokens, options.max_model_len or layout.spec.max_positions)
-            self._encoder = Encoder(
-                weights, layout, kernels, peers.group, self._ends, self._decoder, self._max_source_tokens
-            )
+            self._encoder = Encoder(weights, layout, kernels, peers.group, self._max_source_tokens)
         block = kernels.block_shape(len(layout.kv_heads), layout.spec.head_size)
         self._cache_shape = (max(1, len(layout.decoder_layers)), -1, *block)
         self.block_bytes = self._cache_shape[0] * torch.Size(block).numel() * kernels.dtype.itemsize
@@ -73,22 +70,21 @@ class Runner:
         self._caches = kernels.allocate(sizes.num_blocks * self.block_bytes).view(kernels.dtype).view(self._cache_shape)
         self._decoder.attach(self._caches.unbind()[: len(self._layout.decoder_layers)], self._max_length)
         if self._encoder:
-            self._encoder.attach(self._caches[0], self._max_length)
+            # An encoder layer's KV is dead once the layer has run. So all borrow the source's blocks in the first
+            # cache, which a decoder layer may then fill with its cross-attention KV.
+            self._encoder.attach([self._caches[0]] * len(self._layout.encoder_layers), self._max_length)
         most_tokens = max(self._max_tokens, self._max_source_tokens)
         self._inputs = InputBuilder(kernels, self._layout, self.tables, self._max_rows, most_tokens, self._max_length)
 
     def warm_up(self, report: Callable[[], None], *, record: bool) -> None:
-        """Compiles every kernel, and with `record` also records a decode step for every bucket.
-
-        The TP ranks of a stage warm up together. Stages do not wait for each other.
-        """
+        """Compiles every kernel, and with `record` records every bucket. Nothing is sent between the stages."""
         most = min(self._max_rows, self._max_tokens)
         decodes = list({min(self._bucket(rows) or most, most) for rows in range(1, most + 1)})
         # Steps with bottlenecks are only compiled here. They have too many forms to record before their first use.
         self.tables.install(warmup.SLOT, warmup.empty_adapter(self._layout, with_bottlenecks=not record))
         for step in warmup.dummy_steps(decodes, self._max_tokens, self._max_rows, self._max_length, self._max_outputs):
             step = warmup.with_source(step, self._max_rows, self._max_length) if self._encoder else step
-            self._compute(step, None, None, replay=record and self._can_replay)
+            self._compute(step, Communicator(self._peers.group, None, None), replay=record and self._can_replay)
             if self._layout.is_last_stage:
                 self._sample(step)()
             self._kernels.stream.mark()()
@@ -99,19 +95,19 @@ class Runner:
         """Runs a step. On the last stage, returns a function that waits for the step's outputs."""
         for source, target in step.copies.tolist() if self._layout.decoder_layers else ():
             self._caches[:, target] = self._caches[:, source]
-        self._compute(step, self._peers.previous, self._peers.following, replay=self._can_replay)
+        self._compute(step, self._peers, replay=self._can_replay)
         return self._sample(step) if self._layout.is_last_stage else None
 
     def _bucket(self, tokens: int) -> int | None:
         bucket = self._kernels.bucket(tokens)
         return bucket and min(bucket, self._max_tokens)
 
-    def _compute(self, step: Step, previous: Link | None, following: Link | None, *, replay: bool) -> None:
+    def _compute(self, step: Step, peers: Communicator, *, replay: bool) -> None:
         """Takes the step's tokens through this stage's layers, and leaves the result in the decoder's residual."""
         self._inputs.update_rows(step)
         if self._encoder and len(step.sources):
             sources = self._inputs.build(step.sources, step.source_tokens, None, None)
-            self._encoder.run(sources, previous, following)
+            self._encoder.run(sources, self._ends, self._decoder, peers)
         if not self._layout.decoder_layers:
             return
         count = len(step.tokens)
@@ -123,14 +119,14 @@ class Runner:
         inputs = self._inputs.build(step.segments, step.tokens, bucket, self._sampler.last_samples)
         if self._layout.cell((None, "embedding")):
             self._ends.embed(residual[: len(inputs.tokens)], inputs)
-        elif previous:
-            previous.receive(residual[:count])
+        elif peers.previous:
+            peers.previous.receive(residual[:count])
         if bucket:
             self._recording(inputs)()
         else:
             self._decoder.forward(inputs)
-        if following:
-            following.send(residual[:count])
+        if peers.following:
+            peers.following.send(residual[:count])
 
     def _recording(self, inputs: Inputs) -> Callable[[], None]:
         """Returns the recorded forward pass for inputs like these, and records it on first use."""

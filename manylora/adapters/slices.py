@@ -22,10 +22,7 @@ from manylora.storage.tensors import LazyTensor
 
 
 class TableField(IntEnum):
-    """The addresses in a table entry: the three of Tables.pointers, and then the two of Tables.extras.
-
-    For a norm, OFFSET is the bias and WEIGHTS is the gain.
-    """
+    """A cell's three Tables.pointers and two Tables.extras. For a norm, OFFSET is the bias and WEIGHTS the gain."""
 
     A, B, GAIN, OFFSET, WEIGHTS = range(5)
 
@@ -54,15 +51,17 @@ class TableEntry:
     tensors: dict[TableField, PackedTensor] = field(default_factory=dict)
 
 
-def read_checked(
-    tensor: LazyTensor, dtype: torch.dtype, rows: range | None = None, columns: range | None = None
-) -> Tensor:
-    """Reads part of a tensor, and refuses values that are not finite in `dtype`."""
-    values = tensor.read(rows, columns)
+def read_checked(tensor: LazyTensor, dtype: torch.dtype, *spans: range | None) -> Tensor:
+    """Reads these rows and columns of a tensor, and refuses values that are not finite in `dtype`."""
+    values = tensor.read(*spans)
     if not all(abs(extreme.item()) <= torch.finfo(dtype).max for extreme in values.aminmax()):
         fault = f"values too large for {dtype}" if values.isfinite().all() else "NaN or infinite values"
         raise ManyLoraError(f"{tensor.label} holds {fault}; did its training diverge?")
     return values
+
+
+def _read_floats(tensor: LazyTensor, span: range | None = None) -> Tensor:
+    return read_checked(tensor, torch.float32, span).float()
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -146,13 +145,9 @@ class SlicePacking:
         entry.tensors[TableField.B] = self._tensor((entry.rank, len(outputs)), dtype, read_b)
         if any(term.scale != entry.scale for term in terms):
             weights = [term.scale / entry.scale for term in terms for _ in range(term.rank)]
-            entry.tensors[TableField.WEIGHTS] = self._vector(
-                entry.rank, partial(torch.tensor, weights, dtype=torch.float32)
-            )
+            entry.tensors[TableField.WEIGHTS] = self._vector(entry.rank, lambda: torch.FloatTensor(weights))
         if lora.magnitude:  # DoRA; AdapterSlice.finish divides the magnitude by the row norms
-            entry.tensors[TableField.GAIN] = self._vector(
-                len(outputs), partial(read_checked, lora.magnitude, torch.float32, outputs)
-            )
+            entry.tensors[TableField.GAIN] = self._vector(len(outputs), partial(_read_floats, lora.magnitude, outputs))
 
     def _add_bottleneck(self, own: Bottleneck) -> None:
         if (entry := self._entry(own.module)) is None:
@@ -164,12 +159,8 @@ class SlicePacking:
         entry.tensors = {
             TableField.A: self._tensor((rank, width), dtype, lambda: read_checked(own.down, dtype)),
             TableField.B: self._tensor((rank, width), dtype, lambda: read_checked(own.up, dtype).T),
-            TableField.OFFSET: self._vector(
-                width, lambda: read_checked(own.up_bias, torch.float32).float() * own.scale
-            ),
-            TableField.WEIGHTS: self._vector(
-                rank + 1, lambda: torch.cat([read_checked(own.down_bias, torch.float32), kind])
-            ),
+            TableField.OFFSET: self._vector(width, lambda: _read_floats(own.up_bias) * own.scale),
+            TableField.WEIGHTS: self._vector(rank + 1, lambda: torch.cat([_read_floats(own.down_bias), kind])),
         }
 
     def _add_offset(self, offset: Offset) -> None:
@@ -178,20 +169,16 @@ class SlicePacking:
             span = self._axes[axis]
 
             def read() -> Tensor:
-                terms = [read_checked(values, torch.float32, span).float() * scale for values, scale in offset.terms]
-                return torch.stack(terms).sum(0)
+                return torch.stack([_read_floats(values, span) * scale for values, scale in offset.terms]).sum(0)
 
             entry.tensors[TableField.OFFSET] = self._vector(len(span), read)
 
     def _add_replacement(self, replacement: Replacement) -> None:
         (layer, name, kind), values = replacement.key, replacement.values
         if entry := self._entry((layer, name)):
-            which, shift = (
-                (TableField.WEIGHTS, self._layout.spec.gain_offset) if kind == "weight" else (TableField.OFFSET, 0)
-            )
-            entry.tensors[which] = self._vector(
-                values.shape[0], lambda: read_checked(values, torch.float32).float() + shift
-            )
+            which = TableField.WEIGHTS if kind == "weight" else TableField.OFFSET
+            shift = self._layout.spec.gain_offset if kind == "weight" else 0
+            entry.tensors[which] = self._vector(values.shape[0], lambda: _read_floats(values) + shift)
 
 
 def largest_slice(changes: Changes, layouts: Iterable[Layout], dtype: torch.dtype) -> int:

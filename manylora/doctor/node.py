@@ -34,20 +34,14 @@ def _facts(device: torch.device, interface: str | None) -> Iterator[tuple[str, s
         for name in ("torch", "triton", "ray")
         for found in list(metadata.distributions(name=name))[:1]
     ]
-    yield (
-        "versions",
-        ", ".join([f"manylora source {code_version()}", f"Python {platform.python_version()}", *packages]),
-        True,
-    )
+    versions = [f"manylora source {code_version()}", f"Python {platform.python_version()}", *packages]
+    yield "versions", ", ".join(versions), True
     memory = free_bytes(torch.device("cpu"), 1) / 2**30
     yield "CPU", f"{usable_cores()} cores ({torch.backends.cpu.get_cpu_capability()}), {memory:.0f} GiB free", True
     gpus = [torch.cuda.get_device_properties(index) for index in range(min(1, torch.cuda.device_count()))]
     described = ", ".join(f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus)
-    yield (
-        "GPU",
-        described or ("none" if torch.version.cuda else "none that this CPU-only build of torch could use"),
-        True,
-    )
+    no_gpu = "none" if torch.version.cuda else "none that this CPU-only build of torch could use"
+    yield "GPU", described or no_gpu, True
 
     compiler = shutil.which((os.environ.get("CC") or "cc").split()[0]) or shutil.which("gcc")
     yield "C compiler", compiler or "none, and both tuned back ends need one; install gcc", compiler is not None

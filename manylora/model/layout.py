@@ -129,10 +129,9 @@ class Layout:
 
     @cached_property
     def axes(self) -> dict[str, range]:
+        unsharded = ("hidden", "head", "experts", "positions", "buckets")
         return {
-            **{
-                axis: range(self.spec.axis_size(axis)) for axis in ("hidden", "head", "experts", "positions", "buckets")
-            },
+            **{axis: range(self.spec.axis_size(axis)) for axis in unsharded},
             "heads": self.heads,
             "q": _times(self.heads, self.spec.head_size),
             "kv": _times(self.kv_heads, self.spec.head_size),
@@ -157,10 +156,7 @@ class Layout:
         return {name: row for row, name in enumerate(names)}
 
     def cell(self, module: Module) -> tuple[int, int] | None:
-        """Returns a module's (row, local layer) in the pointer tables, or None if this stage lacks the module.
-
-        End modules count as local layer 0.
-        """
+        """Returns a module's (row, local layer) in the pointer tables, or None if this stage lacks the module."""
         layer, name = module
         if layer is not None:
             return (self.table_rows[name], layer - self.layers.start) if layer in self.layers else None
@@ -170,7 +166,7 @@ class Layout:
         if kind != "position_bias":  # every layer of a side reads the position bias
             side = side[-1:] if kind in ("final_norm", "uncoupling", "head") else side[:1]
         is_here = max(side.start, self.layers.start) < min(side.stop, self.layers.stop)
-        return (self.table_rows[name], 0) if is_here else None
+        return (self.table_rows[name], 0) if is_here else None  # end modules count as local layer 0
 
     def _aligned_share(self, size: int) -> range:
         """Returns this rank's share of an axis. A long axis is cut at multiples of 16, where kernels are fastest."""

@@ -45,6 +45,11 @@ class LayerSpec:
     mlp: Literal["dense", "experts"] = "dense"
     residual_scale: float = 1  # multiplies the residual at every sublayer
 
+    def as_encoder_and_decoder(self, in_encoder: int, in_decoder: int) -> tuple["LayerSpec", ...]:
+        """Returns that many encoder layers and then that many decoder layers, all otherwise like this one."""
+        encoder = (replace(self, mixer="bidirectional_attention"),) * in_encoder
+        return encoder + (replace(self, cross_attention=True),) * in_decoder
+
 
 @record
 @dataclass(frozen=True, kw_only=True)
@@ -144,10 +149,7 @@ class ModelSpec:
         return ("gate", "up") if self.gated else ("up",)
 
     def layer_modules(self, layer: int) -> dict[str, Axes]:
-        """Returns one layer's modules, in the order of the pointer tables' rows.
-
-        The parts of a fused linear must be neighbours, since kernels find them from the first part's row.
-        """
+        """Returns a layer's modules, in the order of the pointer tables' rows. A fused linear's parts are adjacent."""
         has_experts = self.layers[layer].mlp == "experts"
         suffixes = self.expert_suffixes if has_experts else [""]
         norms = {

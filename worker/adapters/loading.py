@@ -112,9 +112,8 @@ def _squares(adapter: AdapterSlice, entry: TableEntry, kernels: Kernels, base: W
     squares = scaled_b.new_zeros(len(scaled_b))
     for band in bands(weight, len(left)):
         rows = scaled_b.new_empty(len(band), weight.shape[1])
-        kernels.embed(
-            rows, weight, torch.arange(band.start, band.stop, dtype=torch.int32, device=rows.device), -first_row
-        )
+        indices = torch.arange(band.start, band.stop, dtype=torch.int32, device=rows.device)
+        kernels.embed(rows, weight, indices, -first_row)
         rows.addmm_(left[band.start : band.stop], right).square_()
         if is_embedding:  # DoRA takes an embedding as its transpose, so the norms are over columns
             squares += rows.sum(0)

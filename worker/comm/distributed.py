@@ -81,16 +81,16 @@ class _SharedMemoryGroup(TPGroup):
         self._kernels.call("exchange", self._mailboxes, x, x, x.numel(), self._rank, self._size, True)
 
 
-def _over_shared_memory(gloo: TPGroup, kernels: Kernels, rank: int, size: int) -> TPGroup:
+def _over_shared_memory(gloo: TPGroup, kernels: Kernels, layout: Layout) -> TPGroup:
     """Returns a group over shared memory if every rank can map the first rank's memory, and otherwise `gloo`.
 
     That memory has no name in any file system, so nothing is left behind however the ranks end. Peers open it through
     /proc, and its random label proves that the path leads to the same host and process.
     """
     own, label, memory = -1, secrets.randbits(62), None
-    if isinstance(kernels, CpuKernels) and hasattr(os, "memfd_create") and rank == 0:
+    if isinstance(kernels, CpuKernels) and hasattr(os, "memfd_create") and layout.tp_rank == 0:
         own = os.memfd_create(f"manylora-{label}")
-        os.ftruncate(own, size * kernels.library.mailbox_bytes())
+        os.ftruncate(own, layout.tp * kernels.library.mailbox_bytes())
     pid, descriptor, label = gloo.all_gather(torch.tensor([os.getpid(), own, label]))[0].tolist()
     path = Path(f"/proc/{pid}/fd/{descriptor}")
     try:
@@ -102,7 +102,7 @@ def _over_shared_memory(gloo: TPGroup, kernels: Kernels, rank: int, size: int) -
     if not gloo.all_gather(torch.tensor([memory is not None])).all():
         return gloo
     assert isinstance(kernels, CpuKernels)
-    return _SharedMemoryGroup(kernels, torch.frombuffer(memory, dtype=torch.uint8), rank, size)
+    return _SharedMemoryGroup(kernels, torch.frombuffer(memory, dtype=torch.uint8), layout.tp_rank, layout.tp)
 
 
 def connect(own_host: str, load: Load, layout: Layout, kernels: Kernels) -> Communicator:
@@ -124,9 +124,7 @@ def connect(own_host: str, load: Load, layout: Layout, kernels: Kernels) -> Comm
     group: TPGroup = SingleRank()
     if layout.tp > 1:
         stage = backend(f"stage {layout.stage}", layout.tp_rank, layout.tp)
-        group = (
-            NcclGroup(stage) if on_gpu else _over_shared_memory(_TorchGroup(stage), kernels, layout.tp_rank, layout.tp)
-        )
+        group = NcclGroup(stage) if on_gpu else _over_shared_memory(_TorchGroup(stage), kernels, layout)
     # Connections are made on first use, so each is used once now, in the pipeline's own order.
     probe = torch.zeros(1, dtype=torch.float32, device=kernels.device)
     previous = following = None

@@ -8,7 +8,7 @@ class Decoder(LayerStack):
     def forward(self, inputs: Inputs) -> None:
         """h += attention(norm(h)); h += mlp(norm(h))"""
         h, x = self._begin(inputs)
-        for layer in self._layers:
+        for layer in self.layers:
             h.norm_into(x, layer.weights.norms["attention_norm"])
             h.add(self._sublayers.attention(x, layer, inputs))
             h.norm_into(x, layer.weights.norms["mlp_norm"])
@@ -24,7 +24,7 @@ class ParallelDecoder(LayerStack):
         h, x = self._begin(inputs)
         shared_norm = self._layout.spec.shared_norm
         mlp_x = x if shared_norm else self._mlp_x[: len(x)]
-        for layer in self._layers:
+        for layer in self.layers:
             h.norm_into(x, layer.weights.norms["attention_norm"])
             if not shared_norm:
                 h.norm_into(mlp_x, layer.weights.norms["mlp_norm"])

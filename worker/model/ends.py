@@ -22,20 +22,14 @@ from manylora.worker.model.weights import Weights
 
 class Ends:
     def __init__(
-        self,
-        weights: Weights,
-        layout: Layout,
-        kernels: Kernels,
-        group: TPGroup,
-        tables: PointerTables,
-        max_outputs: int,
+        self, weights: Weights, layout: Layout, kernels: Kernels, group: TPGroup, tables: PointerTables, max_rows: int
     ) -> None:
         self._weights = weights
         self._layout = layout
         self._kernels = kernels
         self._group = group
         self._tables = tables
-        rows = max_outputs if layout.is_last_stage else 0
+        rows = max_rows if layout.is_last_stage else 0
         self._normed = kernels.buffer(rows, layout.spec.hidden_size)
         self._logits = kernels.buffer(rows, len(layout.axes["vocab"]), torch.float32)
         self._scale = torch.tensor(layout.spec.embedding_scale, dtype=kernels.dtype).item()  # rounded as in training
@@ -98,9 +92,8 @@ class Ends:
         own_heads = [slot for slot in patches if patches[slot][0].is_whole]
         with_lora = [slot for slot, adapter in adapters.items() if head.cell in adapter.entries]
         if not own_heads or not np.isin(slots, own_heads).all():
-            kernels.linear(
-                logits, normed, head, self._route(slots, [slot for slot in with_lora if slot not in own_heads])
-            )
+            on_base_head = [slot for slot in with_lora if slot not in own_heads]
+            kernels.linear(logits, normed, head, self._route(slots, on_base_head))
 
         vocab_size = max([spec.vocab_size, *(adapter.vocab_size for adapter in adapters.values())])
         share = self._layout.vocab_share(vocab_size)
@@ -119,11 +112,9 @@ class Ends:
         if spec.logit_soft_cap:
             kernels.soft_cap(logits, spec.logit_soft_cap)
         if any(adapter.vocab_size != spec.vocab_size for adapter in adapters.values()):
-            sizes = np.array(
-                [adapters[slot].vocab_size if slot in adapters else spec.vocab_size for slot in slots.tolist()]
-            )
+            sizes = [adapters[slot].vocab_size if slot in adapters else spec.vocab_size for slot in slots.tolist()]
             columns = torch.arange(share.start, share.stop, device=logits.device)
-            logits.masked_fill_(columns >= kernels.stream.upload(sizes)[:, None], -torch.inf)
+            logits.masked_fill_(columns >= kernels.stream.upload(np.array(sizes))[:, None], -torch.inf)
         return logits, vocab_size
 
     def _route(self, slots: Ints, wanted: list[int]) -> Routing | None:
@@ -132,7 +123,5 @@ class Ends:
             return None
         slots = np.where(is_wanted, slots, NO_ADAPTER).astype(np.int32)
         order, chunks = group_by_adapter(slots, self._kernels.chunk_tokens(len(slots)))
-        upload = self._kernels.stream.upload
-        return Routing(
-            self._tables.current, upload(order), upload(chunks), upload(slots), self._tables.bottlenecks_of(slots)
-        )
+        tables, upload = self._tables, self._kernels.stream.upload
+        return Routing(tables.current, upload(order), upload(chunks), upload(slots), tables.bottlenecks_of(slots))

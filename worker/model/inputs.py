@@ -27,10 +27,7 @@ class Inputs:
 
 
 class InputBuilder:
-    """Builds each step's Inputs, and keeps each row's adapter slot and block table between steps.
-
-    Inputs of one size always lie at the same addresses, so a recorded step can read them.
-    """
+    """Builds each step's Inputs. Those of one size always lie at the same addresses, so a recording can read them."""
 
     _WORDS_PER_TOKEN = 17  # five vectors, and three tables of four columns
 
@@ -51,7 +48,7 @@ class InputBuilder:
         self._words = torch.zeros(self._WORDS_PER_TOKEN * (max_tokens + 3), dtype=torch.int32, device=kernels.device)
 
     def update_rows(self, step: Step) -> None:
-        """Notes the rows that the step opens, and the blocks that it adds to their tables."""
+        """Notes the adapter slots of the rows that the step opens, and the new blocks in the rows' block tables."""
         for opened in step.opened:
             self.slots[opened.row], self._sources[opened.row] = opened.slot, opened.source
         if len(step.new_blocks):

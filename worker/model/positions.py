@@ -12,23 +12,17 @@ from manylora.worker.model.weights import Weights
 
 
 def _rotary_table(rotary: Rotary, positions: int) -> Tensor:
-    """Returns [position, cosines and then sines].
-
-    Angles are float32 products, as in training. Cosines and sines are taken in float64, to round alike on every rank.
-    """
+    """Returns [position, cosines and then sines]. Angles are float32 products, as in training."""
     frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32)
     table = torch.empty(positions, 2 * len(frequencies), dtype=torch.float32)
     for band in torch.arange(positions).split(8192):
-        angles = (band[:, None] * frequencies).double()
+        angles = (band[:, None] * frequencies).double()  # so that cosines and sines round alike on every rank
         table[band] = (torch.cat([angles.cos(), angles.sin()], 1) * rotary.amplitude).float()
     return table
 
 
 def _alibi_table(layout: Layout, positions: int) -> Tensor:
-    """Returns the bias by [head, key position].
-
-    Falcon was trained with slope * key position rounded to bfloat16, so its bias is not a function of the distance.
-    """
+    """Returns the bias by [head, key position], not by distance: Falcon rounds slope * key position to bfloat16."""
     heads = layout.spec.num_heads
     whole = 1 << heads.bit_length() - 1
     exponents = [head + 1 if head < whole else head - whole + 0.5 for head in layout.heads]

@@ -8,20 +8,16 @@ from torch import Tensor
 from manylora.kernels.interface import Kernels, Routing
 from manylora.model.layout import Layout
 from manylora.model.spec import ENCODER, STACK_DEPTH
-from manylora.worker.comm.groups import Link, TPGroup
+from manylora.worker.comm.groups import Communicator, TPGroup
 from manylora.worker.model.ends import Ends
 from manylora.worker.model.inputs import Inputs
-from manylora.worker.model.residual import Residual
-from manylora.worker.model.stack import LayerStack
+from manylora.worker.model.stack import LayerStack, Residual
 from manylora.worker.model.sublayers import Layer
 from manylora.worker.model.weights import Weights
 
 
 class Seq2SeqLayers(LayerStack):
-    """A rank's layers of the encoder, or its layers of the decoder.
-
-    A sublayer is named by its site: "attention", "cross" or "mlp".
-    """
+    """A rank's layers of the encoder or of the decoder. A sublayer's `site` is "attention", "cross" or "mlp"."""
 
     def __init__(
         self, weights: Weights, numbers: range, layout: Layout, kernels: Kernels, group: TPGroup, max_tokens: int
@@ -34,7 +30,7 @@ class Seq2SeqLayers(LayerStack):
         """For each sublayer f: h = scale * h + f(norm(h)), or with post-norms h = norm(scale * h + f(h))."""
         h, x = self._begin(inputs)
         routing = inputs.routing
-        for layer in self._layers:
+        for layer in self.layers:
             self._read(h, x, layer, "attention")
             self._add(h, self._sublayers.attention(x, layer, inputs), layer, "attention", routing)
             if layer.weights.cross:
@@ -46,13 +42,6 @@ class Seq2SeqLayers(LayerStack):
                 h.norm_into(x, layer.weights.norms["language_norm"])
                 self._bottleneck(h.values, x, layer, "language", routing)
         h.flush()
-
-    def store_source(self, kv: Tensor, encoded: Tensor, inputs: Inputs) -> None:
-        """Projects the encoder's output to the keys and values that cross-attention will read. `kv` is scratch."""
-        for layer in self._layers:
-            assert layer.weights.cross is not None
-            self._kernels.linear(kv, encoded, layer.weights.cross.kv, inputs.routing)
-            self._kernels.store_kv(kv, layer.cache, inputs.batch, replace(layer.cross_attention, heads=0))
 
     def _read(self, h: Residual, x: Tensor, layer: Layer, site: str) -> None:
         """Writes a sublayer's input to x, and then scales the residual."""
@@ -92,49 +81,32 @@ class Seq2SeqLayers(LayerStack):
         self._kernels.bottleneck(out, x, cell, routing)
 
 
-class Encoder:
-    """Runs a step's new sources through the encoder's stages, and hands the output to every stage of the decoder."""
+class Encoder(Seq2SeqLayers):
+    """A rank's encoder layers, which may be none. Every stage has an Encoder, to pass the output on to the decoder."""
 
-    def __init__(
-        self,
-        weights: Weights,
-        layout: Layout,
-        kernels: Kernels,
-        group: TPGroup,
-        ends: Ends,
-        decoder: Seq2SeqLayers,
-        max_tokens: int,
-    ) -> None:
-        self._layout = layout
-        self._kernels = kernels
-        self._ends = ends
-        self._decoder = decoder
-        self._layers = Seq2SeqLayers(weights, layout.encoder_layers, layout, kernels, group, max_tokens)
-        self._final_norm = weights.norms.get(f"{ENCODER}final_norm")
+    def __init__(self, weights: Weights, layout: Layout, kernels: Kernels, group: TPGroup, max_tokens: int) -> None:
+        super().__init__(weights, layout.encoder_layers, layout, kernels, group, max_tokens)
         rows = max_tokens if layout.decoder_layers else 0
         self._encoded = kernels.buffer(rows, layout.spec.hidden_size)
         self._kv = kernels.buffer(rows, 2 * len(layout.axes["kv"]))
 
-    def attach(self, cache: Tensor, max_model_len: int) -> None:
-        """Gives all encoder layers the same cache, since a layer's KV is not needed once the layer has run.
-
-        They write to the source's blocks, which a decoder layer may then fill with its cross-attention KV.
-        """
-        self._layers.attach([cache] * len(self._layout.encoder_layers), max_model_len)
-
-    def run(self, inputs: Inputs, previous: Link | None, following: Link | None) -> None:
-        count = len(inputs.tokens)
-        residual = self._layers.residual[:count]
+    def run(self, inputs: Inputs, ends: Ends, decoder: LayerStack, peers: Communicator) -> None:
+        """Encodes a step's new sources, and stores the keys and values that cross-attention will read."""
+        kernels, count = self._kernels, len(inputs.tokens)
+        residual, encoded, kv = self.residual[:count], self._encoded[:count], self._kv[:count]
         if self._layout.is_first_stage:
-            self._ends.embed(residual, inputs, ENCODER)
-        elif previous:
-            previous.receive(residual)
-        if self._layout.encoder_layers:
-            self._layers.forward(inputs)
-        if self._final_norm:
-            self._kernels.norm(residual, residual, None, self._final_norm, inputs.routing)
-        if following:
-            following.send(residual)
-        if self._layout.decoder_layers:
-            self._kernels.add(self._encoded[:count], residual)
-            self._decoder.store_source(self._kv[:count], self._encoded[:count], inputs)
+            ends.embed(residual, inputs, ENCODER)
+        elif peers.previous:
+            peers.previous.receive(residual)
+        if self.layers:
+            self.forward(inputs)
+        if final_norm := self._weights.norms.get(f"{ENCODER}final_norm"):
+            kernels.norm(residual, residual, None, final_norm, inputs.routing)
+        if peers.following:
+            peers.following.send(residual)
+        if decoder.layers:
+            kernels.add(encoded, residual)
+        for layer in decoder.layers:
+            assert layer.weights.cross is not None
+            kernels.linear(kv, encoded, layer.weights.cross.kv, inputs.routing)
+            kernels.store_kv(kv, layer.cache, inputs.batch, replace(layer.cross_attention, heads=0))

@@ -1,4 +1,4 @@
-"""What every forward pass shares: a rank's layers with their caches, and the buffers between them."""
+"""What every forward pass shares: the residual stream, and a rank's layers with their caches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -6,14 +6,42 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import Kernels
+from manylora.kernels.interface import Kernels, Norm, Routing
 from manylora.model.layout import Layout
 from manylora.worker.comm.groups import TPGroup
 from manylora.worker.model.inputs import Inputs
 from manylora.worker.model.positions import attention_by_layer
-from manylora.worker.model.residual import Residual
 from manylora.worker.model.sublayers import Layer, Sublayers
 from manylora.worker.model.weights import Weights
+
+
+class Residual:
+    """The float32 sum of the embedding and every sublayer's output so far.
+
+    `add` is deferred, because the norm kernel can add and normalise in one pass over the memory.
+    """
+
+    def __init__(self, values: Tensor, kernels: Kernels, routing: Routing | None) -> None:
+        self.values = values  # [tokens, hidden]; lacks a deferred update
+        self._kernels = kernels
+        self._routing = routing
+        self._deferred: Tensor | None = None
+
+    def add(self, update: Tensor) -> None:
+        """h += update. The update must stay unchanged until the next `norm_into` or `flush`."""
+        assert self._deferred is None
+        self._deferred = update
+
+    def norm_into(self, out: Tensor, norm: Norm) -> None:
+        """out = norm(h). `out` may be `values`."""
+        self._kernels.norm(out, self.values, self._deferred, norm, self._routing)
+        self._deferred = None
+
+    def flush(self) -> None:
+        """Brings `values` up to date."""
+        if self._deferred is not None:
+            self._kernels.add(self.values, self.values, self._deferred)
+            self._deferred = None
 
 
 class LayerStack(ABC):
@@ -40,7 +68,7 @@ class LayerStack(ABC):
         """Gives each layer its KV cache, and position tables for that many tokens."""
         weights = [layer for layer in self._weights.layers if layer.number in self._numbers]
         attentions = attention_by_layer(self._layout, self._numbers, self._weights, max_model_len, self._kernels.device)
-        self._layers = [Layer(*parts) for parts in zip(weights, attentions, caches, strict=True)]
+        self.layers = [Layer(*parts) for parts in zip(weights, attentions, caches, strict=True)]
 
     @abstractmethod
     def forward(self, inputs: Inputs) -> None: ...

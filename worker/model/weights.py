@@ -95,22 +95,22 @@ class WeightReader:
 
     def _layer(self, layer: int) -> LayerWeights:
         spec = self._layout.spec
-        modules = spec.layer_modules(layer)
-        cross = (["cross_q"], ["cross_k", "cross_v"], ["cross_o"])
         has_experts = spec.layers[layer].mlp == "experts"
         suffixes = spec.expert_suffixes if has_experts else [""]
         return LayerWeights(
             number=layer,
-            cross=CrossAttentionWeights(*(self._linear(layer, names) for names in cross))
-            if "cross_q" in modules
-            else None,
-            norms={name: self._norm(layer, name) for name, axes in modules.items() if len(axes) == 1},
+            cross=self._cross_attention(layer) if spec.layers[layer].cross_attention else None,
+            norms={name: self._norm(layer, name) for name, axes in spec.layer_modules(layer).items() if len(axes) == 1},
             qkv=self._linear(layer, ["q", "k", "v"]),
             o=self._linear(layer, ["o"]),
             router=self._linear(layer, ["router"]) if has_experts else None,
             gate_up=self._linear(layer, *([name + suffix for name in spec.mlp_inputs] for suffix in suffixes)),
             down=self._linear(layer, *(["down" + suffix] for suffix in suffixes)),
         )
+
+    def _cross_attention(self, layer: int) -> CrossAttentionWeights:
+        fused = (["cross_q"], ["cross_k", "cross_v"], ["cross_o"])
+        return CrossAttentionWeights(*(self._linear(layer, names) for names in fused))
 
     def _cell(self, layer: int | None, name: str) -> tuple[int, int]:
         cell = self._layout.cell((layer, name))
@@ -121,9 +121,8 @@ class WeightReader:
         return [self._layout.axes[axis] for axis in self._axes[key]]
 
     def _vector(self, layer: int | None, names: list[str], kind: str) -> Tensor:
-        return torch.cat(
-            [self._tensors[layer, name, kind].read(*self._spans((layer, name, kind))) for name in names]
-        ).float()
+        keys = [(layer, name, kind) for name in names]
+        return torch.cat([self._tensors[key].read(*self._spans(key)) for key in keys]).float()
 
     def _norm(self, layer: int | None, name: str) -> Norm:
         spec, kernels = self._layout.spec, self._kernels

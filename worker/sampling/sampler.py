@@ -26,10 +26,7 @@ class _Row:
 
 
 def noise_keys(seeds: list[int], positions: Ints) -> Ints:
-    """Returns [n, 2] keys for the sampling noise, by SplitMix64.
-
-    Only the seed and the position enter, so a seed means the same in any batch and topology.
-    """
+    """Hashes each seed and position to two keys, by SplitMix64. So the noise is the same in any batch and topology."""
 
     def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
         x = x + np.uint64(0x9E3779B97F4A7C15)

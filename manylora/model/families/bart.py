@@ -3,16 +3,7 @@
 from dataclasses import replace
 
 from manylora.errors import ManyLoraError
-from manylora.model.families.family import (
-    ATTENTION,
-    MAX_LAYERS,
-    MLP,
-    Family,
-    Sizes,
-    activation,
-    encoder_decoder_layers,
-    sizes,
-)
+from manylora.model.families.family import ATTENTION, MAX_LAYERS, MLP, Family, Sizes, activation, sizes
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields, integer
 
@@ -32,7 +23,7 @@ def _bart(config: Fields) -> ModelSpec:
     values = {**config.values, "num_hidden_layers": encoder_layers + decoder_layers}
     named = replace(config, values=values, aliases=_NAMES | {"hidden_size": "d_model"})
     fields = sizes(named, Sizes(vocab=50265, hidden=1024, layers=24, heads=16, positions=1024, ffn=4096))
-    fields["layers"] = encoder_decoder_layers(fields["layers"][0], encoder_layers, decoder_layers)
+    fields["layers"] = fields["layers"][0].as_encoder_and_decoder(encoder_layers, decoder_layers)
     is_mbart = config.get("model_type") == "mbart"
     start = config.get("decoder_start_token_id", config.get("bos_token_id", 0) if is_mbart else 2)
     return ModelSpec(

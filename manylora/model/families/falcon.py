@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from manylora.model.families.family import ATTENTION, MLP, Family, Sizes, activation, biases, sizes, with_rotary
+from manylora.model.families.family import ATTENTION, MLP, Family, Sizes, activation, biases, sizes
+from manylora.model.families.layers import with_rotary
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields
 

@@ -2,17 +2,8 @@
 
 from dataclasses import replace
 
-from manylora.model.families.family import (
-    ATTENTION,
-    Family,
-    Sizes,
-    activation,
-    biases,
-    optional,
-    sizes,
-    with_rotary,
-    with_windows,
-)
+from manylora.model.families.family import ATTENTION, Family, Sizes, activation, biases, optional, sizes
+from manylora.model.families.layers import with_rotary, with_windows
 from manylora.model.families.llama import LAYER, PATHS
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields, number

@@ -2,18 +2,8 @@
 
 from dataclasses import replace
 
-from manylora.model.families.family import (
-    ATTENTION,
-    MAX_EXPERTS,
-    MLP,
-    Family,
-    Sizes,
-    activation,
-    biases,
-    sizes,
-    with_rotary,
-    with_windows,
-)
+from manylora.model.families.family import ATTENTION, MAX_EXPERTS, MLP, Family, Sizes, activation, biases, sizes
+from manylora.model.families.layers import with_rotary, with_windows
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields
 
@@ -29,29 +19,28 @@ PATHS = {
 }
 
 
+def llama_like(config: Fields, default: Sizes, epsilon: float = 1e-6) -> ModelSpec:
+    """Returns a spec with RMSNorm and a gated MLP, and as yet no biases and no positions."""
+    return ModelSpec(
+        **sizes(config, default),
+        norm_epsilon=config.positive("rms_norm_eps", epsilon),
+        activation=activation(config, "hidden_act", "silu"),
+        tied_head=config.flag("tie_word_embeddings", False),
+    )
+
+
 def _biases(config: Fields) -> tuple[str, ...]:
     return biases(config, "attention_bias", ATTENTION) + biases(config, "mlp_bias", MLP)
 
 
 def _llama(config: Fields) -> ModelSpec:
-    spec = ModelSpec(
-        **sizes(config, Sizes(vocab=32000, hidden=4096, ffn=11008, layers=32, heads=32, positions=2048)),
-        norm_epsilon=config.positive("rms_norm_eps", 1e-6),
-        activation=activation(config, "hidden_act", "silu"),
-        biased=_biases(config),
-        tied_head=config.flag("tie_word_embeddings", False),
-    )
-    return with_rotary(config, spec)
+    spec = llama_like(config, Sizes(vocab=32000, hidden=4096, ffn=11008, layers=32, heads=32, positions=2048))
+    return replace(with_rotary(config, spec), biased=_biases(config))
 
 
 def _mistral(config: Fields, theta: float = 1e4, epsilon: float = 1e-6, window: int = 4096) -> ModelSpec:
-    spec = ModelSpec(
-        **sizes(config, Sizes(vocab=32000, hidden=4096, ffn=14336, layers=32, heads=32, kv_heads=8, positions=131072)),
-        norm_epsilon=config.positive("rms_norm_eps", epsilon),
-        activation=activation(config, "hidden_act", "silu"),
-        tied_head=config.flag("tie_word_embeddings", False),
-    )
-    return with_windows(config, with_rotary(config, spec, theta), window)
+    default = Sizes(vocab=32000, hidden=4096, ffn=14336, layers=32, heads=32, kv_heads=8, positions=131072)
+    return with_windows(config, with_rotary(config, llama_like(config, default, epsilon), theta), window)
 
 
 def _mixtral(config: Fields) -> ModelSpec:
@@ -61,12 +50,7 @@ def _mixtral(config: Fields) -> ModelSpec:
 
 
 def _phi3(config: Fields) -> ModelSpec:
-    spec = ModelSpec(
-        **sizes(config, Sizes(vocab=32064, hidden=3072, ffn=8192, layers=32, heads=32, positions=4096)),
-        norm_epsilon=config.positive("rms_norm_eps", 1e-5),
-        activation=activation(config, "hidden_act", "silu"),
-        tied_head=config.flag("tie_word_embeddings", False),
-    )
+    spec = llama_like(config, Sizes(vocab=32064, hidden=3072, ffn=8192, layers=32, heads=32, positions=4096), 1e-5)
     return with_windows(config, with_rotary(config, spec, fraction=1), 0)
 
 

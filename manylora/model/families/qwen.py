@@ -2,17 +2,9 @@
 
 from dataclasses import replace
 
-from manylora.model.families.family import (
-    ATTENTION,
-    Family,
-    Sizes,
-    activation,
-    biases,
-    sizes,
-    with_rotary,
-    with_windows,
-)
-from manylora.model.families.llama import LAYER, PATHS
+from manylora.model.families.family import ATTENTION, Family, Sizes, biases
+from manylora.model.families.layers import with_rotary, with_windows
+from manylora.model.families.llama import LAYER, PATHS, llama_like
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields
 
@@ -20,14 +12,8 @@ _DEFAULTS = Sizes(vocab=151936, hidden=4096, ffn=22016, layers=32, heads=32, kv_
 
 
 def _qwen2(config: Fields, head_size: int = 0) -> ModelSpec:
-    spec = ModelSpec(
-        **sizes(config, replace(_DEFAULTS, head_size=head_size)),
-        norm_epsilon=config.positive("rms_norm_eps", 1e-6),
-        activation=activation(config, "hidden_act", "silu"),
-        biased=("q", "k", "v"),
-        tied_head=config.flag("tie_word_embeddings", False),
-    )
-    spec = with_rotary(config, spec)
+    spec = with_rotary(config, llama_like(config, replace(_DEFAULTS, head_size=head_size)))
+    spec = replace(spec, biased=("q", "k", "v"))
     # The window's fields are read even if it is off, since a field that is set and unread is refused.
     first_sliding = config.integer("max_window_layers", 28, low=0)
     sliding = with_windows(config, spec, 4096, lambda layer: layer >= first_sliding)

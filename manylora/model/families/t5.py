@@ -1,13 +1,6 @@
 """T5, with 1.1, Flan and mT5."""
 
-from manylora.model.families.family import (
-    MAX_HEAD_SIZE,
-    MAX_LAYERS,
-    MAX_VOCAB_SIZE,
-    Family,
-    activation_named,
-    encoder_decoder_layers,
-)
+from manylora.model.families.family import MAX_HEAD_SIZE, MAX_LAYERS, MAX_VOCAB_SIZE, Family, activation_named
 from manylora.model.spec import LayerSpec, ModelSpec
 from manylora.protocol.fields import Fields, integer
 
@@ -30,7 +23,7 @@ def _parse(config: Fields) -> ModelSpec:
         vocab_size=config.integer("vocab_size", 250112 if is_mt5 else 32128, high=MAX_VOCAB_SIZE),
         hidden_size=hidden,
         ffn_size=config.integer("d_ff", 1024 if is_mt5 else 2048),
-        layers=encoder_decoder_layers(LayerSpec(attention_scale=1), encoder_layers, decoder_layers),
+        layers=LayerSpec(attention_scale=1).as_encoder_and_decoder(encoder_layers, decoder_layers),
         start_token=integer(config.label("decoder_start_token_id"), config.get("decoder_start_token_id", 0), 0),
         num_heads=heads,
         num_kv_heads=heads,
