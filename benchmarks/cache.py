@@ -118,7 +118,7 @@ def thousand(folder):
         seconds = timed(llm.generate, [prompt(n) for n, _ in sizes], [greedy(n) for _, n in sizes], names)
         rates[room].append(round(sum(n for _, n in sizes) / seconds, 1))
     for room, llm in engines.items():
-        print(f"room for {room}: {rates[room]} tokens/s, {llm._engine.controller.stats().adapter_evictions} evictions")
+        print(f"room for {room}: {rates[room]} tokens/s, {llm._engine.stats().adapter_evictions} evictions")
         llm.close()
 
 

@@ -27,8 +27,10 @@ _GGUF_NAMES |= {"attention_norm": "attn_norm", "mlp_norm": "ffn_norm", "final_no
 def manylora(workload, root, options):
     def answer(requests):
         params = [SamplingParams(max_tokens=each.new_tokens, temperature=0, ignore_eos=True) for each in requests]
-        results = llm.generate([each.prompt for each in requests], params, [each.adapter for each in requests])
-        return [result.outputs[0].token_ids for result in results]
+        answers = [[] for _ in requests]
+        for piece in llm.stream([each.prompt for each in requests], params, [each.adapter for each in requests]):
+            answers[piece.prompt_index] += piece.token_ids
+        return answers
 
     places = min(AT_ONCE, workload.requests)
     with LLM(workload.model(root), workload.adapter_folder(root), max_batch_size=places, **options) as llm:

@@ -23,7 +23,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
-from cpu import started
+from cpu import run
 from transformers import AutoConfig, AutoModelForCausalLM
 from workloads import WORKLOADS, download
 
@@ -112,10 +112,10 @@ def summary(values, unit, digits=1):
 def distinct(model, folder, options):
     workload, local, remote = WORKLOADS["distinct"], [], []
     flags = ["--adapters", workload.adapter_folder(folder), "--max-batch-size", workload.requests]
-    with started("manylora:distinct", folder) as in_process, server(model, *flags) as (url, _, _):
+    with server(model, *flags) as (url, _, _):
         asyncio.run(burst(url, workload.names, 2, -1, 4))
         for seed in range(options.runs):
-            local.append(in_process(seed)[0])
+            local.append(run("manylora:distinct", folder, seed)[0])
             remote.append(asyncio.run(burst(url, workload.names, workload.answer[0], seed, workload.prompt[0]))[0])
     share = statistics.median(remote) / statistics.median(local)
     return f"{share:.0%}: over HTTP {summary(remote, 'tokens/s')}, in a process {summary(local, 'tokens/s')}"
@@ -128,13 +128,19 @@ def crowd(model, folder, options):
 
 
 def front_end(model, folder, options):
-    count, rates, costs = 256, [], []
+    count, rates, costs, core_costs = 256, [], [], []
     with simulated_server(model, folder, options.step_ms / 1000) as (url, process, _):
+        (core,) = process.children()
         for seed in range(options.runs):
-            before = sum(process.cpu_times()[:2])
+            before = [sum(each.cpu_times()[:2]) for each in (process, core)]
             rates.append(asyncio.run(burst(url, ["base"] * 256, count, seed))[0])
-            costs.append((sum(process.cpu_times()[:2]) - before) / (256 * count) * 1e6)
-    return f"{summary(rates, 'tokens/s', 0)}; the server's CPU time is {summary(costs, 'µs a token', 0)}"
+            for each, earlier, series in zip((process, core), before, (costs, core_costs), strict=True):
+                series.append((sum(each.cpu_times()[:2]) - earlier) / (256 * count) * 1e6)
+        memory = [each.memory_info().rss / 1e6 for each in (process, core)]
+    return (
+        f"{summary(rates, 'tokens/s', 0)}; the front end takes {summary(costs, 'µs a token', 0)} and "
+        f"{memory[0]:.0f} MB, and the core {summary(core_costs, 'µs a token', 0)} and {memory[1]:.0f} MB"
+    )
 
 
 def long_prompt(model, folder, options):

@@ -12,20 +12,19 @@ from manylora.worker.session import Session
 
 class RankActor:
     def gpus(self) -> str:
-        """The one that Ray gave this actor."""
+        """The id of the GPU that Ray gave this actor."""
         import ray
 
         return str(ray.get_gpu_ids()[0])
 
     def run(
-        self, controller: tuple[str, int], token: str, rank: int, environment: dict[str, str], interface: str | None
+        self, engine: tuple[str, int], token: str, rank: int, environment: dict[str, str], interface: str | None
     ) -> None:
         os.environ.update(environment)  # before torch, which reads it once
-        connection = socket.create_connection(
-            controller, source_address=(address_of(interface), 0) if interface else None
-        )
-        own_host = connection.getsockname()[0]
-        session = Session(connection, token, rank)
+        source = (address_of(interface), 0) if interface else None
+        to_supervisor, to_core = (socket.create_connection(engine, source_address=source) for _ in range(2))
+        own_host = to_core.getsockname()[0]
+        session = Session(to_supervisor, to_core, token, rank)
 
         with collector_paused():
             from manylora.worker.comm.distributed import connect

@@ -1,8 +1,9 @@
-"""The rank loop: carries out the controller's commands, in order."""
+"""The rank loop: carries out commands, in order."""
 
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
@@ -49,6 +50,8 @@ class Rank:
         self._slots: dict[int, int] = {}
         self._timeline = Timeline()
         self._busy_due = self._life_due = 0.0
+        self._report_starting = partial(self._report_life, session.tell_supervisor)
+        self._report_loading = partial(self._report_life, session.tell_core)
 
     def serve(self, on_lost: Callable[[], None]) -> None:
         try:
@@ -77,12 +80,12 @@ class Rank:
                 self._runner.allocate(command)
                 self._host_cache = HostCache(command.host_bytes)
                 if self._stream.is_asynchronous:
-                    self._runner.warm_up(self._report_life, record=True)
-                self._session.send(Ready())
+                    self._runner.warm_up(self._report_starting, record=True)
+                self._session.tell_supervisor(Ready())
             case Measure(floats):
-                self._session.send(measure(floats, self._layout, self._peers, self._stream))
+                self._session.tell_supervisor(measure(floats, self._layout, self._peers, self._stream))
             case Trace(is_on):
-                self._session.send(Traced(self._timeline.switch(is_on)))
+                self._session.tell_core(Traced(self._timeline.switch(is_on)))
             case _:
                 raise TypeError(f"unknown command {command!r}")
 
@@ -101,14 +104,15 @@ class Rank:
 
     def _reply(self, make: Callable[[], object]) -> None:
         try:
-            self._session.send(make())
+            self._session.tell_core(make())
         except Exception as error:  # a GPU reports a kernel's fault to whoever waits for it
             self._session.report(error)
 
-    def _report_life(self) -> None:
+    def _report_life(self, tell: Callable[[object], None]) -> None:
+        """Says, at intervals, that a long task is not stuck."""
         if time.monotonic() > self._life_due:
             self._life_due = time.monotonic() + _REPORT_SECONDS
-            self._session.send(Progress(len(self._layout.layers)))
+            tell(Progress(len(self._layout.layers)))
 
     def _load(self, load: Load) -> None:
         options, rank = load.options, self._session.rank
@@ -120,13 +124,13 @@ class Rank:
         self._loader_kernels = self._loader.submit(kernels.in_background)
         self._session.last_collective = self._watch.last_collective
         self._weights = WeightReader(load.tensors, layout, kernels).read(
-            lambda done: self._session.send(Progress(done))
+            lambda done: self._session.tell_supervisor(Progress(done))
         )
         self._runner = Runner(self._weights, layout, options, kernels, self._watch.around(self._peers))
         if self._stream.is_asynchronous:  # what is free after this is free for good: torch keeps the scratch memory
             self._runner.allocate(Allocate(1, options.max_model_len or load.spec.max_positions))
-            self._runner.warm_up(self._report_life, record=False)
-        self._session.send(
+            self._runner.warm_up(self._report_starting, record=False)
+        self._session.tell_supervisor(
             Loaded(
                 backend=kernels.name,
                 is_asynchronous=self._stream.is_asynchronous,
@@ -138,17 +142,26 @@ class Rank:
         )
 
     def _prepare(self, command: Prepare) -> None:
-        """On the loader's thread, so that running requests never wait for a disk. A fault fails this adapter alone."""
+        """Reads an adapter on the loader's thread, so that steps never wait for a disk. A fault fails it alone."""
         error = None
         try:
             span = self._timeline.span("load", "adapters", adapter=command.adapter_id)
             with span, torch.inference_mode(), self._stream.aside():
                 kernels = self._loader_kernels.result()
-                adapter = read_slice(command, self._layout, kernels, self._weights, self._host_cache, self._report_life)
+                changes = self._session.unpack(command.changes)
+                adapter = read_slice(
+                    command.adapter_id,
+                    changes,
+                    self._layout,
+                    kernels,
+                    self._weights,
+                    self._host_cache,
+                    self._report_loading,
+                )
             self._prepared[command.adapter_id] = adapter
         except Exception as fault:
             error = str(fault) if isinstance(fault, ManyLoraError) else f"{self._layout.describe()}: {fault!r}"
-        self._session.send(Prepared(command.adapter_id, error))
+        self._session.tell_core(Prepared(command.adapter_id, error))
 
     def _evict(self, command: Evict) -> None:
         self._prepared.pop(adapter_id := command.adapter_id, None)

@@ -1,134 +1,151 @@
-"""Beam search: a policy over the scheduler's `fork` and `finish`, with the same results as transformers' search."""
+"""Beam search over the scheduler's `fork` and `finish`, with the same results as transformers' search."""
 
 from dataclasses import dataclass, replace
 from operator import itemgetter
 
-from manylora.cluster.decoding.jobs import Answer, Constraint, Generation, Sample
-from manylora.cluster.scheduling.scheduler import Scheduler
+from manylora.cluster.decoding.decoder import GeneratingDecoder, Sample
 from manylora.cluster.scheduling.sequence import Sequence
 from manylora.errors import ManyLoraError
+from manylora.protocol.messages import Beam, CheckStops
 
 
 @dataclass(frozen=True, slots=True)
-class _Beam:
+class _Path:
+    """An answer so far, as a linked list from its last token."""
+
     total: float  # of its tokens' log-probabilities, after penalties
-    last: Sample | None
-    before: "_Beam | None"
-    constraint: Constraint | None
+    before: "_Path | None" = None
+    token: int = 0
+    logprob: float = 0
+    top_logprobs: dict[int, float] | None = None
 
-    def samples(self) -> list[Sample]:
-        found, beam = [], self
-        while beam.last and beam.before:
-            found.append(beam.last)
-            beam = beam.before
-        return found[::-1]
+    def as_beam(self, score: float) -> Beam:
+        steps, path = [], self
+        while path.before:
+            steps.append((path.token, path.logprob, path.top_logprobs or {}))
+            path = path.before
+        tokens, logprobs, top_logprobs = zip(*reversed(steps), strict=True)
+        return Beam(score, tokens, logprobs, top_logprobs)
 
 
-class BeamSearch(Generation):
-    """The best answers are not known before the end, so a stream gets each in one piece."""
+class BeamSearch(GeneratingDecoder):
+    """A beam's output lists its best continuations. The beam then rests until all have theirs, and one is chosen."""
 
-    def start(self, scheduler: Scheduler) -> None:
-        self._width = self.params.num_beams or 1
-        if self._width > (widest := scheduler.widest_group(self._longest, len(self._source))):
+    def _start(self) -> None:
+        assert self._request.beams is not None
+        self._options = self._request.beams
+        width = self._options.width
+        if width > self._widest:
             raise ManyLoraError(
-                f"num_beams is {self._width}, but there is room for {widest} answers of this length at once; lower it "
+                f"num_beams is {width}, but there is room for {self._widest} answers of this length at once; lower it "
                 "or max_tokens, or raise max_batch_size, max_num_batched_tokens or kv_cache_bytes"
             )
-        # So many that enough go on, even if every beam's best continuations all end it.
-        count = self._width * max(2, 1 + len(self._stop_token_ids))
-        self._rules = replace(self._sampling(0), temperature=0, candidates=count)
-        self._beams = {self._add_group(scheduler, self._width, self._rules): _Beam(0, None, None, self._constraint)}
-        self._heard: dict[Sequence, Sample] = {}
-        self._finished: list[tuple[float, _Beam]] = []
+        # Enough that `width` of them go on, even if every beam's best continuations are all the stop tokens.
+        count = width * max(2, 1 + len(self._stop_token_ids))
+        self._sampling = replace(self._request.sampling, temperature=0, candidates=count)
+        first = self._add_group(width, 0, self._sampling)
+        first.is_watched = True
+        self._paths = {first: _Path(0)}
+        self._samples: dict[Sequence, Sample] = {}  # of this round
+        self._finished: list[tuple[float, _Path]] = []  # the best so far, with their scores
+        self._length = 1  # of the answers, with the token that this round chooses
+        self._max_tokens = self._request.max_length - len(self._prompt)
+        self._has_stop: dict[tuple[Sequence, int], bool] = {}  # by beam and token, as the front end has found
+        self._unchecked: list[tuple[Sequence, int]] = []  # those that it has been asked about
 
-    def take(self, scheduler: Scheduler, sequence: Sequence, sample: Sample) -> None:
-        self._require_sound(sample)
-        if len(sequence.tokens) == len(self._start) and not self._source:
-            self.num_cached_tokens = sequence.cached or 0
-        self._heard[sequence] = sample
-        if len(self._heard) < len(self._beams):
-            return
-        length = len(sequence.tokens) + 1 - len(self._start)
-        going_on = self._choose(length)
-        self._heard = {}
-        if going_on and self._may_improve(going_on[0][1].total, length):
-            self._regroup(scheduler, going_on)
-            return
-        for each in self._beams:
-            scheduler.finish(each)
-        self._answer()
+    def take(self, sequence: Sequence, sample: Sample) -> None:
+        if sample.position != len(sequence.tokens) - 1 or sequence in self._samples:
+            return  # computed a second time, after a preemption
+        self._samples[sequence] = sample
+        if len(self._samples) == len(self._paths):
+            self._end_round()
 
-    def _choose(self, length: int) -> list[tuple[Sequence, _Beam]]:
-        """The next beams with their parents, best first. Those that end here join the finished."""
-        is_forced = len(self._start) + length - 1 in self._forced
+    def set_stops(self, found: tuple[bool, ...]) -> None:
+        self._has_stop.update(zip(self._unchecked, found, strict=True))
+        self._end_round()
+
+    def _end_round(self) -> None:
+        self._unchecked = []
+        going_on, ended = self._choose()
+        if self._unchecked:  # the choice assumed that these go on, so it is made again with the front end's reply
+            first = max(len(self._prompt), len(self._prompt) + self._length - self._options.stop_window)
+            tails = tuple((*parent.tokens[first:], token) for parent, token in self._unchecked)
+            self._ask(CheckStops(self._request.id, tails))
+            return
+        self._finished += [(self._score(path.total, self._length), path) for path in ended]
+        self._finished = sorted(self._finished, key=itemgetter(0), reverse=True)[: self._options.width]
+        self._samples, self._has_stop = {}, {}
+        if going_on and self._may_improve(going_on[0][1].total):
+            self._regroup(going_on)
+            self._length += 1
+            return
+        for sequence in self._paths:
+            self.finish(sequence)
+        self.beams = tuple(path.as_beam(score) for score, path in self._finished[: self._options.num_answers])
+
+    def _choose(self) -> tuple[list[tuple[Sequence, _Path]], list[_Path]]:
+        """The continuations that go on, best first and with their parents; and the good ones that end here."""
+        is_forced = len(self._prompt) + self._length - 1 in self._request.forced
         options = []
-        for parent, beam in self._beams.items():
-            heard = self._heard[parent]
-            assert heard.candidates is not None
-            listed = [(0, heard.logprob, heard.token)] if is_forced else heard.candidates.tolist()
-            options += [(beam.total + score, logprob, token, parent) for score, logprob, token in listed]
+        for parent, path in self._paths.items():
+            sample = self._samples[parent]
+            assert sample.candidates is not None
+            listed = [(0, sample.logprob, sample.token)] if is_forced else sample.candidates.tolist()
+            options += [(path.total + score, logprob, token, parent) for score, logprob, token in listed]
         options.sort(key=itemgetter(0), reverse=True)
-        going_on: list[tuple[Sequence, _Beam]] = []
-        for place, (total, logprob, token, parent) in enumerate(options[: self._rules.candidates]):
-            before, sample = self._beams[parent], Sample(int(token), logprob, self._heard[parent].top_logprobs, None)
-            beam = _Beam(total, sample, before, before.constraint)
-            if not self._ends(parent, sample.token, length):
-                going_on.append((parent, beam))
-                if len(going_on) == self._width:
+        going_on: list[tuple[Sequence, _Path]] = []
+        ended: list[_Path] = []
+        for place, (total, logprob, token, parent) in enumerate(options[: self._sampling.candidates]):
+            path = _Path(total, self._paths[parent], int(token), logprob, self._samples[parent].top_logprobs)
+            if not self._ends(parent, path.token):
+                going_on.append((parent, path))
+                if len(going_on) == self._options.width:
                     break
-            elif place < self._width:
-                self._finished.append((self._score(total, length), beam))
-        self._finished = sorted(self._finished, key=itemgetter(0), reverse=True)[: self._width]
-        return going_on
+            elif place < self._options.width:
+                ended.append(path)
+        return going_on, ended
+
+    def _ends(self, parent: Sequence, token: int) -> bool:
+        """Whether this continuation ends its answer. One that may hold a stop string is noted as unchecked."""
+        if token in self._stop_token_ids or self._length >= self._max_tokens:
+            return True
+        if not self._options.stop_window or self._length < self._sampling.min_tokens:
+            return False
+        if (parent, token) not in self._has_stop:
+            self._unchecked.append((parent, token))
+        return self._has_stop.get((parent, token), False)
 
     def _score(self, total: float, length: int) -> float:
-        return float(total / length ** (1 if self.params.length_penalty is None else self.params.length_penalty))
+        return float(total / length**self._options.length_penalty)
 
-    def _ends(self, parent: Sequence, token: int, length: int) -> bool:
-        if token in self._stop_token_ids or length >= self._max_tokens:
+    def _may_improve(self, best_total: float) -> bool:
+        if len(self._finished) < self._options.width:
             return True
-        if not self.params.stop or length < (self.params.min_tokens or 0):
+        if self._options.early_stopping is True:
             return False
-        longest = max(len(stop.encode(errors="replace")) for stop in self.params.stop)  # a token has a byte or more
-        first = max(len(self._start), len(parent.tokens) - longest)
-        stream = self._new_stream(parent.tokens[:first])
-        assert stream is not None
-        stream.add(parent.tokens[first:], is_last=False, may_stop=False)
-        stream.add([token], is_last=False)
-        return stream.has_stopped
-
-    def _may_improve(self, best_total: float, length: int) -> bool:
-        if len(self._finished) < self._width:
-            return True
-        if self.params.early_stopping is True:
-            return False
-        best = self._score(best_total, length)
-        if self.params.early_stopping == "never":
+        best = self._score(best_total, self._length)
+        if self._options.early_stopping == "never":
             best = max(best, self._score(best_total, self._max_tokens))
         return best > self._finished[-1][0]
 
-    def _regroup(self, scheduler: Scheduler, going_on: list[tuple[Sequence, _Beam]]) -> None:
-        """A parent becomes its best continuation, and forks for the others. The losers free their rows first."""
-        parents = {parent for parent, _ in going_on}
-        for loser in [sequence for sequence in self._beams if sequence not in parents]:
-            scheduler.finish(loser)
-        self._beams = {}
-        for sequence, beam in going_on:
-            assert beam.last is not None
-            token = beam.last.token
-            if sequence in self._beams:
-                sequence = scheduler.fork(sequence, len(sequence.tokens), self._rules)
-                sequence.tokens.pop()
-            sequence.tokens.append(token)
-            if beam.constraint:
-                beam = replace(beam, constraint=beam.constraint.copy())
-                sequence.mask = self._mask_after(beam.constraint, token, sequence.wanted)
-            self._beams[sequence] = beam
-
-    def _answer(self) -> None:
-        for index, (score, beam) in enumerate(self._finished[: self.params.n or 1]):
-            answer = Answer(index, self._stream(), score=score)
-            for sample in beam.samples():
-                self._extend(answer, sample)
-            self.answers.append(answer)
-            self._send(answer, answer.text, 0)
+    def _regroup(self, going_on: list[tuple[Sequence, _Path]]) -> None:
+        """Makes each parent its best continuation, and forks it for the others. The losers free their rows first."""
+        former_index = {parent: parent.index for parent, _ in going_on}
+        for loser in [sequence for sequence in self._paths if sequence not in former_index]:
+            self.finish(loser)
+        self._paths, parents = {}, {}
+        for index, (parent, path) in enumerate(going_on):
+            if parent in self._paths:
+                tokens = [*parent.tokens[:-1], path.token]
+                beam = Sequence(parent.group, index, tokens, self._sampling, is_watched=True)
+                self._scheduler.fork(parent, beam)
+            else:
+                beam = parent
+                beam.index = index
+                beam.tokens.append(path.token)
+                self._scheduler.rows.update(beam)
+            self._paths[beam] = path
+            parents[beam] = former_index[parent]
+        self.sequences = {beam.index: beam for beam in self._paths}
+        if self._request.mask is not None:
+            self._ask_for_masks(parents)

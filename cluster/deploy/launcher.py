@@ -22,7 +22,7 @@ def uses_ray(options: Options) -> bool:
 
 
 def forwarded_environment() -> dict[str, str]:
-    """What reaches Ray's workers from here. They otherwise have the environment of their node."""
+    """The variables that ranks on Ray get from this process. For all others, they have their node's."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -31,7 +31,7 @@ def forwarded_environment() -> dict[str, str]:
 
 
 class Launcher(ABC):
-    """The attributes hold once `start` has returned."""
+    """Starts and stops one group of ranks. The attributes are set once `start` has returned."""
 
     device: str  # "cpu" or "cuda"
     devices: tuple[str, ...]  # by rank
@@ -68,13 +68,14 @@ class ThreadLauncher(Launcher):
 
     def start(self, token: str) -> None:
         for rank in range(self._size):
-            ours, theirs = socket.socketpair()
-            self._connections.append(ours)
+            ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
+            self._connections += ours
             self._ranks.append(threading.Thread(target=self._run, args=(theirs, token, rank), daemon=True))
             self._ranks[-1].start()
 
-    def _run(self, connection: socket.socket, token: str, rank: int) -> None:
-        Rank(Session(connection, token, rank), lambda *_: self._fabric.communicator(rank)).serve(self._fabric.abort)
+    def _run(self, connections: tuple[socket.socket, socket.socket], token: str, rank: int) -> None:
+        session = Session(*connections, token, rank)
+        Rank(session, lambda *_: self._fabric.communicator(rank)).serve(self._fabric.abort)
 
     def accept(self, timeout: float) -> socket.socket | None:
         return self._connections.pop(0) if self._connections else None

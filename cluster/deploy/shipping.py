@@ -1,4 +1,4 @@
-"""Sends ranks their slices of the files that their nodes cannot see, or that only the controller still has open."""
+"""Sends ranks their slices of the files that their nodes cannot see, or that only this process still has open."""
 
 import contextlib
 import itertools
@@ -7,9 +7,9 @@ import threading
 import weakref
 
 from manylora.errors import ManyLoraError, show
+from manylora.protocol.session import Fetch, Parcel
 from manylora.protocol.wire import Channel
 from manylora.storage.tensors import File
-from manylora.worker.comm.shipping import Fetch, Parcel
 
 
 class Shipper:
@@ -17,16 +17,16 @@ class Shipper:
 
     def __init__(self) -> None:
         self._named = weakref.WeakValueDictionary[int, File]()  # by identity: each lasts as long as its adapter
-
         self._lock = threading.Lock()
 
     def note(self, record: object) -> None:
+        """Is shown every record that goes to the ranks."""
         if isinstance(record, File):
             with self._lock:
                 self._named[id(record)] = record
 
     def serve(self, channel: Channel, fetches: queue.SimpleQueue[Fetch | None]) -> None:
-        """On a thread of its own for each rank, so that neither steps nor their outputs wait for a disk."""
+        """Answers one rank's fetches. It has its own thread, so that a fault's report never waits for a disk."""
         with contextlib.suppress(OSError):  # the rank's listener reports the loss
             while fetch := fetches.get():
                 try:

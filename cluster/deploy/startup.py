@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from manylora.cluster.deploy.launcher import Launcher, ThreadLauncher, uses_ray
 from manylora.cluster.deploy.ranks import Ranks
+from manylora.cluster.deploy.shipping import Shipper
 from manylora.errors import ManyLoraError, warn
 from manylora.formats.canonical import Checkpoint
 from manylora.model.budgets import Budgets, compute_budgets
@@ -24,6 +25,8 @@ OnProgress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Deployment:
+    """Ranks that are ready for steps, and all that is needed to start them again."""
+
     model: Checkpoint
     layouts: list[Layout]
     ranks: Ranks
@@ -31,7 +34,8 @@ class Deployment:
     budgets: Budgets
     infos: list[RankInfo]
     is_asynchronous: bool
-    device: str = "cpu"
+    device: str
+    shipper: Shipper
 
 
 def _choose_launcher(options: Options, device: str | None) -> Launcher:
@@ -60,13 +64,14 @@ def deploy(
     on_progress: OnProgress | None,
     previous: Deployment | None = None,
 ) -> Deployment:
-    """A restart keeps the `previous` deployment's device and budgets, on which the scheduler relies."""
+    """Starts the ranks. A restart keeps the `previous` deployment's device and budgets, on which the core relies."""
     if (options.max_model_len or 0) > model.spec.max_positions:
         raise ManyLoraError(
             f"max_model_len is {options.max_model_len}, but the model has {model.spec.max_positions} positions"
         )
     launcher = _choose_launcher(options, previous.device if previous else None)
-    ranks = Ranks(launcher, layouts)
+    shipper = previous.shipper if previous else Shipper()
+    ranks = Ranks(launcher, layouts, shipper)
     try:
         ranks.start(options.start_timeout)
         device, patience = launcher.device, max(options.start_timeout, options.step_timeout)
@@ -85,7 +90,7 @@ def deploy(
         load = Load(
             spec=model.spec,
             tensors=model.tensors,
-            options=options,
+            options=replace(options, tokenizer=None, chat_template=None),  # these may be paths
             devices=launcher.devices,
             threads=launcher.threads,
             store=launcher.store,
@@ -119,5 +124,5 @@ def deploy(
         for layout in layouts
     ]
     return Deployment(
-        model, layouts, ranks, options, budgets, infos, all(rank.is_asynchronous for rank in loaded), device
+        model, layouts, ranks, options, budgets, infos, all(rank.is_asynchronous for rank in loaded), device, shipper
     )

@@ -17,7 +17,8 @@ class BlockPool:
     """
 
     def __init__(self, size: int, max_idle: int) -> None:
-        self.size, self._max_idle = size, max_idle
+        self.size = size
+        self._max_idle = max_idle
         self.clear()
 
     def clear(self) -> None:
@@ -49,11 +50,13 @@ class BlockPool:
     def is_held(self, block: int) -> bool:
         return block in self._holders
 
-    def hold(self, block: int) -> None:
-        self._idle.pop(block, None)
-        self._holders[block] = self._holders.get(block, 0) + 1
+    def hold(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
 
     def publish(self, block: int, digest: bytes) -> None:
+        """Makes a full block findable by the hash of its tokens and of all those before them."""
         if digest not in self._by_hash and block not in self._hashes:
             self._by_hash[digest], self._hashes[block] = block, digest
 

@@ -1,364 +1,312 @@
 """Decides what each step computes. It holds no tensors and does no I/O.
 
-Groups run in order of admission. One that needs a block when none is free preempts the youngest, which gives up its
-blocks and waits at the front of the queue; the prefix cache usually gives most of them back.
+A sequence is a list of known tokens and a count of computed ones. Prefill, decoding and recomputing after a
+preemption all just close the gap between the two. Groups run in order of admission. When a block is needed and none is
+free, the youngest group is preempted: it gives up its blocks and its outputs in flight, and waits at the front of the
+queue. The prefix cache usually gives most of its blocks back.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
+from manylora.cluster.scheduling.adapter_cache import AdapterCache
 from manylora.cluster.scheduling.blocks import BlockPool
-from manylora.cluster.scheduling.draft import Draft
-from manylora.cluster.scheduling.residency import Residency
-from manylora.cluster.scheduling.sequence import NO_ROW, Group, Sequence
-from manylora.cluster.scheduling.waiting import Waiting
-from manylora.protocol.commands import BLOCK_TOKENS, LAST_SAMPLE, SAMPLE, OpenRow, Sampling, blocks_for
+from manylora.cluster.scheduling.rows import Rows
+from manylora.cluster.scheduling.sequence import NO_ROW, Sequence, SequenceGroup
+from manylora.cluster.scheduling.step import ScheduledStep, StepBuilder
+from manylora.protocol.commands import BLOCK_TOKENS, LAST_SAMPLE, Ints, OpenRow, Sampling, blocks_for
+from manylora.protocol.messages import CoreConfig
 
 _SMALLEST_PREFILL = 32  # a smaller share of a prompt is not worth a pass over the weights
-_PREFILL_ROUNDS = 3
+_PREFILL_ROUNDS = 3  # a busy pipeline spreads a new prompt over this many rounds of its micro-batches
+
+
+def _has_masks(group: SequenceGroup) -> bool:
+    return not group.has_grammar or all(sequence.mask is not None for sequence in group.sequences)
 
 
 class Scheduler:
-    def __init__(
-        self,
-        pool: BlockPool,
-        adapters: Residency,
-        max_rows: int,
-        max_tokens: int,
-        stages: int,
-        *,
-        runs_ahead: bool = False,
-    ) -> None:
-        """With `runs_ahead`, the ranks get a plan more than they have stages, which hides the controller's own time.
-
-        One stage gets the same rows again, and fills in their tokens itself. A pipeline's rows make a further share.
-        """
-        self._runs_ahead = runs_ahead and stages == 1
-        self._shares = stages + (runs_ahead and stages > 1)
-        self._pool, self._adapters = pool, adapters
-        self._max_rows, self._max_tokens = max_rows, max_tokens
-        self._waiting = Waiting(adapters, max_rows)
-        self._running: dict[Group, None] = {}
-        self._due: dict[Group, None] = {}  # those of them that have tokens to compute, longest waiting first
-        self._free_rows = list(range(max_rows))[::-1]
-        self._free_source_rows = list(range(max_rows, 2 * max_rows))[::-1]
-        self._rows_kept = 0
-        self._next = Draft()
-        # Groups whose step failed, with the outputs that it owed them. They run one by one, until they have those.
-        self._suspects: dict[Group, int] = {}
-        self.in_flight: deque[Draft] = deque()
+    def __init__(self, config: CoreConfig, adapters: AdapterCache) -> None:
+        # Asynchronous ranks get one more step than they have stages, which hides the core's own time. With one stage,
+        # the next step is sent before this one's tokens are known, and the rank fills them in. With several, the
+        # running rows are split into one more micro-batch than there are stages.
+        stages = config.num_stages
+        self._runs_ahead = config.is_asynchronous and stages == 1
+        self._micro_batches = stages + 1 if config.is_asynchronous and stages > 1 else stages
+        self._max_rows = config.max_rows
+        self._max_tokens = config.max_step_tokens
+        self._adapters = adapters
+        self.pool = BlockPool(config.num_blocks, config.max_idle_blocks)
+        self.rows = Rows(config.max_rows)
+        self.waiting = deque[SequenceGroup]()  # each has room for its adapter, which may still be loading
+        self.running: dict[SequenceGroup, None] = {}  # in order of admission
+        self.in_flight = deque[ScheduledStep]()
         self.preemptions = 0
+        self._free_source_rows = list(range(config.max_rows, 2 * config.max_rows))[::-1]
+        self._reserved_rows = 0
+        self._admissions = 0
+        self._steps = 0
+        self._next = StepBuilder()
 
-    @property
-    def num_waiting(self) -> int:
-        return len(self._waiting)
-
-    @property
-    def num_running(self) -> int:
-        return len(self._running)
-
-    def widest_group(self, length: int, source_length: int = 0) -> int:
-        """How many sequences of this length a group may have. Alone, any such group can run to its end."""
-        room = self._pool.size - blocks_for(source_length)
+    def widest_group(self, length: int, source_length: int) -> int:
+        """How many sequences of this length a group may have, so that alone it can always run to its end."""
+        room = self.pool.size - blocks_for(source_length)
         return min(self._max_rows, self._max_tokens, room // blocks_for(length - 1))  # the last token has no KV
 
-    def add(self, group: Group, *, first: bool = False) -> None:
-        self._adapters.use(group.adapter)
-        self._waiting.add(group, first=first)
+    def admissible(self) -> Iterator[SequenceGroup]:
+        """The waiting groups whose adapters the ranks hold, in order."""
+        return (group for group in self.waiting if self._adapters.is_ready(group.adapter))
 
-    def remove(self, group: Group) -> None:
-        for sequence in list(group.sequences):
-            self.finish(sequence)
-        if group in self._running:
+    def remove(self, group: SequenceGroup) -> None:
+        """Takes out a group that is running or waiting."""
+        if group in self.running:
             self._stop_running(group)
         else:
-            self._waiting.remove(group)
-        self._suspects.pop(group, None)
-        self._adapters.release(group.adapter, was_pinned=group.is_pinned)
+            self.waiting.remove(group)
 
     def finish(self, sequence: Sequence) -> None:
-        self._evict(sequence)
-        sequence.is_finished = True
+        """Ends one sequence, and frees its row and its blocks."""
+        self._free(sequence)
         sequence.group.sequences.remove(sequence)
 
-    def fork(self, parent: Sequence, length: int, sampling: Sampling) -> Sequence:
-        """A sibling with the parent's first `length` tokens. It shares full blocks, and copies the last if it can."""
-        full, tail = divmod(min(length - 1, parent.computed), BLOCK_TOKENS)
-        child = Sequence(parent.group, parent.tokens[:length], sampling, length - 1, parent.max_length)
-        child.blocks, child.hashes, child.computed = parent.blocks[:full], parent.hashes[:full], full * BLOCK_TOKENS
-        child.blocks_published = min(full, parent.blocks_published)
-        for block in child.blocks:
-            self._pool.hold(block)
-        if tail and self._pool.free:
-            child.blocks.append(self._pool.allocate())
-            child.computed += tail
-            self._next.copies += (parent.blocks[full], child.blocks[full])
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """Adds a sibling whose tokens, but for the last, are a prefix of the parent's.
+
+        The child shares the parent's full blocks, and copies a partly filled one if there is room.
+        """
         parent.group.sequences.append(child)
-        self._due[parent.group] = None
         assert len(parent.group.sequences) <= parent.group.width
-        return child
+        if parent.row == NO_ROW:
+            return
+        full, tail = divmod(min(len(child.tokens) - 1, int(self.rows.num_computed[parent.row])), BLOCK_TOKENS)
+        child.blocks = parent.blocks[:full]
+        child.hashes = parent.hashes[:full]
+        child.num_blocks_published = min(full, parent.num_blocks_published)
+        self.pool.hold(child.blocks)
+        num_computed = full * BLOCK_TOKENS
+        if tail and self.pool.free:
+            child.blocks.append(self.pool.allocate())
+            self._next.copies.append((parent.blocks[full], child.blocks[full]))
+            num_computed += tail
+        self.rows.take(child, num_computed, self.rows.last_step[parent.row])
 
-    def restart(self) -> list[Group]:
-        """For new ranks: preempts everything. Returns the groups that were in the steps that never came back."""
-        blamed = list({group: None for plan in self.in_flight for group in plan.groups if group.sequences})
-        for group in blamed:
-            group.faults += 1
-            self._suspects[group] = max(1, sum(sequence.outputs_due for sequence in group.sequences))
-        for sequence in (sequence for plan in self.in_flight for sequence in plan.outputs):
-            sequence.outputs_due = 0
-        for group in reversed(list(self._running)):
-            self._preempt(group)
-        self._pool.clear()
+    def preempt(self, group: SequenceGroup) -> None:
+        self._stop_running(group)
+        self.waiting.appendleft(group)
+
+    def reset(self) -> None:
+        """Preempts everything and empties the prefix cache, for new ranks that hold no KV."""
+        for group in reversed(list(self.running)):
+            self.preempt(group)
+        self.pool.clear()
         self.in_flight.clear()
-        self._next = Draft()
-        return blamed
+        self._next = StepBuilder()
 
-    def _probation(self) -> Iterable[Group]:
-        """What may be admitted while there are suspects. With nothing else under way, a new fault has one cause."""
-        suspect = next(iter(self._suspects))
-        for group in [group for group in self._running if group is not suspect]:
-            self._preempt(group)
-        is_quiet = not (self._running or self.in_flight or self._adapters.is_loading)
-        return [suspect] if is_quiet and self._adapters.is_ready(suspect.adapter) else []
-
-    def schedule(self) -> Draft | None:
-        """The next step, unless the pipeline is full or there is nothing to do. Also starts loading adapters."""
-        if self._suspects:
-            ready = self._probation()
-        else:
-            self._waiting.pin_adapters()
-            ready = self._waiting.ready()
+    def schedule(self, admissible: Iterable[SequenceGroup]) -> ScheduledStep | None:
+        """Plans the next step, unless the pipeline is full or there is nothing to compute."""
         if self._is_full():
             return None
-        admissible = list(islice(ready, self._max_rows - self._rows_kept))
-        # Each plan takes its share of the work. Filling one greedily would leave the other stages idle.
-        plan, preemptions = self._next, self.preemptions
-        prefilling = self._decode(-(-self._rows_kept // self._shares))
-        decoded = len(plan.tokens)
-        limit = min(self._max_tokens, decoded + self._prefill_share([*prefilling, *admissible], decoded))
-        for group in prefilling:
-            self._advance(group, limit)
-        for group in admissible:
-            if len(plan.tokens) >= limit or self.preemptions > preemptions or not self._admit(group):
-                break
-            self._advance(group, limit)
-        if not plan.segments:
+        newcomers = list(islice(filter(_has_masks, admissible), self._max_rows - self._reserved_rows))
+        preemptions = self.preemptions
+        decoding, prefilling = self._runnable_rows()
+        self._decode(decoding)
+        step = self._next
+        if prefilling or newcomers:
+            limit = min(self._max_tokens, step.num_tokens + self._prefill_share(prefilling, newcomers))
+            for sequence in prefilling:
+                self._prefill(sequence, limit)
+            for group in newcomers:
+                if step.num_tokens >= limit or self.preemptions > preemptions or not self._admit(group):
+                    break
+                for sequence in group.sequences:
+                    self._prefill(sequence, limit)
+        if not step.num_tokens:
             return None
-        plan.prefill_tokens, self._next = len(plan.tokens) - decoded, Draft()
-        self.in_flight.append(plan)
-        return plan
+        self._next = StepBuilder()
+        self._steps += 1
+        self.in_flight.append(step.build(self.rows))
+        return self.in_flight[-1]
+
+    def append_tokens(self, rows: Ints, tokens: Ints) -> list[int]:
+        """Gives each of these rows its sampled token. Returns the rows for which that is a stop token."""
+        self.rows.num_tokens[rows] += 1
+        self.rows.last_token[rows] = tokens
+        stopped = []
+        for sequence, token in zip(self.rows.sequences[rows].tolist(), tokens.tolist(), strict=True):
+            sequence.tokens.append(token)
+            if token in sequence.group.stop_token_ids:
+                stopped.append(sequence.row)
+        return stopped
 
     def _is_full(self) -> bool:
         if self._runs_ahead and len(self.in_flight) == 1:
-            # Left behind, the rows that await their results would only run in every other step.
-            return any(sequence.awaits_results for group in self._running for sequence in group.sequences)
-        return len(self.in_flight) >= self._shares
+            # A row that needs its last result cannot run ahead. If the others did, it would miss every other step.
+            return bool(self.rows.needs_result.any())
+        return len(self.in_flight) >= self._micro_batches
 
-    def _decode(self, share: int) -> list[Group]:
-        """Plans about that many rows' next tokens, and returns the groups that have prompts to compute instead."""
-        plan, prefilling, due = self._next, [], list(self._due)
-        for group in due:  # ahead of all planning, as this may preempt any other
-            if not (group.steady and group.steady.computed % BLOCK_TOKENS) and group in self._running:
-                self._grow(group)
-        tokens, segments, share = plan.tokens, plan.segments, min(share, self._max_tokens)
-        self._due = {}
-        for group in due:
-            if (sequence := group.steady) and len(tokens) < share:
-                # What _advance comes to for most rows in most steps. The controller's time rests on it.
-                if not sequence.computed % BLOCK_TOKENS:
-                    self._send_blocks(sequence)
-                segments += (sequence.row, sequence.computed, 1, 1)
-                tokens.append(sequence.tokens[-1])
-                plan.targets.append(SAMPLE)
-                plan.outputs.append(sequence)
-                plan.groups.append(group)
-                sequence.computed += 1
-                sequence.outputs_due += 1
-                if self._runs_ahead:
-                    self._run_ahead(sequence)
-            elif group in self._running and (gaps := [gap for each in group.sequences if (gap := each.gap)]):
-                if max(gaps) > 1:
-                    prefilling.append(group)
-                elif len(tokens) < share and len(tokens) + len(gaps) <= self._max_tokens:
-                    self._advance(group, self._max_tokens)
-                else:
-                    self._due[group] = None
-        return prefilling
+    def _runnable_rows(self) -> tuple[NDArray[np.intp], list[Sequence]]:
+        """The rows that have one token to compute, and the sequences that have more. All get the blocks for that."""
+        rows = self.rows
+        gaps = rows.num_tokens - rows.num_computed
+        has_work = gaps > 0
+        if self._runs_ahead:  # the token is still in flight
+            has_work |= (gaps == 0) & ~rows.needs_result & (rows.num_computed + 1 < rows.max_length)
+        active = (has_work & rows.is_runnable).nonzero()[0]
+        if not len(active):
+            return active, []
+        lengths = np.maximum(rows.num_tokens[active], rows.num_computed[active] + 1)
+        short = (lengths > rows.num_tokens_sent[active]).nonzero()[0]
+        if len(short):  # before anything is planned, since this may preempt any group
+            for sequence, length in zip(rows.sequences[active[short]].tolist(), lengths[short].tolist(), strict=True):
+                self._grow(sequence, length)
+            active = active[rows.is_runnable[active]]
+        has_prompt = gaps[active] > 1
+        prefilling: list[Sequence] = rows.sequences[active[has_prompt]].tolist()
+        return active[~has_prompt], sorted(prefilling, key=lambda sequence: sequence.group.admission)
 
-    def _run_ahead(self, sequence: Sequence) -> None:
-        """Lets its next step be planned before the last one's token is known, where that can be done."""
-        if sequence.computed + 1 < sequence.max_length and not sequence.awaits_results:
-            sequence.tokens.append(LAST_SAMPLE)
-            self._due[sequence.group] = None
+    def _decode(self, runnable: NDArray[np.intp]) -> None:
+        """Plans one token each for a micro-batch of these rows, taking those first that have waited longest."""
+        if not len(runnable):
+            return
+        rows = self.rows
+        ordered = runnable[np.lexsort((rows.admission[runnable], rows.last_step[runnable]))]
+        # Filling each step greedily would leave the other stages idle. A group's rows stay together.
+        count = -(-self._reserved_rows // self._micro_batches)
+        while count < len(ordered) and rows.admission[ordered[count]] == rows.admission[ordered[count - 1]]:
+            count += 1
+        chosen = ordered[: min(count, self._max_tokens)].astype(np.int32)
+        positions = rows.num_computed[chosen]
+        for sequence in rows.sequences[chosen[positions >= rows.num_tokens_sent[chosen]]].tolist():
+            self._send_blocks(sequence)
+            self._publish(sequence)
+        tokens = np.where(positions < rows.num_tokens[chosen], rows.last_token[chosen], np.int32(LAST_SAMPLE))
+        self._next.add_decodes(chosen, positions, tokens)
+        rows.num_computed[chosen] = positions + 1
+        rows.last_step[chosen] = self._steps
 
-    def _prefill_share(self, groups: list[Group], decoded: int) -> int:
-        backlog = sum(gap for group in groups for sequence in group.sequences if (gap := sequence.gap) > 1)
-        if self._shares > 1 and 2 * decoded * self._shares > self._max_rows:
-            # All stages wait for a plan that is larger than the others, so a busy pipeline takes prompts in slowly.
-            return max(_SMALLEST_PREFILL, backlog // (_PREFILL_ROUNDS * self._shares))
-        backlog += sum(plan.prefill_tokens for plan in self.in_flight)
-        return max(_SMALLEST_PREFILL, -(-backlog // self._shares))
+    def _prefill(self, sequence: Sequence, limit: int) -> None:
+        """Plans as many of the sequence's tokens as keep the step within `limit` tokens."""
+        rows, row = self.rows, sequence.row
+        start = int(rows.num_computed[row])
+        end = min(len(sequence.tokens), start + limit - self._next.num_tokens)
+        if end > start and rows.is_runnable[row]:
+            self._send_blocks(sequence)
+            num_outputs = max(0, end - max(start, sequence.first_output))
+            self._next.add_chunk(row, start, sequence.tokens[start:end], num_outputs)
+            rows.num_computed[row] = end
+            rows.last_step[row] = self._steps
+            self._publish(sequence)
 
-    def accept(self, sequence: Sequence, token: int) -> bool:
-        """Takes the sequence's next output, unless it has finished since that was planned.
+    def _prefill_share(self, prefilling: list[Sequence], newcomers: list[SequenceGroup]) -> int:
+        """How many prompt tokens the next step should have."""
+        gaps = [len(sequence.tokens) - int(self.rows.num_computed[sequence.row]) for sequence in prefilling]
+        gaps += [len(sequence.tokens) for group in newcomers for sequence in group.sequences]
+        backlog = sum(gaps)
+        if self._micro_batches > 1 and 2 * self._next.num_tokens * self._micro_batches > self._max_rows:
+            # All stages wait for a step that is larger than the others, so a busy pipeline takes prompts in slowly.
+            return max(_SMALLEST_PREFILL, backlog // (_PREFILL_ROUNDS * self._micro_batches))
+        backlog += sum(step.num_prompt_tokens for step in self.in_flight)
+        return max(_SMALLEST_PREFILL, -(-backlog // self._micro_batches))
 
-        A beam gets no token here: it rests until its search has heard from all beams, and gives it one.
-        """
-        sequence.outputs_due -= 1
-        if sequence.is_finished:
-            return False
-        if (group := sequence.group).faults:
-            self._suspects[group] -= 1
-            if not self._suspects[group]:
-                del self._suspects[group]
-                group.faults = 0
-        position = sequence.wanted = sequence.wanted + 1
-        if position < len(sequence.tokens):
-            sequence.tokens[position] = token
-            return True
-        if group.steady or not sequence.sampling.candidates:
-            sequence.tokens.append(token)
-        self._due[group] = None
-        return True
-
-    def _admit(self, group: Group) -> bool:
-        """Takes the blocks for all its known tokens at once, so only growth by decoding ever preempts."""
-        # Outputs from before a preemption come first: a GPU could sample another token if it computed one again.
-        if self._rows_kept + group.width > self._max_rows or any(each.outputs_due for each in group.sequences):
+    def _admit(self, group: SequenceGroup) -> bool:
+        """Starts a group if there is room. It takes blocks for all its known tokens, so only decoding ever preempts."""
+        if self._reserved_rows + group.width > self._max_rows:
             return False
         if self._next.sources and len(self._next.source_tokens) + len(group.source) > self._max_tokens:
             return False  # the encoder takes a source whole, so a long one has a step to itself
         hits = [self._cached_blocks(sequence) for sequence in group.sequences]
-        needed = sum(sequence.blocks_missing for sequence in group.sequences) - sum(map(len, hits))
-        needed += len({block for blocks in hits for block in blocks if not self._pool.is_held(block)})
+        needed = sum(blocks_for(len(sequence.tokens)) for sequence in group.sequences) - sum(map(len, hits))
+        needed += len({block for blocks in hits for block in blocks if not self.pool.is_held(block)})
         needed += blocks_for(len(group.source))
-        if needed + self._rows_kept > self._pool.free:  # a spare block per running row avoids thrashing
+        if needed + self._reserved_rows > self.pool.free:  # a spare block per running row avoids thrashing
             return False
+        self.waiting.remove(group)
+        self.running[group] = None
+        self._reserved_rows += group.width
+        group.admission = self._admissions = self._admissions + 1
+        if group.num_cached_tokens is None:
+            group.num_cached_tokens = len(hits[0]) * BLOCK_TOKENS
         for sequence, blocks in zip(group.sequences, hits, strict=True):
-            sequence.blocks, sequence.computed, sequence.blocks_published = (
-                blocks,
-                len(blocks) * BLOCK_TOKENS,
-                len(blocks),
-            )
-            if sequence.cached is None:
-                sequence.cached = sequence.computed
-            for block in blocks:
-                self._pool.hold(block)
-        self._waiting.remove(group)
-        self._running[group] = None
-        self._rows_kept += group.width
+            self.pool.hold(blocks)
+            sequence.blocks = blocks
+            sequence.num_blocks_published = len(blocks)
+            self.rows.take(sequence, len(blocks) * BLOCK_TOKENS, self._steps)
         if group.source:
             self._encode(group)
-        return self._grow(group)
-
-    def _encode(self, group: Group) -> None:
-        plan, length = self._next, len(group.source)
-        group.source_row = row = self._free_source_rows.pop()
-        group.source_blocks = [self._pool.allocate() for _ in range(blocks_for(length))]
-        slot = self._adapters.slot(group.adapter)
-        plan.opened.append(OpenRow(row, slot, Sampling(prompt_length=length), np.zeros(0, np.int32)))
-        for index, block in enumerate(group.source_blocks):
-            plan.new_blocks += (row, index, block)
-        plan.sources += (row, 0, length, 0)
-        plan.source_tokens += group.source
+        for sequence in group.sequences:
+            self._grow(sequence, len(sequence.tokens))
+        return True
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         blocks: list[int] = []
-        while len(blocks) < sequence.wanted // BLOCK_TOKENS:
-            if (block := self._pool.find(sequence.block_hash(len(blocks)))) is None:
+        for index in range(sequence.first_output // BLOCK_TOKENS):
+            if (block := self.pool.find(sequence.block_hash(index))) is None:
                 break
             blocks.append(block)
         return blocks
 
-    def _grow(self, group: Group) -> bool:
-        """False if the group had to preempt itself."""
-        missing = [sequence.blocks_missing for sequence in group.sequences]
-        while sum(missing) > self._pool.free:
-            youngest = next(reversed(self._running))
-            self._preempt(youngest)
+    def _encode(self, group: SequenceGroup) -> None:
+        """Plans the encoder's pass over the group's source, on a row and blocks of its own."""
+        step, length = self._next, len(group.source)
+        group.source_row = row = self._free_source_rows.pop()
+        group.source_blocks = [self.pool.allocate() for _ in range(blocks_for(length))]
+        slot = self._adapters.slot(group.adapter)
+        step.opened.append(OpenRow(row, slot, Sampling(prompt_length=length), np.zeros(0, np.int32)))
+        for index, block in enumerate(group.source_blocks):
+            step.new_blocks += (row, index, block)
+        step.sources.append((row, 0, length, 0))
+        step.source_tokens += group.source
+
+    def _grow(self, sequence: Sequence, length: int) -> None:
+        """Gives the sequence blocks for `length` tokens. That may preempt groups, its own included."""
+        missing = blocks_for(length) - len(sequence.blocks)
+        while sequence.row != NO_ROW and missing > self.pool.free:
+            self.preempt(next(reversed(self.running)))
             self.preemptions += 1
-            if youngest is group:
-                return False
-        for sequence, count in zip(group.sequences, missing, strict=True):
-            for _ in range(count):
-                sequence.blocks.append(self._pool.allocate())
-        return True
-
-    def _preempt(self, group: Group) -> None:
-        for sequence in group.sequences:
-            self._evict(sequence)
-        self._stop_running(group)
-        self._waiting.add(group, first=True)
-
-    def _advance(self, group: Group, limit: int) -> None:
-        plan = self._next
-        for sequence in group.sequences:
-            start = sequence.computed
-            end = sequence.computed = min(len(sequence.tokens), start + max(0, limit - len(plan.tokens)))
-            if end == start:
-                continue
-            plan.groups.append(group)
-            row = self._open_row(sequence) if sequence.row == NO_ROW else sequence.row
-            self._send_blocks(sequence)
-            outputs = range(max(start, sequence.wanted), end)
-            plan.segments += (row, start, end - start, len(outputs))
-            plan.tokens += sequence.tokens[start:end]
-            for position in outputs:
-                is_known = position + 1 < len(sequence.tokens)
-                plan.targets.append(
-                    sequence.tokens[position + 1] if is_known else group.forced.get(position + 1, SAMPLE)
-                )
-            if outputs and sequence.mask is not None:
-                plan.masks[len(plan.targets) - 1] = sequence.mask
-            plan.outputs += [sequence] * len(outputs)
-            sequence.outputs_due += len(outputs)
-            self._publish(sequence)
-            if end == len(sequence.tokens):
-                if group.width == 1 and sequence.mask is None and not (group.forced or sequence.sampling.candidates):
-                    group.steady = sequence
-                if self._runs_ahead:
-                    self._run_ahead(sequence)
-        if any(sequence.gap for sequence in group.sequences):
-            self._due[group] = None
+        if sequence.row != NO_ROW:
+            sequence.blocks += [self.pool.allocate() for _ in range(missing)]
 
     def _send_blocks(self, sequence: Sequence) -> None:
-        for index in range(sequence.blocks_sent, len(sequence.blocks)):
-            self._next.new_blocks += (sequence.row, index, sequence.blocks[index])
-        sequence.blocks_sent = len(sequence.blocks)
+        """Tells the ranks of the sequence's new blocks, and of the sequence itself if it is new to them."""
+        row, group = sequence.row, sequence.group
+        num_sent = int(self.rows.num_tokens_sent[row]) // BLOCK_TOKENS
+        if not num_sent:
+            history = np.array(sequence.tokens if sequence.sampling.needs_history else [], np.int32)
+            source = (group.source_row, len(group.source)) if group.source else (0, 0)
+            self._next.opened.append(
+                OpenRow(row, self._adapters.slot(group.adapter), sequence.sampling, history, source)
+            )
+        for index in range(num_sent, len(sequence.blocks)):
+            self._next.new_blocks += (row, index, sequence.blocks[index])
+        self.rows.num_tokens_sent[row] = len(sequence.blocks) * BLOCK_TOKENS
 
     def _publish(self, sequence: Sequence) -> None:
-        """A layer stores the whole step's KV before it attends, so even the same step's other rows may read these."""
-        full = min(sequence.computed, sequence.known) // BLOCK_TOKENS
-        for index in range(sequence.blocks_published, full):
-            self._pool.publish(sequence.blocks[index], sequence.block_hash(index))
-        sequence.blocks_published = full
+        """Enters the sequence's full blocks in the prefix cache.
 
-    def _open_row(self, sequence: Sequence) -> int:
-        sequence.row = self._free_rows.pop()
-        history = np.array(sequence.tokens if sequence.sampling.needs_history else [], np.int32)
-        group = sequence.group
-        slot, source = self._adapters.slot(group.adapter), (group.source_row or 0, len(group.source))
-        self._next.opened.append(OpenRow(sequence.row, slot, sequence.sampling, history, source))
-        return sequence.row
+        A layer stores the whole step's KV before it attends, so even other rows of the same step may read them.
+        """
+        full = min(int(self.rows.num_computed[sequence.row]), len(sequence.tokens)) // BLOCK_TOKENS
+        for index in range(sequence.num_blocks_published, full):
+            self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+        sequence.num_blocks_published = full
 
-    def _evict(self, sequence: Sequence) -> None:
-        if sequence.group.steady:  # which left its answer's blocks until now, as hashing them together is quicker
-            self._publish(sequence)
-        self._pool.release(sequence.blocks)
-        del sequence.tokens[sequence.known :]  # its row will hold another's last sample
+    def _free(self, sequence: Sequence) -> None:
         if sequence.row != NO_ROW:
-            self._free_rows.append(sequence.row)
-        sequence.blocks, sequence.row, sequence.group.steady = [], NO_ROW, None
-        sequence.computed = sequence.blocks_sent = 0
+            self._publish(sequence)
+            self.pool.release(sequence.blocks)
+            self.rows.release(sequence)
+            sequence.blocks = []
 
-    def _stop_running(self, group: Group) -> None:
-        del self._running[group]
-        self._due.pop(group, None)
-        self._rows_kept -= group.width
-        if group.source_row is not None:
-            self._pool.release(group.source_blocks)
+    def _stop_running(self, group: SequenceGroup) -> None:
+        for sequence in group.sequences:
+            self._free(sequence)
+        del self.running[group]
+        self._reserved_rows -= group.width
+        if group.source_row != NO_ROW:
+            self.pool.release(group.source_blocks)
             self._free_source_rows.append(group.source_row)
-            group.source_blocks, group.source_row = [], None
+            group.source_blocks, group.source_row = [], NO_ROW

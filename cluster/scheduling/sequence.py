@@ -1,75 +1,67 @@
-"""What the scheduler schedules."""
+"""What the scheduler schedules: sequences of tokens, in groups."""
 
 from dataclasses import dataclass, field
 
-from manylora.adapters.registry import Registration
+from manylora.cluster.scheduling.adapter_queue import AdapterClaim
 from manylora.cluster.scheduling.blocks import chain_hash
-from manylora.protocol.commands import BLOCK_TOKENS, LAST_SAMPLE, Sampling, blocks_for
+from manylora.protocol.commands import BLOCK_TOKENS, SAMPLE, Sampling
+from manylora.protocol.messages import BASE
 
 NO_ROW = -1
 
 
-@dataclass(eq=False, slots=True)
-class Group:
-    """Sequences that are admitted, stepped and preempted together, on one version of one adapter."""
+@dataclass(eq=False, slots=True, kw_only=True)
+class SequenceGroup(AdapterClaim):
+    """Sequences of one request that are admitted and preempted together."""
 
-    adapter: Registration | None
-    width: int  # the most sequences that it will ever have at once; so many rows are kept for it
-    sequences: list["Sequence"] = field(default_factory=list)
+    max_length: int  # a sequence ends at this many tokens
     source: list[int] = field(default_factory=list)  # for the encoder; its KV is computed anew at each admission
+    stop_token_ids: frozenset[int] = frozenset()
     forced: dict[int, int] = field(default_factory=dict)  # tokens by position
+    has_grammar: bool = False
+    sequences: list["Sequence"] = field(default_factory=list)
     source_blocks: list[int] = field(default_factory=list)
-    source_row: int | None = None
-    steady: "Sequence | None" = None  # its one sequence, while each step just takes its newest token and samples
-    is_pinned: bool = False  # has room for its adapter, which may still be loading
-    times_overtaken: int = 0
-    faults: int = 0  # how often in a row the ranks have failed in a step that it was part of
+    source_row: int = NO_ROW
+    is_removed: bool = False
+    admission: int = 0  # counts up, so the youngest running group has the highest
+    num_cached_tokens: int | None = None  # found in the prefix cache at its first admission
 
     @property
     def first_hash(self) -> bytes:
-        """From the adapter's id, which is never reused: a replaced adapter cannot meet its old KV."""
-        return chain_hash((self.adapter.id if self.adapter else 0).to_bytes(16), self.source)
+        """The start of its hash chain. An adapter's id is never reused, so a new version cannot meet old KV."""
+        return chain_hash((self.adapter.id if self.adapter else BASE).to_bytes(16), self.source)
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Known tokens and a count of computed ones. Prefill, decode and recomputation all close that gap."""
+    """A list of known tokens. While it runs, its row counts how many of them have been computed."""
 
-    group: Group
-    tokens: list[int]  # ends in LAST_SAMPLE where steps run ahead of their results
+    group: SequenceGroup
+    index: int  # among its request's answers or beams
+    tokens: list[int]
     sampling: Sampling
-    wanted: int  # the first position whose output has not arrived
-    max_length: int  # it ends there at the latest
-    mask: bytes | None = None  # of the tokens that may come next
-    computed: int = 0  # counts steps that are still in flight: every later step runs after them
-    cached: int | None = None  # tokens found in the prefix cache when it was first admitted
-    blocks: list[int] = field(default_factory=list)
+    mask: bytes | None = None  # of the tokens that its grammar allows next; None until the front end has sent it
+    num_scored: int | None = None  # where every position gives an output: how many of those have arrived
+    is_watched: bool = False  # its request's decoder handles each of its outputs, and not just the last
     row: int = NO_ROW
-    blocks_sent: int = 0
-    blocks_published: int = 0
-    outputs_due: int = 0
-    is_finished: bool = False
+    blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
-    # Its job need not hear of tokens before this position, unless one stops it, as `tokens` has them all.
-    quiet_until: int = 0
-    stop_tokens: frozenset[int] = frozenset()
+    num_blocks_published: int = 0
 
     @property
-    def gap(self) -> int:
-        return len(self.tokens) - self.computed
+    def first_output(self) -> int:
+        """The first position whose output is still needed."""
+        return len(self.tokens) - 1 if self.num_scored is None else self.num_scored
 
     @property
-    def known(self) -> int:
-        return self.wanted + 1 if self.tokens[-1] == LAST_SAMPLE else len(self.tokens)
+    def is_beam(self) -> bool:
+        return self.sampling.candidates > 0
 
-    @property
-    def awaits_results(self) -> bool:
-        """Its next step cannot be planned before the host has seen the last."""
-        return self.sampling.needs_history or self.sampling.candidates > 0 or self.mask is not None
-
-    @property
-    def blocks_missing(self) -> int:
-        return blocks_for(len(self.tokens)) - len(self.blocks)
+    def target(self, position: int) -> int:
+        """The token that must follow this position, or SAMPLE."""
+        if position + 1 < len(self.tokens):
+            return self.tokens[position + 1]
+        return self.group.forced.get(position + 1, SAMPLE)
 
     def block_hash(self, index: int) -> bytes:
         while (known := len(self.hashes)) <= index:

@@ -26,7 +26,7 @@ class AdapterFolder:
             )
 
     def entry(self, name: str) -> Path | None:
-        """A name is never a path: it cannot leave the folder."""
+        """The entry of this name, if there is one. A name is never a path, so it cannot leave the folder."""
         if name.startswith(".") or {"/", "\0"} & set(name):
             return None
         return self._path / name if can_be_adapter(self._path / name) else None
@@ -37,7 +37,7 @@ class AdapterFolder:
 
 
 def state_of(entry: Path) -> State | None:
-    """None if files come and go even while it is looked at."""
+    """The entry's files and their times, or None if files come and go while it is looked at."""
     try:
         files = [entry] if entry.is_file() else [file for file in entry.iterdir() if file.is_file()]
         statuses = [(file.name, file.stat()) for file in files]
@@ -47,7 +47,10 @@ def state_of(entry: Path) -> State | None:
 
 
 def wait_until_quiet(entry: Path) -> State:
-    """A copy under way may have the new config beside the old weights, and both would pass every check."""
+    """Waits until the entry's files have stopped changing.
+
+    A copy under way may have the new config beside the old weights, and both would pass every check.
+    """
     deadline, before = time.monotonic() + _PATIENCE_SECONDS, None
     while time.monotonic() < deadline:
         state = state_of(entry)

@@ -32,6 +32,8 @@ _log = logging.getLogger("manylora")
 
 @dataclass(eq=False)
 class Registration:
+    """One version of an adapter under one name."""
+
     id: int
     name: str
     contents: Adapter
@@ -59,7 +61,7 @@ def _check_name(name: object) -> str:
 
 
 def _changed_table(changes: Changes, spec: ModelSpec) -> str | None:
-    """The head apart."""
+    """Names a table of the model's ends, other than the head, that these changes touch."""
     names = [lora.module[1] for lora in changes.loras if lora.module[0] is None] + [
         rows.module for rows in changes.rows
     ]
@@ -68,7 +70,7 @@ def _changed_table(changes: Changes, spec: ModelSpec) -> str | None:
 
 
 class Registry:
-    """Safe for several threads. It reads files in the caller's thread, never the controller's."""
+    """Finds adapters by name. Threads may share it. It reads files on the caller's thread."""
 
     def __init__(self, model: Checkpoint, layouts: list[Layout], dtype: str, folder: Source | None) -> None:
         self._model, self._dtype = model, getattr(torch, dtype)
@@ -118,6 +120,7 @@ class Registry:
         return Registration(next(self._ids), name, contents, size, version)
 
     def publish(self, adapter: Registration) -> None:
+        """Makes its name lead to it, and retires the version before."""
         with self._lock:
             self._drop(adapter.name)
             self._named[adapter.name] = adapter
@@ -130,7 +133,7 @@ class Registry:
                 self._removed.add(name)
 
     def _drop(self, name: str) -> bool:
-        """With whatever was derived from it."""
+        """Retires the version of this name, and the mixes and stacks made from it. False if there is none."""
         if old := self._named.pop(name, None) or self._from_folder.pop(name, None):
             for parts in [parts for parts in self._derived if any(part is old for part, _ in parts)]:
                 self.retire(self._derived.pop(parts))
@@ -138,6 +141,7 @@ class Registry:
         return old is not None
 
     def find(self, name: str) -> Registration:
+        """The present version of this name. For an entry of the folder, that may mean waiting for its files."""
         if found := self._named.get(_check_name(name)):
             return found
         entry, known = self._entry(name), self._from_folder.get(name)
@@ -159,7 +163,7 @@ class Registry:
             return known
 
     def _read_entry(self, name: str, entry: Path, files: State) -> Registration:
-        """A new or changed one, unless another thread has just read it."""
+        """Reads a new or changed entry of the folder, unless another thread has just done that."""
         assert self._folder is not None
         if (known := self._from_folder.get(name)) and known.files == files and not known.is_retired:
             return known
@@ -175,27 +179,27 @@ class Registry:
         return new
 
     def _sweep(self) -> None:
-        """Every entry of a large folder may be asked for in time, and each record of its tensors takes memory."""
+        """Forgets the folder's least recently used entries that no rank holds, since their records take memory."""
         if len(self._from_folder) > self._next_sweep + _REMEMBERED:
             for name in [name for name, each in self._from_folder.items() if not each.is_resident][:-_REMEMBERED]:
                 self._drop(name)
             self._next_sweep = len(self._from_folder)
 
-    def find_mix(self, weights: Mapping[str, float]) -> Registration:
-        """A mix is an adapter of its own, made from the versions that its names have now."""
+    def find_mix(self, weights: Mapping[str, float], find: Callable[[str], Registration]) -> Registration:
+        """Makes a mix, which is an adapter of its own, from the versions that `find` gives for its names."""
         if not 0 < len(weights) <= MAX_MIXED:
             raise ManyLoraError(f"the mix has {len(weights)} adapters; expected 1 to {MAX_MIXED}, or None for the base")
         checked = {
             _check_name(name): number(f"the weight of {show(name)}", w, -1e6, 1e6) for name, w in weights.items()
         }
-        parts = tuple((self.find(name), checked[name]) for name in sorted(checked))
+        parts = tuple((find(name), checked[name]) for name in sorted(checked))
         label, terms = " + ".join(f"{w:g} {p.name}" for p, w in parts), [(p.name, p.contents, w) for p, w in parts]
         found = self._derive(parts, label, lambda: mix(terms, self._model.spec.vocab_size))
         found.weights = found.weights or checked
         return found
 
     def _find_stack(self, name: str) -> Registration:
-        """LANGUAGE+TASK, where no adapter has that name itself."""
+        """Makes the stack LANGUAGE+TASK, where no adapter has that name itself."""
         names = name.split("+")
         if len(names) != STACK_DEPTH or not all(each in self._named or self._entry(each) for each in names):
             raise self._unknown(name)

@@ -6,17 +6,19 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from manylora.batch.inputs import Entry
-from manylora.cluster.decoding.jobs import Events, Job
 from manylora.errors import ManyLoraError, show
 from manylora.frontend.engine import Engine
 from manylora.frontend.openai import Completion, error_body, parse_request, status_of
 from manylora.frontend.openai.body import Body, SamplingFields
-from manylora.frontend.requests import Conversation
+from manylora.frontend.prompts import Conversation
+from manylora.frontend.requests import Request
 from manylora.params import SamplingParams
 from manylora.results import Output
 
 Record = dict[str, Any]
-Work = tuple[Sequence[Job], Callable[[], Record]]  # the jobs, and the result once they have all succeeded
+Work = tuple[
+    Sequence[Request], Callable[[], Record]
+]  # the engine's requests, and the result once they have all succeeded
 
 
 class PlainLine(SamplingFields):
@@ -42,7 +44,7 @@ class Dialect(ABC):
     id_field: ClassVar[str]  # in a request and in its result
 
     def id(self, entry: Entry) -> str | int | None:
-        """None if it cannot be known."""
+        """The line's id, or None if that cannot be known."""
         found = entry.values.get(self.id_field)
         if found is None and not entry.fault:
             return entry.position
@@ -59,14 +61,14 @@ class Dialect(ABC):
 
     @abstractmethod
     def adapter(self, entry: Entry) -> Any:
-        """The name or the mix that it gives, unchecked."""
+        """The name or the mix that the line gives, unchecked."""
 
     @abstractmethod
-    def work(self, entry: Entry, default_adapter: str | None, engine: Engine, events: Events) -> Work: ...
+    def work(self, entry: Entry, default_adapter: str | None, engine: Engine) -> Work: ...
 
     @abstractmethod
     def failure(self, entry: Entry, error: ManyLoraError) -> Record:
-        """Has an "error" that is not None."""
+        """The result of a line that failed. Its "error" is never None."""
 
 
 class Plain(Dialect):
@@ -75,7 +77,7 @@ class Plain(Dialect):
     def adapter(self, entry: Entry) -> Any:
         return entry.values.get("adapter")
 
-    def work(self, entry: Entry, default_adapter: str | None, engine: Engine, events: Events) -> Work:
+    def work(self, entry: Entry, default_adapter: str | None, engine: Engine) -> Work:
         self._check(entry)
         line = PlainLine.read(entry.values, "it")
         if (line.prompt is None) == (line.messages is None):
@@ -83,14 +85,14 @@ class Plain(Dialect):
         sampling = {**self.defaults, **line.sampling()}
         prompt = Conversation(line.messages) if line.prompt is None else line.prompt
         adapter = line.adapter if "adapter" in entry.values else default_adapter  # null asks for the base model
-        jobs = engine.jobs.generations([prompt], SamplingParams(**sampling), [adapter], events, streamed=False)
+        (request,) = engine.generations([prompt], SamplingParams(**sampling), [adapter], streamed=False)
 
         def result() -> Record:
-            outputs = [_answer(output) for output in jobs[0].result().outputs]
-            version = {"adapter_version": own.version} if (own := jobs[0].adapter) else {}
+            outputs = [_answer(output) for output in request.result().outputs]
+            version = {"adapter_version": own.version} if (own := request.adapter) else {}
             return {"id": self.id(entry), **outputs[0], **version} | ({"outputs": outputs} if len(outputs) > 1 else {})
 
-        return jobs, result
+        return [request], result
 
     def failure(self, entry: Entry, error: ManyLoraError) -> Record:
         where = {"line": entry.line} if entry.line else {}
@@ -105,7 +107,7 @@ class OpenAi(Dialect):
             return None
         return body.get("adapter_mix") if body.get("model") == self.base_name else body.get("model")
 
-    def work(self, entry: Entry, default_adapter: str | None, engine: Engine, events: Events) -> Work:
+    def work(self, entry: Entry, default_adapter: str | None, engine: Engine) -> Work:
         self._check(entry)
         line = OpenAiLine.read(entry.values, "it")
         is_chat = line.url == "/v1/chat/completions"
@@ -115,8 +117,9 @@ class OpenAi(Dialect):
         given = {name.replace("_completion", "") for name, value in line.body.items() if value is not None}
         params = replace(request.params, **{name: value for name, value in self.defaults.items() if name not in given})
         adapter = default_adapter if request.adapter is None else request.adapter  # one of the model's languages
-        completion = Completion(replace(request, params=params, adapter=adapter), engine, events)
-        return completion.jobs, lambda: self._record(entry, 200, completion.body(), None)
+        generations = engine.generations(request.prompts, params, adapter, streamed=False)
+        completion = Completion(replace(request, params=params), engine, generations)
+        return completion.requests, lambda: self._record(entry, 200, completion.body(), None)
 
     def failure(self, entry: Entry, error: ManyLoraError) -> Record:
         body = error_body(error)

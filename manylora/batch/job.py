@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import queue
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,13 +14,13 @@ from manylora.batch.dialects import OpenAi, Record, dialect_of
 from manylora.batch.identity import fingerprint
 from manylora.batch.inputs import Entry, Input
 from manylora.batch.outputs import Output
-from manylora.cluster.decoding.jobs import Event, Generation, Job
 from manylora.errors import EngineError, ManyLoraError
+from manylora.frontend.call import Call
 from manylora.frontend.engine import Engine
+from manylora.frontend.requests import Generation, Request
 
-# In units of max_batch_size. The first leaves the scheduler requests whose adapters it can load ahead. The second
-# bounds memory while finished results wait behind a long answer.
-_SUBMITTED, _UNWRITTEN = 2, 32
+_SUBMITTED = 2  # batches; more than one, so that the core can load the next requests' adapters ahead
+_UNWRITTEN = 32  # batches; bounds memory while finished results wait behind a long answer
 _POLL_SECONDS = 0.2
 
 
@@ -62,15 +61,15 @@ class Tally:
 
 
 @dataclass
-class _Request:
+class _Line:
     entry: Entry
-    jobs: Sequence[Job] = ()
+    requests: Sequence[Request] = ()
     result: Callable[[], Record] = dict
     error: ManyLoraError | None = None
 
 
 def _names_in(adapter: Any) -> set[str]:
-    """Of a name, a stack (LANGUAGE+TASK) or a mix."""
+    """The adapters' names in a name, a stack (LANGUAGE+TASK) or a mix."""
     if isinstance(adapter, str):
         return {adapter, *adapter.split("+")}
     return set(adapter) if isinstance(adapter, dict) else set()
@@ -78,7 +77,7 @@ def _names_in(adapter: Any) -> set[str]:
 
 class Batch:
     def __init__(self, source: Input, output: Output, settings: Settings, *, overwrite: bool) -> None:
-        """Needs no engine, so that a mistake shows before the model has been loaded."""
+        """Checks the job and reads earlier results. It needs no engine, so a mistake shows before the model loads."""
         self._source, self._output, self._settings = source, output, settings
         dialect = dialect_of(next((entry for entry in source if entry.values), None))
         if dialect is OpenAi and settings.default_adapter is not None:
@@ -142,48 +141,47 @@ class Batch:
         """Yields after each result. However it ends, the output holds the results of the first requests."""
         adapters = self._default_adapters(engine)
         self._output.begin(self._identity)
-        entries, width = itertools.islice(self._source, self.tally.kept, None), engine.options.max_batch_size
-        events, unwritten, running = queue.SimpleQueue[Event](), deque[_Request](), set[Event]()
-        while True:
-            has_room = len(running) < _SUBMITTED * width and len(unwritten) < _UNWRITTEN * width
-            if unwritten and running.isdisjoint(unwritten[0].jobs):
-                self._write(unwritten.popleft())
-                yield
-            elif has_room and self._deadline == float("inf") and (entry := next(entries, None)):
-                unwritten.append(self._submit(entry, adapters[entry.position % len(adapters)], engine, events))
-                running.update(unwritten[-1].jobs)
-            elif running and time.monotonic() < self._deadline:
-                with suppress(queue.Empty):
-                    running.remove(events.get(timeout=_POLL_SECONDS))
-            else:
-                return
+        entries, width = itertools.islice(self._source, self.tally.kept, None), engine.max_batch_size
+        unwritten = deque[_Line]()
+        with engine.call() as call:
+            while True:
+                has_room = len(call.unfinished) < _SUBMITTED * width and len(unwritten) < _UNWRITTEN * width
+                if unwritten and call.unfinished.isdisjoint(unwritten[0].requests):
+                    self._write(unwritten.popleft())
+                    yield
+                elif has_room and self._deadline == float("inf") and (entry := next(entries, None)):
+                    unwritten.append(self._submit(entry, adapters[entry.position % len(adapters)], engine, call))
+                elif call.unfinished and time.monotonic() < self._deadline:
+                    call.wait(_POLL_SECONDS)
+                else:
+                    return
 
     def _default_adapters(self, engine: Engine) -> list[str | None]:
-        """One for all requests, or one for each."""
+        """The adapters of lines that name none: one for all, or one for each."""
         if uids := self._settings.language_task_uids:
-            names = {uid: engine.jobs.language(uid) for uid in set(uids)}
+            names: dict[int, Any] = {uid: engine.choose_adapters(None, uid) for uid in set(uids)}
             return [names[uid] for uid in uids]
         if (name := self._settings.default_adapter) is not None:
-            engine.registry.find(name)  # so that a mistake here fails the job, and not each of its lines
+            engine.require_adapter(name)  # so that a mistake here fails the job, and not each of its lines
         return [name]
 
-    def _submit(self, entry: Entry, adapter: str | None, engine: Engine, events: queue.SimpleQueue[Event]) -> _Request:
+    def _submit(self, entry: Entry, adapter: str | None, engine: Engine, call: Call) -> _Line:
         try:
             if self._settings.language_task_uids and self._dialect.adapter(entry) is not None:
                 raise ManyLoraError("it names an adapter, and so does --language_task_uids; leave one of them out")
-            jobs, result = self._dialect.work(entry, adapter, engine, events)
-            engine.controller.submit(list(jobs))
+            requests, result = self._dialect.work(entry, adapter, engine)
+            call.submit(requests)
         except ManyLoraError as error:
-            return _Request(entry, error=error.with_traceback(None))
-        return _Request(entry, jobs, result)
+            return _Line(entry, error=error.with_traceback(None))
+        return _Line(entry, requests, result)
 
-    def _write(self, request: _Request) -> None:
-        errors = [error for error in (request.error, *(job.error for job in request.jobs)) if error]
+    def _write(self, line: _Line) -> None:
+        errors = [error for error in (line.error, *(request.error for request in line.requests)) if error]
         if failure := next((error for error in errors if isinstance(error, EngineError)), None):
-            raise EngineError(f"{failure}\nRun the same command again to go on from {request.entry.place}")
-        result = self._dialect.failure(request.entry, errors[0]) if errors else request.result()
-        for job in request.jobs:
-            if isinstance(job, Generation) and not errors:
-                self.tally.tokens += sum(len(answer.token_ids) for answer in job.answers)
+            raise EngineError(f"{failure}\nRun the same command again to go on from {line.entry.place}")
+        result = self._dialect.failure(line.entry, errors[0]) if errors else line.result()
+        for request in line.requests:
+            if isinstance(request, Generation) and not errors:
+                self.tally.tokens += sum(len(answer.token_ids) for answer in request.answers)
         self._output.append(result)
         self.tally.count(result)

@@ -1,15 +1,14 @@
 """What a benchmark runs against: an engine in this process, or a server."""
 
+import bisect
 import contextlib
 import itertools
-import queue
 import threading
 import time
 from abc import ABC, abstractmethod
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -65,37 +64,34 @@ class Target(ABC):
 
 
 class InProcess(Target):
-    """Tokens are timed on the controller's thread, so that measuring them wakes no other."""
-
     def __init__(self, engine: "Engine") -> None:
-        self._engine, self.vocab_size = engine, engine.model.spec.vocab_size
-        self.max_model_len, self.has_encoder = engine.max_model_len, bool(engine.model.spec.encoder_layers)
-        self.adapters = engine.registry.names()
+        self._engine = engine
+        self.vocab_size = engine.vocab_size
+        self.max_model_len = engine.max_model_len
+        self.has_encoder = engine.has_encoder
+        self.adapters = engine.adapters
 
     def run(self, requests: list[Request]) -> list[Timing]:
-        ended, controller = queue.SimpleQueue[Any](), self._engine.controller
-
-        class Events:
-            def put(self, event: Any, /) -> None:
-                timings[event.prompt_index].note(event) if isinstance(event, Piece) else ended.put(event)
-
         prompts, names = [request.prompt for request in requests], [request.adapter for request in requests]
-        jobs = self._engine.jobs.generations(prompts, list(map(_params, requests)), names, Events(), streamed=True)
+        generations = self._engine.generations(prompts, list(map(_params, requests)), names, streamed=True)
         timings = _from_now(requests)
-        try:
-            for arrived, group in itertools.groupby(zip(timings, jobs, strict=True), lambda pair: pair[0].arrived):
-                time.sleep(max(0, arrived - time.perf_counter()))
-                controller.submit([job for _, job in group])
-            for _ in jobs:
-                if error := ended.get().error:
-                    raise error
-        finally:
-            controller.cancel(list(jobs))
+        arrivals, num_sent = [timing.arrived for timing in timings], 0
+        with self._engine.call() as call:
+            while call.unfinished or num_sent < len(requests):
+                if (num_due := bisect.bisect_right(arrivals, time.perf_counter())) > num_sent:
+                    call.submit(generations[num_sent:num_due])
+                    num_sent = num_due
+                pause = max(0, arrivals[num_sent] - time.perf_counter()) if num_sent < len(requests) else None
+                for event in call.wait(pause):
+                    if isinstance(event, Piece):
+                        timings[event.prompt_index].note(event)
+                    elif event.error:
+                        raise event.error
         return timings
 
     def cache_counts(self) -> CacheCounts:
-        names = (f"adapter_{name}" for name in CacheCounts._fields)
-        return CacheCounts(*attrgetter(*names)(self._engine.controller.stats()))
+        stats = self._engine.stats()
+        return CacheCounts(stats.adapter_hits, stats.adapter_loads, stats.adapter_evictions)
 
 
 class OverHttp(Target):

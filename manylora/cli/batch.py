@@ -94,9 +94,9 @@ def batch(
         if tally.kept == tally.total:
             job.finish_without_engine()
         else:
-            with start_engine(engine) as llm:
+            with start_engine(engine) as running:
                 signal.signal(signal.SIGTERM, lambda *_: job.drain(drain_timeout))
-                seconds = _run(job, llm._engine)
+                seconds = _run(job, running)
     raise typer.Exit(_summarise(tally, seconds, target))
 
 

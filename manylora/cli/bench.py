@@ -79,9 +79,9 @@ def bench(
             kind, lines = plot.suffix[1:].lower(), reports.lines_by_mix(figures)
             write("plot", lambda place: reports.plot(place, kind, flags.model, lines))
         if trace and engine:
-            engine.controller.trace(is_on=True)
+            engine.trace(is_on=True)
             benchmark.run(cases[-1].requests)
-            events = reports.trace(engine.ranks, engine.controller.trace(is_on=False))
+            events = reports.trace(engine.ranks, engine.trace(is_on=False))
             write("trace.json", lambda place: place.write_text(json.dumps(events)))
             messages.print("Open the trace at https://ui.perfetto.dev")
 
@@ -116,7 +116,7 @@ def _start(flags: BenchFlags, settings: Settings, stack: ExitStack) -> tuple["En
         folder = flags.save_adapters or Path(stack.enter_context(tempfile.TemporaryDirectory()), "adapters")
         flags = _with_random_adapters(flags, model, settings.random_names(requests), folder)
         stack.push(lambda failure, *_: shutil.rmtree(folder) if failure else None)  # or it would block the next try
-    return stack.enter_context(start_engine(flags, model))._engine, requests
+    return stack.enter_context(start_engine(flags, model)), requests
 
 
 def _with_random_adapters(flags: BenchFlags, model: "Checkpoint", names: list[str], folder: Path) -> BenchFlags:

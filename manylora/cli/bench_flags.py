@@ -10,7 +10,7 @@ import typer
 from manylora.bench.settings import request_count
 from manylora.bench.workload import MIXES, Length
 from manylora.cli.engine import EngineFlags
-from manylora.cli.flags import listed
+from manylora.cli.flags import engine_flag, listed
 from manylora.errors import ManyLoraError, show
 from manylora.protocol.fields import choice, integer, number
 
@@ -31,6 +31,7 @@ def _flag(text: str, *names: str, **settings: Any) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class BenchFlags(EngineFlags):
     model: Annotated[str, typer.Argument(help="A hub id or a path; or the URL of a server.", show_default=False)]
+    max_batch_size: Annotated[int | None, engine_flag("The most answers computed at once.")] = None  # type: ignore[assignment]
     preset: Annotated[str | None, _flag("trtllm: TensorRT-LLM's reference run. Other flags go before it.")] = None
     num_adapters: Annotated[str | None, _flag("Counts to try, such as 1,8,32. Else all real ones, or 32.")] = None
     mix: Annotated[str | None, _flag(f"Some of {', '.join(MIXES)}. Else distinct.")] = None

@@ -5,15 +5,16 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from manylora.cli import engine
 from manylora.cli.console import plain
+from manylora.cli.flags import with_flags
 
 
+@with_flags
 def doctor(
-    tp: engine.Tp = 1,
-    pp: engine.Pp = 1,
-    backend: engine.Backend = "auto",
-    network_interface: engine.Interface = None,
+    tp: int = 1,
+    pp: int = 1,
+    backend: str = "auto",
+    network_interface: str | None = None,
     launcher: Annotated[
         str, typer.Option(help="auto; ray, to examine every node even with one rank; or threads.")
     ] = "auto",

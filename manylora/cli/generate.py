@@ -13,6 +13,7 @@ from manylora.cli.console import messages, plain
 from manylora.cli.engine import EngineFlags, start_engine
 from manylora.cli.flags import with_flags
 from manylora.errors import ManyLoraError
+from manylora.frontend.prompts import Conversation
 from manylora.params import SamplingParams
 from manylora.results import Result
 
@@ -50,19 +51,19 @@ def generate(
     adapters, sources = engine.adapters, engine.sources
     if not all(prompts):
         raise ManyLoraError(f"prompt {prompts.index('')} is empty; it needs at least one token")
-    with start_engine(engine) as llm:
-        chosen = list(sources) if None in sources.values() or not adapters else llm.adapters
+    with start_engine(engine) as running:
+        chosen = list(sources) if None in sources.values() or not adapters else running.adapters
         if adapters and not chosen:
             raise ManyLoraError(f"{adapters} holds no adapters; expected a subfolder for each")
         if len(chosen) - len(sources) > _MOST_FROM_FOLDER:
             raise ManyLoraError(f"{adapters} holds {len(chosen)} adapters; choose some with --adapter NAME")
         names, texts = [None, *chosen] * len(prompts), [prompt for prompt in prompts for _ in range(1 + len(chosen))]
-        as_chat = llm.has_chat_template if chat is None else chat
+        as_chat = running.has_chat_template if chat is None else chat
         started = time.perf_counter()
-        if as_chat:
-            results = llm.chat([[{"role": "user", "content": text}] for text in texts], params, names)
-        else:
-            results = llm.generate(texts, params, names)
+        inputs = [Conversation([{"role": "user", "content": text}]) if as_chat else text for text in texts]
+        requests = running.generations(inputs, params, names, streamed=False)
+        running.call().finish(requests)
+        results = [request.result() for request in requests]
         seconds = time.perf_counter() - started
     (_print_json if as_json else _print_tables)(texts, results)
     tokens = sum(len(result.outputs[0].token_ids) for result in results)

@@ -63,10 +63,10 @@ def serve(
         listener, write_url = stack.enter_context(bind(host, port)), stack.enter_context(url_writer(url_file))
         if api_key is None and not is_loopback(listener):
             log("anyone who can reach this port may use it; set MANYLORA_API_KEY", logging.WARNING)
-        llm = stack.enter_context(start_engine(engine))
-        for rank in llm.ranks if as_json else ():
+        running = stack.enter_context(start_engine(engine, core_in_own_process=True))
+        for rank in running.ranks if as_json else ():
             log("rank ready", logging.INFO, **asdict(rank) | {"layers": [rank.layers[0], rank.layers[-1]]})
-        Server(llm, settings, listener, write_url).serve_until_stopped()
+        Server(running, settings, listener, write_url).serve_until_stopped()
 
 
 @contextlib.contextmanager

@@ -15,9 +15,9 @@ from manylora.doctor.finding import Finding
 from manylora.errors import ManyLoraError
 from manylora.kernels.checks import CASES, check
 from manylora.kernels.select import may_use_gpus, select_kernels
+from manylora.protocol.session import code_version
 from manylora.worker.comm.network import address_of
 from manylora.worker.host import free_bytes, usable_cores
-from manylora.worker.session import code_version
 
 
 def examine_node(backend: str, interface: str | None) -> Iterator[Finding]:

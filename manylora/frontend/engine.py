@@ -1,95 +1,224 @@
-"""A running deployment, under every front end: `LLM`, `AsyncLLM`, the server and batch jobs."""
+"""The one facade over a running deployment. `LLM`, `AsyncLLM`, the server, batch jobs and `bench` all use only this."""
 
+import asyncio
 import atexit
 import os
-import queue
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any, Self, TypeVar
 
 from manylora.adapters.registry import Registration, Registry
-from manylora.cluster.controller import Controller
-from manylora.cluster.decoding.jobs import Event, Job, Preload
 from manylora.cluster.deploy.startup import OnProgress, deploy
-from manylora.errors import ManyLoraError, show
+from manylora.errors import EngineError, ManyLoraError, show
 from manylora.formats.canonical import Adapter, Checkpoint
-from manylora.frontend.requests import JobMaker
+from manylora.formats.described import described
+from manylora.formats.detect import open_model
+from manylora.frontend.call import Call
+from manylora.frontend.core_client import CoreClient
+from manylora.frontend.lookups import Lookups
+from manylora.frontend.preparation import Find, RequestMaker, adapter_names
+from manylora.frontend.prompts import about_prompt
+from manylora.frontend.requests import Generation, Preload, Request, Scoring
 from manylora.frontend.text import Tokenizers
 from manylora.model.layout import Layout
-from manylora.protocol.commands import BLOCK_TOKENS
+from manylora.params import Adapters
+from manylora.protocol.commands import BLOCK_TOKENS, Span
+from manylora.protocol.messages import Stats
 from manylora.protocol.options import Options
-from manylora.results import Piece, RankInfo
+from manylora.results import RankInfo
 from manylora.storage.files import Source
 
+T = TypeVar("T")
+AdapterSources = Source | Mapping[str, Source | Adapter] | None
+
 _LOADS_AT_ONCE = 64
+_text_threads = ThreadPoolExecutor(32, "manylora-text")  # each starts only when the others are busy
+_load_threads = ThreadPoolExecutor(4, "manylora-loads")  # loads may wait long, and must not hold up tokenising
+
+
+async def off_loop(work: Callable[[], T]) -> T:
+    """Runs text work, such as tokenising or decoding, without making the event loop wait."""
+    return await asyncio.wrap_future(_text_threads.submit(work))
+
+
+async def load_off_loop(work: Callable[[], T]) -> T:
+    """The same for adding an adapter."""
+    return await asyncio.wrap_future(_load_threads.submit(work))
 
 
 class Engine:
-    """`jobs` makes jobs, which may read files and tokenise, in the caller's thread. `controller` runs them."""
+    """Makes requests, which checks and tokenises them, and runs them through a `Call`. Threads may share it."""
 
     def __init__(
         self,
-        model: Checkpoint,
-        adapters: Source | Mapping[str, Source | Adapter] | None,
+        model: Source | Checkpoint,
+        adapters: AdapterSources,
         options: Options,
-        tokenizers: Tokenizers,
-        on_progress: OnProgress | None,
+        on_progress: OnProgress | None = None,
+        *,
+        core_in_own_process: bool = False,
     ) -> None:
+        if not isinstance(model, Checkpoint):
+            model = open_model(model, options.revision, options.tokenizer)
+        self._tokenizers = Tokenizers(model, options.tokenizer, options.chat_template)
         if not isinstance(adapters, str | os.PathLike | Mapping | None):
             raise ManyLoraError(f"adapters is {show(adapters)}; expected a folder, or a dict from name to source")
         options = replace(options, dtype=model.dtype if options.dtype == "auto" else options.dtype)
         spec, split = model.spec, options.layer_split
         layouts = [Layout(spec, options.tp, options.pp, rank, split) for rank in range(options.world_size)]
-        self.registry = Registry(model, layouts, options.dtype, None if isinstance(adapters, Mapping) else adapters)
-        named = [self.registry.open(*item) for item in adapters.items()] if isinstance(adapters, Mapping) else []
+        self._registry = Registry(model, layouts, options.dtype, None if isinstance(adapters, Mapping) else adapters)
+        named = [self._registry.open(*item) for item in adapters.items()] if isinstance(adapters, Mapping) else []
         for language in model.languages.items():  # loaded on first use, as there may be very many
-            self.registry.publish(self.registry.open(*language))
+            self._registry.publish(self._registry.open(*language))
 
         deployment = deploy(model, options, layouts, on_progress)
-        self.model, self.options, self.tokenizers = model, deployment.options, tokenizers
-        self.controller = Controller(deployment)
-        self._close = weakref.finalize(self, self.controller.close)
+        try:
+            self._core = CoreClient(deployment, in_own_process=core_in_own_process)
+        except BaseException:
+            deployment.ranks.close()
+            raise
+        self._close = weakref.finalize(self, self._core.close)
         atexit.register(self._close)  # after Ray's own exit hook was registered, so that it runs before that
-        self.registry.retire = self.controller.retire
+        self._registry.retire = self._core.retire
+        self.max_batch_size = options.max_batch_size
         self.max_model_len = deployment.budgets.max_model_len
         self.kv_cache_tokens = deployment.budgets.num_blocks * BLOCK_TOKENS
-        self.jobs = JobMaker(model, self.registry, tokenizers, self.max_model_len)
+        self.vocab_size = spec.vocab_size
+        self.has_encoder = bool(spec.encoder_layers)
+        self._lookups = Lookups(self._registry.find)
         try:
+            self._maker = RequestMaker(model, self._registry, self._tokenizers, self._core.grammars, self.max_model_len)
             for first in range(0, len(named), _LOADS_AT_ONCE):
-                self.install(named[first : first + _LOADS_AT_ONCE])
+                self._install(named[first : first + _LOADS_AT_ONCE])
         except BaseException:
             self.close()
             raise
 
-    def install(self, adapters: list[Registration]) -> None:
-        """Their names lead to them once every rank holds them."""
-        events = queue.SimpleQueue[Event]()
-        list(self.run([Preload(adapter, events) for adapter in adapters], events))
-        for adapter in adapters:
-            self.registry.publish(adapter)
+    @classmethod
+    def from_arguments(
+        cls,
+        model: Source | Checkpoint,
+        adapters: AdapterSources = None,
+        *arguments: Any,
+        on_progress: OnProgress | None = None,
+        **options: Any,
+    ) -> Self:
+        """Starts an engine from `LLM`'s arguments."""
+        return cls(model, adapters, Options(*arguments, **options), on_progress)
+
+    def generations(self, prompts: list[Any], params: Any, adapters: Any, *, streamed: bool) -> list[Generation]:
+        """A request for each prompt. `params` and `adapters` are one for all, or a list with one per prompt."""
+        requests = self._maker.generations(prompts, params, adapters, self._registry.find, streamed=streamed)
+        for index, request in enumerate(requests):
+            if request.grammar:
+                with about_prompt(index, len(requests)):
+                    request.grammar.first_mask.result()
+        return requests
+
+    async def generations_async(
+        self, prompts: list[Any], params: Any, adapters: Any, *, streamed: bool
+    ) -> list[Generation]:
+        find = await self._look_up(adapters, len(prompts))
+        requests = await off_loop(lambda: self._maker.generations(prompts, params, adapters, find, streamed=streamed))
+        for index, request in enumerate(requests):
+            if request.grammar:
+                with about_prompt(index, len(requests)):
+                    await asyncio.wrap_future(request.grammar.first_mask)
+        return requests
+
+    def scorings(self, prompts: list[Any], adapters: Any, targets: Any) -> list[Scoring]:
+        return self._maker.scorings(prompts, adapters, targets, self._registry.find)
+
+    async def scorings_async(self, prompts: list[Any], adapters: Any, targets: Any) -> list[Scoring]:
+        find = await self._look_up(adapters, len(prompts))
+        return await off_loop(lambda: self._maker.scorings(prompts, adapters, targets, find))
+
+    def choose_adapters(self, adapters: Adapters, language_task_uids: Any) -> Adapters:
+        """The adapters' names, whether they were given as such or as positions among the model's own languages."""
+        return self._maker.choose(adapters, language_task_uids)
+
+    def call(self) -> Call:
+        return Call(self)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """For a `Call`."""
+        self._core.submit(requests)
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        """For a `Call`."""
+        self._core.cancel(requests)
+
+    def add_adapter(
+        self, name: str, source: Source | Mapping[str, Any], config: Any = None, alpha: float | None = None
+    ) -> str:
+        """Returns its version, once every rank holds it."""
+        if alpha is not None:
+            if isinstance(source, Mapping):
+                raise ManyLoraError("alpha is for files that do not record it; give lora_alpha in config")
+            source = replace(described(source), alpha=alpha)
+        adapter = self._registry.open(name, source, config)
+        self._install([adapter])
+        return adapter.version
+
+    def remove_adapter(self, name: str) -> None:
+        self._registry.remove(name)
+
+    def require_adapter(self, name: str) -> None:
+        """Raises unless an adapter has this name and fits the model."""
+        self._registry.find(name)
+
+    @property
+    def adapters(self) -> list[str]:
+        return self._registry.names()
 
     @property
     def ranks(self) -> list[RankInfo]:
         """A restart changes them."""
-        return self.controller.deployment.infos
+        return self._core.ranks
 
-    def run(self, jobs: Sequence[Job], events: queue.SimpleQueue[Event]) -> Generator[Piece, None, None]:
-        """However this ends, Ctrl-C included, none of the jobs goes on."""
-        left = len(jobs)
-        try:
-            self.controller.submit(list(jobs))
-            while left:
-                event = events.get()
-                if isinstance(event, Piece):
-                    yield event
-                    continue
-                if event.error:
-                    raise type(event.error)(*event.error.args)
-                left -= 1
-        finally:
-            if left:
-                self.controller.cancel(list(jobs))
+    @property
+    def has_chat_template(self) -> bool:
+        return self._tokenizers.has_chat_template()
+
+    @property
+    def error(self) -> EngineError | None:
+        """Why the engine has stopped, if it has."""
+        return self._core.error
+
+    def load_tokenizer(self) -> None:
+        """Loads the model's tokenizer now, so that the first request need not wait for that."""
+        self._tokenizers.find(None)
+
+    def stats(self) -> Stats:
+        return self._core.stats()
+
+    def trace(self, *, is_on: bool) -> list[tuple[Span, ...]]:
+        """Starts or stops the ranks' timelines, and returns what each has gathered. For one caller at a time."""
+        return self._core.trace(is_on=is_on)
 
     def close(self) -> None:
         self._close()
         atexit.unregister(self._close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _look_up(self, adapters: Any, count: int) -> Find:
+        found = {name: await self._lookups.find(name) for name in adapter_names(adapters, count)}
+        return found.__getitem__
+
+    def _install(self, adapters: list[Registration]) -> None:
+        """Makes their names lead to them, once every rank holds them."""
+        try:
+            self.call().finish([Preload(adapter) for adapter in adapters])
+        except BaseException:
+            for adapter in adapters:
+                self._core.retire(adapter)
+            raise
+        for adapter in adapters:
+            self._registry.publish(adapter)

@@ -1,225 +1,275 @@
-"""Checks what callers pass, and turns it into jobs. Nothing reaches the controller that it could trip over."""
+"""Requests as the front end holds them. Each makes its message for the core, and gathers the tokens that come back."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
+import hashlib
+import itertools
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from manylora.adapters.registry import Registration, Registry
-from manylora.cluster.decoding.beams import BeamSearch
-from manylora.cluster.decoding.jobs import Events, Generation, Scoring
-from manylora.errors import ManyLoraError, show
-from manylora.formats.canonical import Checkpoint
-from manylora.frontend.grammar import compile_format
-from manylora.frontend.text import TextStream, Tokenizer, Tokenizers
-from manylora.params import Adapters, ModelDefaults, SamplingParams, with_defaults
-from manylora.protocol.fields import integer
+import numpy as np
 
-MAX_CHARACTERS_PER_TOKEN = 256  # a longer text cannot fit, and is refused without being tokenised
+from manylora.adapters.registry import Registration
+from manylora.errors import ManyLoraError
+from manylora.frontend.text import CONTEXT_TOKENS, TextStream, Tokenizer
+from manylora.params import SamplingParams
+from manylora.protocol import messages
+from manylora.protocol.commands import Sampling
+from manylora.results import Output, Piece, Result
 
+if TYPE_CHECKING:
+    from manylora.frontend.grammars.client import Grammar
 
-@dataclass(frozen=True)
-class Conversation:
-    messages: Any
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value  # arrays and tensors
+Event: TypeAlias = "Piece | Request"  # a request itself says that it has ended: done, or with its `error` set
+new_id = itertools.count(1).__next__
 
 
-def _is_list(value: object) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+class Request(ABC):
+    """Between its submission and its end, only the engine's output thread changes it."""
+
+    def __init__(self, adapter: Registration | None) -> None:
+        self.id = new_id()
+        self.adapter = adapter
+        self.error: ManyLoraError | None = None
+        self.report: Callable[[Event], None] = lambda _: None  # set by the call that submits it
+        self._adapter_id = adapter.id if adapter else messages.BASE
+
+    @abstractmethod
+    def message(self) -> messages.Work: ...
+
+    def take(self, index: int, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> bool:
+        """Takes the next token of answer `index`. Returns True if the core must be told to stop that answer."""
+        raise NotImplementedError
+
+    def finish(self, finished: messages.Finished) -> None:
+        if finished.error:
+            self.error = ManyLoraError(finished.error)
 
 
-def as_prompts(prompts: Any) -> list[Any]:
-    prompts = list(prompts) if isinstance(prompts, Iterator) else _plain(prompts)
-    if not isinstance(prompts, str) and not _is_list(prompts):
-        raise ManyLoraError(f"the prompts are {show(prompts)}; expected strings, or lists of token ids")
-    return [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], Integral)) else list(prompts)
+class Preload(Request):
+    """Ends once every rank holds its adapter."""
+
+    def message(self) -> messages.Preload:
+        return messages.Preload(self.id, self._adapter_id)
 
 
-def as_conversations(messages: Any) -> list[Conversation]:
-    if not _is_list(messages):
-        raise ManyLoraError(f"the messages are {show(messages)}; expected a list of dicts, or a list of such lists")
-    return [Conversation(each) for each in ([messages] if messages and not _is_list(messages[0]) else messages)]
+class Scoring(Request):
+    """Finds the log-probability of each of `tokens` after the first. `source` is for an encoder."""
 
+    def __init__(self, tokens: list[int], adapter: Registration | None, source: list[int], top_logprobs: int = 0):
+        super().__init__(adapter)
+        self.tokens = tokens
+        self._source = source
+        self._num_top_logprobs = top_logprobs
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
 
-def _per_prompt(what: str, value: Any, count: int) -> list[Any]:
-    if not _is_list(value):
-        return [value] * count
-    if len(value) != count:
-        raise ManyLoraError(f"there are {count} prompts and {len(value)} {what}; give one, or one per prompt")
-    return list(value)
-
-
-@contextmanager
-def _about_prompt(index: int, count: int) -> Iterator[None]:
-    try:
-        yield
-    except ManyLoraError as error:
-        raise type(error)(f"prompt {index}: {error}" if count > 1 else str(error)) from None
-
-
-def _start_token(model: Checkpoint) -> int | None:
-    if not model.spec.encoder_layers:
-        return None
-    own = model.defaults.decoder_start_token_id if isinstance(model.defaults, ModelDefaults) else None
-    token = model.spec.start_token if own is None else own
-    return integer("the model's decoder_start_token_id", token, 0, model.spec.vocab_size - 1)
-
-
-class JobMaker:
-    def __init__(self, model: Checkpoint, registry: Registry, tokenizers: Tokenizers, max_model_len: int) -> None:
-        self._model, self._registry, self._tokenizers, self._max_length = model, registry, tokenizers, max_model_len
-        self._start_token = _start_token(model)
-
-    def language(self, uid: object) -> str:
-        """The name of the adapter at this position among the model's own."""
-        if not (names := list(self._model.languages)):
-            raise ManyLoraError("language_task_uids is for models that hold their own languages; name an adapter")
-        if isinstance(uid, bool) or not isinstance(uid, Integral) or not 0 <= int(uid) < len(names):
-            known = ", ".join(f"{index} ({name})" for index, name in enumerate(names))
-            raise ManyLoraError(f"there is no language with the id {show(uid)}; the model has {known}")
-        return names[int(uid)]
-
-    def choose(self, adapter: Adapters, language_task_uids: Any) -> Adapters:
-        if (uids := _plain(language_task_uids)) is None:
-            return adapter
-        if adapter is not None:
-            raise ManyLoraError("adapter and language_task_uids both choose the adapter; give one of them")
-        return [self.language(uid) for uid in uids] if _is_list(uids) else self.language(uids)
-
-    def generations(
-        self, prompts: list[Any], params: Any, adapters: Any, events: Events, *, streamed: bool
-    ) -> list[Generation]:
-        each = zip(
-            prompts, _per_prompt("SamplingParams", params, len(prompts)), self._adapters(adapters, prompts), strict=True
-        )
-        jobs = []
-        for index, (prompt, own_params, adapter) in enumerate(each):
-            with _about_prompt(index, len(prompts)):
-                jobs.append(self._generation(prompt, own_params, adapter, events, index if streamed else None))
-        return jobs
-
-    def scorings(self, prompts: list[Any], adapters: Any, events: Events, targets: Any = None) -> list[Scoring]:
-        if (targets is None) != (self._start_token is None):
-            raise ManyLoraError("an encoder-decoder model scores `targets`, one per prompt; other models take none")
-        targets = (
-            [None] * len(prompts) if targets is None else _per_prompt("targets", as_prompts(targets), len(prompts))
-        )
-        jobs = []
-        for index, (prompt, target, adapter) in enumerate(
-            zip(prompts, targets, self._adapters(adapters, prompts), strict=True)
-        ):
-            with _about_prompt(index, len(prompts)):
-                tokens, source = self._tokens(prompt, adapter, self._max_length), []
-                if self._start_token is not None:
-                    target = self._tokens(target, adapter, self._max_length - 1, "target")
-                    tokens, source = [self._start_token, *target], tokens
-                jobs.append(Scoring(tokens, adapter, events, source))
-        return jobs
-
-    def _adapters(self, names: Any, prompts: list[Any]) -> list[Registration | None]:
-        """A name is looked up once, so that one call never gets two versions of it."""
-        names = _per_prompt("adapters", names, len(prompts))
-        for name in names:
-            if not isinstance(name, str | Mapping | None):
-                raise ManyLoraError(f"the adapter is {show(name)}; expected its name, a dict of weights, or None")
-        found = {name: self._registry.find(name) for name in dict.fromkeys(n for n in names if isinstance(n, str))}
-        return [self._registry.find_mix(name) if isinstance(name, Mapping) else found.get(name) for name in names]
-
-    def _vocab_size(self, adapter: Registration | None) -> int:
-        return adapter.contents.changes.vocab_size if adapter else self._model.spec.vocab_size
-
-    def _eos_token_ids(self, tokenizer: Tokenizer | ManyLoraError) -> tuple[int, ...]:
-        """An adapter that brings another end-of-text token has been trained to end with it."""
-        base, own = self._tokenizer(None), tokenizer.eos_token_id if isinstance(tokenizer, Tokenizer) else None
-        is_new = own is not None and not (isinstance(base, Tokenizer) and base.eos_token_id == own)
-        return (*self._model.eos_token_ids, own) if own is not None and is_new else self._model.eos_token_ids
-
-    def _generation(
-        self, prompt: Any, params: Any, adapter: Registration | None, events: Events, stream_as: int | None
-    ) -> Generation:
-        if params is not None and not isinstance(params, SamplingParams):
-            raise ManyLoraError(f"the sampling parameters are {show(params)}; expected a SamplingParams")
-        vocab_size, has_encoder = self._vocab_size(adapter), self._start_token is not None
-        tokens = self._tokens(prompt, adapter, self._max_length - (not has_encoder))
-        params = with_defaults(
-            params or SamplingParams(), self._model.defaults, 1 if has_encoder else len(tokens), has_encoder=has_encoder
-        )
-        for name in ("stop_token_ids", "logit_bias"):
-            for token in getattr(params, name) or ():
-                integer(f"a token id in {name}", token, 0, vocab_size - 1)
-        for name in ("forced_bos_token_id", "forced_eos_token_id"):
-            integer(name, getattr(params, name) or 0, 0, vocab_size - 1)
-        integer("logprobs", params.logprobs or 0, 0, vocab_size)
-        tokenizer = self._require_tokenizer(adapter) if params.stop else self._tokenizer(adapter)
-        decode = tokenizer.decode if isinstance(tokenizer, Tokenizer) else None
-        ends, constraint = self._eos_token_ids(tokenizer), None
-        if params.response_format and params.response_format["type"] != "text":
-            if params.ignore_eos:
-                raise ManyLoraError("response_format ends an answer with the end-of-text token; leave out ignore_eos")
-            constraint = compile_format(params.response_format, self._require_tokenizer(adapter), vocab_size, ends)
-        assert params.max_tokens is not None
-        return (BeamSearch if (params.num_beams or 1) > 1 else Generation)(
-            tokens,
-            params,
-            adapter,
-            events,
-            start_token=self._start_token,
-            stop_token_ids=frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else ends))),
-            max_tokens=min(params.max_tokens, self._max_length - (0 if has_encoder else len(tokens))),
-            new_stream=lambda before: TextStream(decode, before, params.stop or ()) if decode else None,
-            constraint=constraint,
-            stream_as=stream_as,
+    def message(self) -> messages.Score:
+        return messages.Score(
+            id=self.id,
+            adapter=self._adapter_id,
+            tokens=np.array(self.tokens, np.int32),
+            source=np.array(self._source, np.int32),
+            top_logprobs=self._num_top_logprobs,
         )
 
-    def _tokens(self, prompt: Any, adapter: Registration | None, longest: int, what: str = "prompt") -> list[int]:
-        prompt = _plain(prompt)
-        if isinstance(prompt, Conversation):
-            prompt = self._encode_chat(prompt.messages, adapter)
-        elif isinstance(prompt, str):
-            self._check_characters(len(prompt))
-            prompt = self._require_tokenizer(adapter).encode(prompt) if prompt else []
-        elif not _is_list(prompt):
-            raise ManyLoraError(f"the {what} is {show(prompt)}; expected a string or a list of token ids")
-        if not prompt:
-            raise ManyLoraError(f"the {what} is empty; it needs at least one token")
-        if len(prompt) > longest:
-            raise ManyLoraError(
-                f"the {what} has {len(prompt)} tokens, but max_model_len is {self._max_length}, which leaves room for "
-                f"{longest}; shorten it"
-            )
-        highest = self._vocab_size(adapter) - 1
-        if all(type(token) is int and 0 <= token <= highest for token in prompt):  # far quicker than `integer`
-            return list(prompt)
-        return [integer(f"the token id at position {at}", token, 0, highest) for at, token in enumerate(prompt)]
+    def take(self, index: int, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> bool:
+        self.logprobs.append(logprob)
+        self.top_logprobs.append(top_logprobs or {})
+        return False
 
-    def _check_characters(self, count: int) -> None:
-        if count > MAX_CHARACTERS_PER_TOKEN * self._max_length:
-            raise ManyLoraError(f"the prompt has {count} characters, but max_model_len is {self._max_length} tokens")
 
-    def _encode_chat(self, messages: Any, adapter: Registration | None) -> list[int]:
-        if not _is_list(messages) or not messages:
-            raise ManyLoraError(f"the conversation is {show(messages)}; expected a list of at least one message")
-        for message in messages:
-            if not isinstance(message, Mapping) or not all(
-                isinstance(message.get(k), str) for k in ("role", "content")
-            ):
-                raise ManyLoraError(
-                    f'a message is {show(message)}; expected a dict with strings as "role" and "content"'
-                )
-        self._check_characters(sum(len(message["content"]) for message in messages))
-        tokenizer = self._require_tokenizer(adapter)
-        return tokenizer.encode_chat(
-            messages, self._tokenizers.chat_template(adapter.contents if adapter else None, tokenizer)
+@dataclass(slots=True)
+class Answer:
+    index: int
+    stream: TextStream | None  # only where the text is needed before the end
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    finish_reason: str | None = None
+    score: float | None = None
+    first_token_at: float = 0  # by time.monotonic
+    last_token_at: float = 0
+
+
+class Generation(Request):
+    """The answers to one prompt."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        adapter: Registration | None,
+        *,
+        tokenizer: Tokenizer | None,
+        start_token: int | None,
+        stop_token_ids: frozenset[int],
+        max_tokens: int,
+        grammar: "Grammar | None",
+        stream_as: int | None,
+    ) -> None:
+        """With a `start_token`, the decoder begins from that, and the prompt goes to the encoder.
+
+        With `stream_as`, it reports a Piece for each token, under that prompt index.
+        """
+        super().__init__(adapter)
+        self.prompt = prompt
+        self.params = params
+        self.tokenizer = tokenizer
+        self.grammar = grammar
+        self.num_cached_tokens = 0
+        self._source, self._start = ([], prompt) if start_token is None else (prompt, [start_token])
+        self._stop_token_ids = stop_token_ids
+        self._max_tokens = max_tokens
+        self._stream_as = stream_as
+        self._adapter_version = adapter.version if adapter else None
+        # A token has at least a byte, so a stop string lies within this many tokens. Some more give them context.
+        self._stop_span = max((len(stop.encode(errors="replace")) for stop in params.stop or ()), default=0)
+        needs_text = stream_as is not None or bool(params.stop)
+        self.answers = [
+            Answer(index, self._new_stream(self._start) if needs_text else None) for index in range(params.n or 1)
+        ]
+
+    def message(self) -> messages.Generate:
+        params, max_length = self.params, len(self._start) + self._max_tokens
+        forced = ((len(self._start), params.forced_bos_token_id), (max_length - 1, params.forced_eos_token_id))
+        seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        digests = (hashlib.blake2b(f"{seed} {each.index}".encode(), digest_size=8) for each in self.answers)
+        return messages.Generate(
+            id=self.id,
+            adapter=self._adapter_id,
+            tokens=np.array(self._start, np.int32),
+            source=np.array(self._source, np.int32),
+            max_length=max_length,
+            sampling=self._sampling(),
+            seeds=tuple(int.from_bytes(digest.digest()) for digest in digests),
+            stop_token_ids=tuple(self._stop_token_ids),
+            forced={position: token for position, token in forced if token is not None},
+            mask=self.grammar.first_mask.result() if self.grammar else None,
+            beams=self._beam_options(),
         )
 
-    def _tokenizer(self, adapter: Registration | None) -> Tokenizer | ManyLoraError:
-        return self._tokenizers.find(adapter.contents if adapter else None)
+    def take(self, index: int, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> bool:
+        answer = self.answers[index]
+        if answer.finish_reason:  # the core went on until it heard of the stop string
+            return False
+        text = self._extend(answer, token, logprob, top_logprobs)
+        self._send(answer, text, -1)
+        return answer.stream is not None and answer.stream.has_stopped
 
-    def _require_tokenizer(self, adapter: Registration | None) -> Tokenizer:
-        if isinstance(tokenizer := self._tokenizer(adapter), ManyLoraError):
-            raise ManyLoraError(*tokenizer.args)
-        return tokenizer
+    def finish(self, finished: messages.Finished) -> None:
+        if not all(answer.finish_reason for answer in self.answers):  # or the fault came after a stop string
+            super().finish(finished)
+        self.num_cached_tokens = 0 if self._source else finished.num_cached_tokens
+        if self._beam_options():  # the best answers are not known before the end, so each is streamed in one piece
+            del self.answers[len(finished.beams) :]
+            for answer, beam in zip(self.answers, finished.beams, strict=True):
+                answer.score = beam.score
+                for step in zip(beam.tokens, beam.logprobs, beam.top_logprobs, strict=True):
+                    self._extend(answer, *step)
+                answer.last_token_at = answer.first_token_at
+                self._send(answer, answer.text, 0)
+
+    def completes_stop_string(self, tail: tuple[int, ...]) -> bool:
+        """Whether the last of these tokens, which are the end of a beam's answer, completes a stop string."""
+        *before, last = [*self._start[-CONTEXT_TOKENS:], *tail]
+        first = len(before) - min(len(tail) - 1, self._stop_span)
+        stream = self._new_stream(before[:first])
+        assert stream is not None
+        stream.add(before[first:], is_last=False, may_stop=False)
+        stream.add([last], is_last=False)
+        return stream.has_stopped
+
+    def result(self) -> Result:
+        """Once it has ended. This may decode the answers' texts."""
+        return Result(
+            prompt_token_ids=self.prompt,
+            adapter=(self.adapter.weights or self.adapter.name) if self.adapter else None,
+            outputs=[Output(**self._fields(answer, self._whole_text(answer), 0)) for answer in self.answers],
+            num_cached_tokens=self.num_cached_tokens,
+            adapter_version=self._adapter_version,
+        )
+
+    def _sampling(self) -> Sampling:
+        params = self.params
+        temperature = 1 if params.temperature is None else params.temperature
+        return Sampling(
+            prompt_length=len(self._start),
+            temperature=temperature if temperature > 1e-30 else 0,
+            top_k=max(params.top_k or 0, 0),
+            top_p=params.top_p or 1,
+            min_p=params.min_p or 0,
+            top_logprobs=params.logprobs or 0,
+            logit_bias=dict(params.logit_bias or {}),
+            repetition_penalty=params.repetition_penalty or 1,
+            presence_penalty=params.presence_penalty or 0,
+            frequency_penalty=params.frequency_penalty or 0,
+            min_tokens=params.min_tokens or 0,
+            stop_token_ids=tuple(self._stop_token_ids) if params.min_tokens else (),
+            no_repeat_ngram_size=params.no_repeat_ngram_size or 0,
+        )
+
+    def _beam_options(self) -> messages.BeamOptions | None:
+        params = self.params
+        if params.num_beams is None or params.num_beams == 1:
+            return None
+        return messages.BeamOptions(
+            width=params.num_beams,
+            num_answers=params.n or 1,
+            length_penalty=1 if params.length_penalty is None else params.length_penalty,
+            early_stopping=params.early_stopping or False,
+            stop_window=self._stop_span + CONTEXT_TOKENS + 1 if params.stop else 0,
+        )
+
+    def _new_stream(self, before: list[int]) -> TextStream | None:
+        return TextStream(self.tokenizer.decode, before, self.params.stop or ()) if self.tokenizer else None
+
+    def _extend(self, answer: Answer, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> str:
+        """Adds a token, and decides whether the answer ends with it. Returns the new text."""
+        params, stream = self.params, answer.stream
+        answer.token_ids.append(token)
+        if params.logprobs is not None:
+            answer.logprobs.append(logprob)
+            answer.top_logprobs.append(top_logprobs or {})
+        count = len(answer.token_ids)
+        answer.last_token_at = time.monotonic()
+        if count == 1:
+            answer.first_token_at = answer.last_token_at
+        is_stop_token, is_full = token in self._stop_token_ids, count >= self._max_tokens
+        text = ""
+        if stream:
+            may_stop = count >= (params.min_tokens or 0)
+            text = stream.add([] if is_stop_token else [token], is_last=is_stop_token or is_full, may_stop=may_stop)
+            answer.text += text
+        was_cut_off = is_full and params.forced_eos_token_id is not None
+        if (is_stop_token and not was_cut_off) or (stream and stream.has_stopped):
+            answer.finish_reason = "stop"
+        elif is_full:
+            answer.finish_reason = "length"
+        return text
+
+    def _whole_text(self, answer: Answer) -> str:
+        if answer.stream or not (stream := self._new_stream(self._start)):
+            return answer.text
+        tokens = answer.token_ids  # in one call, which is far quicker than one by one
+        return stream.add(tokens[:-1] if tokens and tokens[-1] in self._stop_token_ids else tokens, is_last=True)
+
+    def _fields(self, answer: Answer, text: str, first: int) -> dict[str, Any]:
+        """An Output's fields, from the answer's token `first` on."""
+        return {
+            "index": answer.index,
+            "text": text,
+            "token_ids": answer.token_ids[first:],
+            "finish_reason": answer.finish_reason,
+            "logprobs": None if self.params.logprobs is None else answer.logprobs[first:],
+            "top_logprobs": answer.top_logprobs[first:] if self.params.logprobs else None,
+            "score": answer.score,
+        }
+
+    def _send(self, answer: Answer, text: str, first: int) -> None:
+        if self._stream_as is not None:
+            fields = self._fields(answer, text, first)
+            self.report(Piece(prompt_index=self._stream_as, adapter_version=self._adapter_version, **fields))

@@ -19,7 +19,7 @@ from manylora.protocol.processes import collector_paused
 from manylora.storage.files import Source, read_json
 
 _UNFINISHED = "\ufffd"  # what a decoder makes of the first bytes of a character
-_CONTEXT_TOKENS = 4  # decoders drop a text's leading space, so a token is decoded after some that came before it
+CONTEXT_TOKENS = 4  # decoders drop a text's leading space, so a token is decoded after some that came before it
 
 
 def _load(folder: Path) -> Any:
@@ -132,7 +132,7 @@ class TextStream:
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: list[int], stop: Sequence[str]) -> None:
         self._decode, self._stop = decode, stop
-        self._context = prompt[-_CONTEXT_TOKENS:]
+        self._context = prompt[-CONTEXT_TOKENS:]
         if decode(self._context).endswith(_UNFINISHED):
             self._context = []
         self._pending: list[int] = []

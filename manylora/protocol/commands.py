@@ -1,7 +1,8 @@
-"""What the controller and the ranks say to each other.
+"""The commands that ranks carry out, and their replies.
 
-Every change of a rank's state is a command in one ordered stream that all ranks see. So a block, a row or a slot
-that one command frees is free for the next, however many plans are still in the pipeline.
+The supervisor sends Load, Allocate and Measure while the ranks start. After that, every change to a rank's state is a
+command from the core, in one ordered stream that all ranks see. So a block, a row or a slot that one command frees is
+free for the next, however many steps are still in the pipeline.
 """
 
 from dataclasses import dataclass, field
@@ -14,14 +15,13 @@ from manylora.protocol.options import Options
 from manylora.protocol.wire import record
 
 if TYPE_CHECKING:
-    from manylora.formats.canonical import Changes
     from manylora.model.spec import ModelSpec, TensorKey
     from manylora.storage.tensors import LazyTensor
 
 BLOCK_TOKENS = 16
-NO_ADAPTER = -1  # as a slot
-SAMPLE = -1  # as a target
-LAST_SAMPLE = -1  # as a token: the one that the row sampled last, which the controller has not seen yet
+NO_ADAPTER = -1  # as a slot: the base model
+SAMPLE = -1  # as a target: the rank chooses the token
+LAST_SAMPLE = -1  # as a token: the one that the row sampled last, which the core has not seen yet
 
 Ints = NDArray[np.int32]
 
@@ -33,6 +33,8 @@ def blocks_for(tokens: int) -> int:
 @record
 @dataclass(frozen=True, kw_only=True)
 class Load:
+    """Read this rank's slice of the weights, and answer with Loaded."""
+
     spec: "ModelSpec"
     tensors: "dict[TensorKey, LazyTensor]"
     options: Options  # with dtype and max_num_batched_tokens resolved
@@ -44,7 +46,9 @@ class Load:
 @record
 @dataclass(frozen=True)
 class Progress:
-    layers: int  # of the model, read so far. Later on, it only says that a load has not stalled
+    """A sign of life during a long load."""
+
+    layers: int  # of the model, read so far
 
 
 @record
@@ -61,6 +65,8 @@ class Loaded:
 @record
 @dataclass(frozen=True)
 class Allocate:
+    """Allocate the KV cache, and answer with Ready."""
+
     num_blocks: int
     max_model_len: int
     host_bytes: int = 0  # for adapters, where the device is not the host
@@ -101,6 +107,8 @@ class Trace:
 @record
 @dataclass(frozen=True)
 class Span:
+    """One bar of a rank's timeline."""
+
     name: str
     thread: str
     start: int  # in nanoseconds since 1970
@@ -120,7 +128,7 @@ class Prepare:
     """Read an adapter's slice in the background, and answer with Prepared."""
 
     adapter_id: int
-    changes: "Changes"
+    changes: bytes  # the adapter's Changes, packed
 
 
 @record
@@ -151,6 +159,8 @@ class Evict:
 @record
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """How the last stage chooses one sequence's tokens."""
+
     prompt_length: int
     seed: int = 0
     temperature: float = 0
@@ -183,6 +193,8 @@ class Sampling:
 @record
 @dataclass(frozen=True)
 class OpenRow:
+    """Gives a row to a sequence, with its adapter's slot."""
+
     row: int
     slot: int
     sampling: Sampling
@@ -193,6 +205,8 @@ class OpenRow:
 @record
 @dataclass(frozen=True, kw_only=True)
 class Step:
+    """Run one forward pass. It lists only what has changed since the step before."""
+
     opened: tuple[OpenRow, ...]
     copies: Ints  # [n, 2]: source block and target block, to be done in order
     new_blocks: Ints  # [n, 3]: row, index in the row's block table, block

@@ -18,7 +18,7 @@ def integer(name: str, value: object, low: int = 1, high: int = LARGEST_COUNT) -
 
 
 def number(name: str, value: Any, low: float = -1e30, high: float = 1e30, *, above: bool = False) -> float:
-    """With `above`, `low` itself is refused."""
+    """Checks a real number. With `above`, `low` itself is refused."""
     is_real = isinstance(value, Real) and not isinstance(value, bool)
     if not is_real or not (math.nextafter(low, math.inf) if above else low) <= value <= high:
         span = f"above {low:g}, up to {high:g}" if above else f"from {low:g} to {high:g}"

@@ -1,7 +1,11 @@
-"""The engine's knobs. docs/python.md explains each."""
+"""The engine's options, declared once. They are the arguments of `LLM` and the flags of the commands."""
 
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import partial
+from typing import Any
 
 from manylora.errors import ManyLoraError, show
 from manylora.protocol.fields import choice, flag, integer, number
@@ -12,69 +16,85 @@ BACKENDS = ("cpu", "triton", "reference")
 MAX_RANKS = 1024
 _ADDRESS = re.compile(r"auto|local|([\w.-]+|\[[0-9a-fA-F:.]+\]):(?P<port>\d{1,5})", re.ASCII)
 
+_Check = Callable[[str, Any], object]  # takes a name and a value, and returns the value as plain Python
+
+
+def _option(default: object, text: str, check: _Check = lambda _, value: value) -> Any:
+    return field(default=default, metadata={"help": text, "check": check})
+
+
+def _size(high: int) -> _Check:
+    """Also takes a whole number that is written as a float, such as 4e9."""
+    return lambda name, value: integer(
+        name, int(value) if isinstance(value, float) and value % 1 == 0 else value, 1, high
+    )
+
+
+def _positive(high: float) -> _Check:
+    return partial(number, low=0, high=high, above=True)
+
+
+def _auto_or(*choices: str) -> _Check:
+    return partial(choice, choices=("auto", *choices))
+
+
+def _address(name: str, value: object) -> object:
+    found = _ADDRESS.fullmatch(value) if isinstance(value, str) else None
+    if not found or int(found["port"] or 0) > 65535:
+        raise ManyLoraError(
+            f'{name} is {show(value)}; expected "auto", "local", or the HOST:PORT that `ray start --head` '
+            "printed. The program must run on one of the cluster's nodes: from elsewhere, use `ray job submit`"
+        )
+    return value
+
+
+def _interface(name: str, value: object) -> object:
+    if not isinstance(value, str):
+        raise ManyLoraError(f"{name} is {show(value)}; expected a name such as 'eth0'")
+    return value
+
+
+def _layer_counts(name: str, value: object) -> object:
+    if not isinstance(value, list | tuple):
+        raise ManyLoraError(f"{name} is {show(value)}; expected a list of layer counts")
+    return tuple(integer(f"a count in {name}", count) for count in value)
+
 
 @record
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Options:
-    tp: int = 1
-    pp: int = 1
-    dtype: str = "auto"
-    backend: str = "auto"
-    launcher: str = "auto"
-    address: str | None = None
-    network_interface: str | None = None
-    layer_split: tuple[int, ...] | None = None
-    max_batch_size: int = 256
-    max_model_len: int | None = None
-    max_num_batched_tokens: int | None = None
-    gpu_memory_utilization: float = 0.9
-    kv_cache_bytes: int | None = None
-    adapter_cache_bytes: int | None = None
-    host_cache_bytes: int | None = None
-    step_timeout: float = 300
-    start_timeout: float = 60
-    max_restarts: int = 8
-    enforce_eager: bool = False
+    """How an engine is split, sized and started. None stands for an option's default."""
+
+    tp: int = _option(1, "Tensor-parallel ranks per stage.", partial(integer, high=MAX_RANKS))
+    pp: int = _option(1, "Pipeline stages.", partial(integer, high=MAX_RANKS))
+    dtype: str = _option("auto", "auto, float32, float16 or bfloat16.", _auto_or(*DTYPES))
+    backend: str = _option("auto", "auto, cpu, triton or reference.", _auto_or(*BACKENDS))
+    max_batch_size: int = _option(256, "The most answers computed at once.", partial(integer, high=2**16))
+    _: KW_ONLY
+    max_model_len: int | None = _option(None, "The most tokens in a prompt and its answer.", _size(2**24))
+    max_num_batched_tokens: int | None = _option(None, "The most tokens in one step.", _size(2**20))
+    gpu_memory_utilization: float = _option(0.9, "The share of a GPU's memory to use.", _positive(1))
+    kv_cache_bytes: int | None = _option(None, "Room for KV on each rank.", _size(2**50))
+    adapter_cache_bytes: int | None = _option(None, "Room for adapters on each rank's device.", _size(2**50))
+    host_cache_bytes: int | None = _option(None, "Room for adapters in each rank's host memory.", _size(2**50))
+    step_timeout: float = _option(300, "Seconds after which a rank counts as hung.", _positive(10**6))
+    start_timeout: float = _option(60, "Seconds that a rank may take to join.", _positive(10**6))
+    max_restarts: int = _option(8, "How often in ten minutes failed ranks are started again.", partial(integer, low=0))
+    enforce_eager: bool = _option(False, "Do not record and replay steps.", flag)
+    layer_split: tuple[int, ...] | None = _option(None, "The layers of each stage, such as 17,13.", _layer_counts)
+    launcher: str = _option("auto", "auto, ray or threads.", _auto_or("ray", "threads"))
+    address: str | None = _option(None, "The address of a running Ray cluster.", _address)
+    network_interface: str | None = _option(None, "The interface that ranks talk over, such as ib0.", _interface)
+    revision: str | None = _option(None, "The model's branch, tag or commit on the hub.")
+    tokenizer: str | os.PathLike[str] | None = _option(None, "A tokenizer other than the model's.")
+    chat_template: str | os.PathLike[str] | None = _option(None, "A Jinja chat template, or its file.")
 
     def __post_init__(self) -> None:
-        def keep(name: str, value: object) -> None:  # as plain Python values, which the wire can carry
-            object.__setattr__(self, name, value)
-
-        for name, high in (("tp", MAX_RANKS), ("pp", MAX_RANKS), ("max_batch_size", 2**16)):
-            keep(name, integer(name, getattr(self, name), high=high))
-        for name, high in (
-            ("max_model_len", 2**24),
-            ("max_num_batched_tokens", 2**20),
-            ("kv_cache_bytes", 2**50),
-            ("adapter_cache_bytes", 2**50),
-            ("host_cache_bytes", 2**50),
-        ):
-            if (value := getattr(self, name)) is not None:
-                keep(name, integer(name, int(value) if isinstance(value, float) and value % 1 == 0 else value, 1, high))
-        for name, high in (("gpu_memory_utilization", 1), ("step_timeout", 10**6), ("start_timeout", 10**6)):
-            keep(name, number(name, getattr(self, name), 0, high, above=True))
-        keep("max_restarts", integer("max_restarts", self.max_restarts, 0))
-        choice("dtype", self.dtype, ("auto", *DTYPES))
-        choice("backend", self.backend, ("auto", *BACKENDS))
-        choice("launcher", self.launcher, ("auto", "ray", "threads"))
-        flag("enforce_eager", self.enforce_eager)
-        if self.address is not None:
-            self._check_address()
-        if not isinstance(self.network_interface, str | None):
-            raise ManyLoraError(f"network_interface is {show(self.network_interface)}; expected a name such as 'eth0'")
-        if self.layer_split is not None:
-            if not isinstance(self.layer_split, list | tuple):
-                raise ManyLoraError(f"layer_split is {show(self.layer_split)}; expected a list of layer counts")
-            keep("layer_split", tuple(integer("a count in layer_split", count) for count in self.layer_split))
-
-    def _check_address(self) -> None:
-        found = _ADDRESS.fullmatch(self.address) if isinstance(self.address, str) else None
-        if not found or int(found["port"] or 0) > 65535:
-            raise ManyLoraError(
-                f'address is {show(self.address)}; expected "auto", "local", or the HOST:PORT that `ray start --head` '
-                "printed. The program must run on one of the cluster's nodes: from elsewhere, use `ray job submit`"
-            )
-        if self.launcher == "threads":
+        for option in fields(Options):
+            value = getattr(self, option.name)
+            checked = option.default if value is None else option.metadata["check"](option.name, value)
+            object.__setattr__(self, option.name, checked)
+        if self.address is not None and self.launcher == "threads":
             raise ManyLoraError('address names a Ray cluster, but launcher is "threads"; leave one of them out')
 
     @property

@@ -1,13 +1,22 @@
-"""Quicker imports of large libraries."""
+"""Starting our own processes, feeding them, and making their imports quick."""
 
 import gc
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """torch and transformers make a million objects that last. The collector would walk them again and again."""
+    """Pauses the garbage collector, which would walk the objects of a large import again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -15,3 +24,40 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def start_child(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Runs one of our modules in a new process, and returns that and a socket to it.
+
+    This uses `python -m`, because multiprocessing would import the user's script again.
+    """
+    ours, theirs = socket.socketpair()
+    with theirs:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", module],
+            stdin=theirs.fileno(),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is for the parent
+        )
+    return child, ours
+
+
+def connect_to_parent() -> socket.socket:
+    """The other end of `start_child`'s socket. The child must exit when that closes."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm and systemd signal every process, while the parent drains
+    return socket.socket(fileno=os.dup(sys.stdin.fileno()))
+
+
+def next_batch(items: queue.SimpleQueue[T]) -> list[T]:
+    """Waits for an item, and returns it with all that are queued behind it, so that they can be sent together."""
+    return [items.get(), *(items.get() for _ in range(items.qsize()))]
+
+
+def describe_exit(child: subprocess.Popen[bytes]) -> str:
+    """Says how a child has ended, after killing it if it still runs."""
+    try:
+        status = child.wait(1)  # its socket closes just before it exits
+    except subprocess.TimeoutExpired:
+        child.kill()
+        status = child.wait()
+    return f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"

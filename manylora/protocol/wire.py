@@ -1,6 +1,7 @@
 """Records over a socket, as length-prefixed msgpack. Only registered classes are ever built: there is no pickle."""
 
 import contextlib
+import functools
 import select
 import socket
 import struct
@@ -12,23 +13,26 @@ import msgpack
 import numpy as np
 
 MAX_MESSAGE_BYTES = 2**32 - 1
-# A node that vanishes closes nothing. This way its peers notice within a minute.
+# A node that vanishes closes nothing. With these, its peers notice within a minute.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 4}
 _LENGTH = struct.Struct("<I")
+_READ_BYTES = 1 << 16
 _KIND = "@"
 _records: dict[str, type] = {}
 
 T = TypeVar("T")
+StandIns = Mapping[str, Callable[[Any], Any]]  # by the name of a record's class: what to make of one that arrives
 
 
 def record(cls: type[T]) -> type[T]:
     """Lets a dataclass cross the wire. Lists arrive as tuples."""
+    assert cls.__name__ not in _records, "a record crosses the wire under its class's name"
     _records[cls.__name__] = cls
     return cls
 
 
-def encode(message: object, on_record: Callable[[object], None] = lambda _: None) -> bytes:
-    """`on_record` sees every record in the message, however deep."""
+def pack(message: object, on_record: Callable[[object], None] = lambda _: None) -> bytes:
+    """A message as bytes. `on_record` sees every record in it, however deep."""
 
     def flatten(value: Any) -> dict[str, Any]:
         if isinstance(value, np.ndarray):
@@ -36,14 +40,44 @@ def encode(message: object, on_record: Callable[[object], None] = lambda _: None
         on_record(value)
         return {_KIND: type(value).__name__, **vars(value)}
 
-    body: bytes = msgpack.packb(message, default=flatten, unicode_errors="surrogateescape")
+    body: bytes = msgpack.packb(message, default=flatten, unicode_errors="surrogatepass")
+    return body
+
+
+def unpack(body: bytes | bytearray, stand_ins: StandIns) -> Any:
+    """The reverse of `pack`."""
+
+    def rebuild(values: dict[str, Any]) -> Any:
+        kind = values.pop(_KIND, None)
+        if kind is None:
+            return values
+        if kind == "array":
+            return np.ndarray(values["shape"], _plain_type(values["dtype"]), bytearray(values["data"]))
+        built = _records[kind](**values)
+        return stand_ins[kind](built) if kind in stand_ins else built
+
+    return msgpack.unpackb(
+        body, object_hook=rebuild, use_list=False, strict_map_key=False, unicode_errors="surrogatepass"
+    )
+
+
+@functools.lru_cache(16)
+def _plain_type(name: str) -> np.dtype[Any]:
+    if (dtype := np.dtype(name)).kind not in "biuf":  # an array of objects would be read as pointers
+        raise TypeError(f"an array of {dtype}")
+    return dtype
+
+
+def encode(message: object, on_record: Callable[[object], None] = lambda _: None) -> bytes:
+    """A packed message behind its length, as a Channel sends it."""
+    body = pack(message, on_record)
     return _LENGTH.pack(len(body)) + body
 
 
 class Channel:
-    """One thread receives; any may send. `stand_ins` replace the records that arrive, by the name of their class."""
+    """Messages over a socket. One thread receives; any may send."""
 
-    def __init__(self, connection: socket.socket, stand_ins: Mapping[str, Callable[[Any], Any]] | None = None) -> None:
+    def __init__(self, connection: socket.socket, stand_ins: StandIns | None = None) -> None:
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -51,14 +85,16 @@ class Channel:
                 if hasattr(socket, name):
                     connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         connection.settimeout(None)
-        self.socket, self._stand_ins = connection, stand_ins or {}
+        self.socket = connection
+        self._stand_ins = stand_ins or {}
         self._sending = threading.Lock()
+        self._unread = bytearray()
 
     def send(self, message: object) -> None:
         self.send_within(encode(message), None)
 
     def send_within(self, data: bytes, timeout: float | None) -> None:
-        """Raises TimeoutError if the peer reads nothing for that long. The socket's own timeout would hit receives."""
+        """Sends an encoded message. Raises TimeoutError if the peer reads nothing for `timeout` seconds."""
         left = memoryview(data)
         if not self._sending.acquire(timeout=-1 if timeout is None else timeout):
             raise TimeoutError
@@ -79,22 +115,40 @@ class Channel:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         if length > limit:
             raise ConnectionError(f"a message of {length} bytes is over the limit of {limit}")
-        body = self._read(length)
+        return self._unpack(self._read(length))
+
+    def receive_available(self) -> list[Any]:
+        """Reads a readable socket once, and returns the messages that are now whole. Not to be mixed with `receive`."""
+        if not (data := self.socket.recv(_READ_BYTES)):
+            raise ConnectionError("the connection was closed")
+        self._unread += data
+        messages = []
+        while len(self._unread) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._unread)[0]
+            if len(self._unread) < end:
+                break
+            messages.append(self._unpack(self._unread[_LENGTH.size : end]))
+            del self._unread[:end]
+        return messages
+
+    def _unpack(self, body: bytearray) -> Any:
         try:
-            return msgpack.unpackb(
-                body, object_hook=self._rebuild, use_list=False, strict_map_key=False, unicode_errors="surrogateescape"
-            )
+            return unpack(body, self._stand_ins)
         except Exception as error:
             raise ConnectionError(f"unreadable message: {error!r}") from error
 
-    def _rebuild(self, values: dict[str, Any]) -> Any:
-        kind = values.pop(_KIND, None)
-        if kind is None:
-            return values
-        if kind == "array":
-            return np.frombuffer(bytearray(values["data"]), values["dtype"]).reshape(values["shape"])
-        built = _records[kind](**values)
-        return self._stand_ins[kind](built) if kind in self._stand_ins else built
+    def send_socket(self, connection: socket.socket) -> None:
+        """Hands a socket over to the peer, which must be on this machine and expect it, and closes it here."""
+        with connection, self._sending:
+            socket.send_fds(self.socket, [b"s"], [connection.fileno()])
+
+    def receive_socket(self) -> socket.socket:
+        _, descriptors, _, _ = socket.recv_fds(self.socket, 1, 1)
+        if not descriptors:
+            raise ConnectionError("a socket was expected, and none came; is `ulimit -n` too low?")
+        connection = socket.socket(fileno=descriptors[0])
+        connection.set_inheritable(False)
+        return connection
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
@@ -106,7 +160,11 @@ class Channel:
             left = left[count:]
         return data
 
-    def close(self) -> None:
+    def shut_down(self) -> None:
+        """Ends the stream in both directions, which wakes the threads that are blocked on it. It takes no lock."""
         with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # wakes threads that are blocked on it
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.shut_down()
         self.socket.close()

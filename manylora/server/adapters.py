@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AfterValidator
 
 from manylora.errors import ManyLoraError, show
+from manylora.frontend.engine import load_off_loop
 from manylora.frontend.openai.body import Body
 from manylora.frontend.openai.errors import Refusal
 from manylora.server.calls import Service
@@ -34,7 +35,7 @@ class LoadBody(UnloadBody):
 
 
 def confined(path: str, folders: tuple[Path, ...]) -> Path:
-    """With links followed. A refusal is the same whether or not the path exists."""
+    """Resolves a path, which must lie in one of the folders. A refusal is the same whether or not the path exists."""
     for start in (*folders, Path()) if len(path) <= _LONGEST_PATH else ():
         try:  # strictness alone would show whether X exists, in X/../allowed
             found = Path(os.path.realpath(os.path.realpath(start / path), strict=True))
@@ -67,21 +68,21 @@ def adapter_routes(service: Service) -> APIRouter:
 
         def load() -> str:
             with lock:
-                if not body.load_inplace and (name in loading or name in service.llm.adapters):
+                if not body.load_inplace and (name in loading or name in service.engine.adapters):
                     raise ManyLoraError(f"an adapter is named {show(name)}; set load_inplace to true to replace it")
                 loading.append(name)
             try:
-                return service.llm.add_adapter(name, confined(body.lora_path, settings.adapter_folders))
+                return service.engine.add_adapter(name, confined(body.lora_path, settings.adapter_folders))
             finally:
                 loading.remove(name)
 
-        version = request.state.visit.fields["adapter_version"] = await asyncio.wrap_future(service.loads.submit(load))
+        version = request.state.visit.fields["adapter_version"] = await load_off_loop(load)
         return json_response({"id": name, "object": "model", "adapter_version": version})
 
     @router.post("/v1/unload_lora_adapter", openapi_extra=UnloadBody.openapi())
     async def unload_lora_adapter(request: Request) -> Response:
         name = read(request, UnloadBody).lora_name
-        await asyncio.to_thread(service.llm.remove_adapter, name)
+        await asyncio.to_thread(service.engine.remove_adapter, name)
         return json_response({"id": name, "object": "model", "deleted": True})
 
     return router

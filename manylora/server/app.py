@@ -7,7 +7,6 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from manylora.async_llm import Call
 from manylora.errors import ManyLoraError, UnknownAdapterError, show
 from manylora.frontend.openai import Completion, error_body, parse_request
 from manylora.frontend.openai.errors import Refusal
@@ -37,19 +36,27 @@ def make_app(service: Service) -> FastAPI:
 def _openai_routes(service: Service) -> APIRouter:
     router, base = APIRouter(prefix="/v1"), service.settings.model_name
 
+    def names() -> list[str]:
+        return service.engine.adapters  # which lists the folder
+
     async def complete(visit: Visit, *, chat: bool) -> Response:
         request = await asyncio.to_thread(lambda: parse_request(visit.json(), chat=chat, base_names=[base]))
 
-        def prepare(call: Call) -> Work:
+        async def prepare() -> Work:
             try:
-                made = Completion(request, service.engine, call, streamed=True, request_id=visit.id)
+                generations = await service.engine.generations_async(
+                    request.prompts, request.params, request.adapter, streamed=request.stream
+                )
+                made = Completion(request, service.engine, generations, visit.id)
             except UnknownAdapterError as error:
                 raise UnknownAdapterError(f"{error}; the base model is {show(base)}") from None
             except ManyLoraError:
-                if not isinstance(request.adapter, str) or request.adapter in service.llm.adapters:
+                if not isinstance(request.adapter, str) or request.adapter in await asyncio.to_thread(names):
                     visit.labels, visit.fields["adapter"] = {label(request.adapter)}, label(request.adapter)
                 raise
-            return Work(made.jobs, made.body, made.chunk, lambda: [made.usage_chunk()] if request.include_usage else [])
+            return Work(
+                made.requests, made.body, made.chunk, lambda: [made.usage_chunk()] if request.include_usage else []
+            )
 
         return Answering(service, len(request.prompts) * (request.params.n or 1), prepare, is_streamed=request.stream)
 
@@ -67,12 +74,11 @@ def _openai_routes(service: Service) -> APIRouter:
 
     @router.get("/models")
     def models() -> Response:
-        names = dict.fromkeys((base, *service.llm.adapters))
-        return json_response({"object": "list", "data": [card(name) for name in names]})
+        return json_response({"object": "list", "data": [card(name) for name in dict.fromkeys((base, *names()))]})
 
     @router.get("/models/{name:path}")
     def model(name: str) -> Response:
-        if name != base and name not in service.llm.adapters:
+        if name != base and name not in names():
             raise UnknownAdapterError(f"there is no model named {show(name)}; /v1/models lists them")
         return json_response(card(name))
 
@@ -84,7 +90,7 @@ def _monitor_routes(service: Service) -> APIRouter:
 
     @router.get("/health")
     async def health() -> Response:
-        state = service.engine.controller.stats().state
+        state = service.engine.stats().state
         return json_response({"status": state}, 200 if state == "ready" else 503)
 
     @router.get("/metrics")

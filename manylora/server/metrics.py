@@ -7,13 +7,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from manylora.adapters.registry import Registration
-from manylora.cluster.stats import Stats
+from manylora.protocol.messages import Stats
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 
 
 def label(adapter: Registration | str | dict[str, float] | None) -> str:
-    """Only a registered name may become a label, so that clients cannot make new series at will."""
+    """An adapter's label. Pass only registered names, so that clients cannot make new series at will."""
     name = (adapter.weights or adapter.name) if isinstance(adapter, Registration) else adapter
     if isinstance(name, str):
         return name.encode(errors="backslashreplace").decode()

@@ -7,11 +7,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import SkipValidation
 
-from manylora.async_llm import Call
 from manylora.errors import ManyLoraError
 from manylora.frontend.engine import Engine
 from manylora.frontend.openai.body import Body, SamplingFields, check_answers, count_answers, server_params
-from manylora.frontend.requests import as_conversations, as_prompts
+from manylora.frontend.prompts import as_conversations, as_prompts
 from manylora.params import Adapters, Messages, Prompts, SamplingParams
 from manylora.server.calls import Answering, Service, Work
 from manylora.server.gate import Visit, json_response
@@ -50,30 +49,28 @@ def _read(engine: Engine, visit: Visit) -> tuple[list[Any], list[SamplingParams]
         raise ManyLoraError(
             f"there are {len(prompts)} prompts and {len(given)} SamplingParams; give one, or one per prompt"
         )
-    return prompts, params, engine.jobs.choose(body.adapter, body.language_task_uids), body.stream
+    return prompts, params, engine.choose_adapters(body.adapter, body.language_task_uids), body.stream
 
 
 def native_routes(service: Service) -> APIRouter:
-    router, llm, jobs = APIRouter(prefix="/manylora/v1"), service.llm, service.engine.jobs
+    router, engine = APIRouter(prefix="/manylora/v1"), service.engine
 
     @router.get("/info")
     def info() -> Response:
-        ranks = [asdict(rank) | {"layers": [rank.layers.start, rank.layers.stop]} for rank in llm.ranks]
-        names = ("adapters", "max_model_len", "kv_cache_tokens", "has_chat_template")
-        spec = service.engine.model.spec
-        facts = {"ranks": ranks, "vocab_size": spec.vocab_size, "has_encoder": bool(spec.encoder_layers)}
-        return json_response({name: getattr(llm, name) for name in names} | facts)
+        ranks = [asdict(rank) | {"layers": [rank.layers.start, rank.layers.stop]} for rank in engine.ranks]
+        names = ("adapters", "max_model_len", "kv_cache_tokens", "has_chat_template", "vocab_size", "has_encoder")
+        return json_response({name: getattr(engine, name) for name in names} | {"ranks": ranks})
 
     @router.post("/generate", openapi_extra=GenerateBody.openapi())
     async def generate(request: Request) -> Response:
-        prompts, params, adapter, is_streamed = await asyncio.to_thread(_read, service.engine, request.state.visit)
+        prompts, params, adapter, is_streamed = await asyncio.to_thread(_read, engine, request.state.visit)
         answers = count_answers(params)
 
-        def prepare(call: Call) -> Work:
-            made = jobs.generations(prompts, params, adapter, call, streamed=True)
+        async def prepare() -> Work:
+            made = await engine.generations_async(prompts, params, adapter, streamed=is_streamed)
 
             def body() -> object:
-                results = [job.result() for job in made]
+                results = [each.result() for each in made]
                 return {"results": [vars(each) | {"outputs": list(map(vars, each.outputs))} for each in results]}
 
             return Work(made, body, vars)
@@ -85,9 +82,9 @@ def native_routes(service: Service) -> APIRouter:
         body = await asyncio.to_thread(lambda: ScoreBody.read(request.state.visit.json()))
         check_answers(len(prompts := as_prompts(body.prompts)))
 
-        def prepare(call: Call) -> Work:
-            made = jobs.scorings(prompts, body.adapter, call, body.targets)
-            return Work(made, lambda: {"logprobs": [job.logprobs for job in made]}, vars)
+        async def prepare() -> Work:
+            made = await engine.scorings_async(prompts, body.adapter, body.targets)
+            return Work(made, lambda: {"logprobs": [each.logprobs for each in made]}, vars)
 
         return Answering(service, len(prompts), prepare, is_streamed=False)
 

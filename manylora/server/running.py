@@ -14,7 +14,7 @@ from types import FrameType
 import uvicorn
 
 from manylora.errors import ManyLoraError, show
-from manylora.llm import LLM
+from manylora.frontend.engine import Engine
 from manylora.protocol.fields import integer
 from manylora.server.app import make_app
 from manylora.server.calls import Service
@@ -26,7 +26,7 @@ _FAREWELL_SECONDS = 5  # for clients to read the error that ends their request
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """It does not listen yet: while the model loads, clients are refused rather than left waiting."""
+    """Binds a socket that does not listen yet: while the model loads, clients are refused rather than left waiting."""
     integer("--port", port, 0, 65535)
     with contextlib.ExitStack() as on_failure:
         try:
@@ -54,7 +54,7 @@ def url_of(listener: socket.socket) -> str:
 
 @contextlib.contextmanager
 def url_writer(path: Path | None) -> Iterator[Callable[[str], None]]:
-    """Fails at once if the file cannot be written. The file exists, whole, only while there is a server to find."""
+    """Yields a function that writes the URL file, which exists only while there is a server to find."""
     if path is None:
         yield lambda _: None
         return
@@ -80,12 +80,16 @@ def url_writer(path: Path | None) -> Iterator[Callable[[str], None]]:
 class Server(uvicorn.Server):
     """A signal makes it drain, and a second one ends what is left. It also stops if the engine does."""
 
-    def __init__(self, llm: LLM, settings: Settings, listener: socket.socket, on_ready: Callable[[str], None]) -> None:
-        if settings.model_name in llm.adapters:
+    def __init__(
+        self, engine: Engine, settings: Settings, listener: socket.socket, on_ready: Callable[[str], None]
+    ) -> None:
+        if settings.model_name in engine.adapters:
             raise ManyLoraError(
                 f"the base model and an adapter are both named {show(settings.model_name)}; set --served-model-name"
             )
-        self.service, self._listener, self._on_ready = Service(llm, settings), listener, on_ready
+        self.service = Service(engine, settings)
+        self._listener = listener
+        self._on_ready = on_ready
         self._deadline: float | None = None
         config = uvicorn.Config(
             make_app(self.service),
@@ -104,14 +108,14 @@ class Server(uvicorn.Server):
         with contextlib.suppress(ValueError, OSError):  # a connection is a file, and the usual soft limit is 1,024
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        self.service.engine.tokenizers.find(None)  # so that the first request does not wait for it
+        self.service.engine.load_tokenizer()
         try:
             self._listener.listen(_BACKLOG)
         except OSError as error:
             raise ManyLoraError(f"cannot listen at {url_of(self._listener)}: {error.strerror}") from None
         self.run([self._listener])
-        if self._deadline is None:
-            self.service.engine.controller.submit([])  # raises what stopped the engine
+        if self._deadline is None and self.service.engine.error:
+            raise self.service.engine.error
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -119,7 +123,7 @@ class Server(uvicorn.Server):
         log("ready", url=url, model=self.service.settings.model_name)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self.service.engine.controller.stats().state == "stopped"
+        return await super().on_tick(counter) or self.service.engine.error is not None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._deadline = time.monotonic() + (0 if self.should_exit else self.service.settings.drain_timeout)
@@ -131,5 +135,5 @@ class Server(uvicorn.Server):
         while not draining.done() and time.monotonic() < (self._deadline or 0):
             await asyncio.wait([draining], timeout=0.1)
         if self.service.pending:
-            await asyncio.to_thread(self.service.llm.close)  # which ends each open request with an error
+            await asyncio.to_thread(self.service.engine.close)  # which ends each open request with an error
         await asyncio.wait([draining], timeout=_FAREWELL_SECONDS)

@@ -73,7 +73,7 @@ def test_each_request_samples_from_its_own_vocabulary(kinds, engine):
 
 def test_tables_that_equal_the_base_take_no_memory(kinds, engine):
     rows = {
-        name: engine._engine.registry.find(name).contents.changes.rows
+        name: engine._engine._registry.find(name).contents.changes.rows
         for name in ("embedding", "fewer tokens", "new tokens")
     }
     assert rows["embedding"] == rows["fewer tokens"] == ()

@@ -45,7 +45,7 @@ def test_a_request_ends_on_its_own_version_and_the_next_meets_no_old_kv(zoo, llm
             with pytest.raises(ManyLoraError, match="no adapter named 'a'"):
                 call()
         tokens(engine, None)
-        assert engine._engine.controller.residency.used_bytes == 0
+        assert engine._engine.stats().adapter_bytes_used == 0
 
 
 def test_a_folder_is_read_on_first_use(zoo, llm, tmp_path):
@@ -65,7 +65,7 @@ def test_room_for_one_adapter(zoo, tmp_path):
         shutil.copytree(zoo.adapters["wide"], tmp_path / name)
     with zoo.engine(adapters=tmp_path, adapter_cache_bytes=WIDE_BYTES) as llm:
         assert_serves(llm, zoo.model, dict.fromkeys("abc", zoo.adapters["wide"]) | {None: None})
-        assert llm._engine.controller.residency.used_bytes == WIDE_BYTES
+        assert llm._engine.stats().adapter_bytes_used == WIDE_BYTES
         assert_serves(llm, zoo.model, {None: None})  # with the room exactly full
     with zoo.engine(host_cache_bytes=WIDE_BYTES - 1) as llm:
         with pytest.raises(ManyLoraError, match=f"needs {WIDE_BYTES} bytes.*is {WIDE_BYTES - 1}"):
@@ -104,10 +104,8 @@ def test_an_overwritten_entry_is_a_new_version_and_half_of_one_never_serves(zoo,
         (entry / WEIGHTS).write_bytes(weights)
         assert set(pool.map(lambda _: answer(engine, "one")[0], range(4))) == {answer(llm, "five")[0]}
         assert answer(engine, "one") == answer(llm, "five")
-        assert (engine._engine.controller.stats().adapter_loads, len(engine._engine.controller.residency._entries)) == (
-            2,
-            1,
-        )
+        stats = engine._engine.stats()
+        assert (stats.adapter_loads, stats.adapter_bytes_used) == (2, engine._engine._registry.find("one").size)
 
 
 def test_an_entry_that_keeps_changing_is_not_read(zoo, tmp_path, monkeypatch):
@@ -130,7 +128,7 @@ def test_entries_that_no_rank_holds_are_forgotten(zoo, tmp_path, monkeypatch):
         (tmp_path / str(number)).symlink_to(zoo.adapters["early"])
     with zoo.engine(adapters=tmp_path, adapter_cache_bytes=40_000) as engine:
         assert len({tuple(tokens(engine, name, 2)) for name in [*engine.adapters, "0"]}) == 1
-        assert len(engine._engine.registry._from_folder) <= 6
+        assert len(engine._engine._registry._from_folder) <= 6
 
 
 def test_tensors_from_a_training_loop(zoo, llm):

@@ -36,9 +36,9 @@ def test_widths_and_adapters_differ_in_one_batch(zoo, llm):
         for one, other in zip(results, tight.generate(*arguments), strict=True):
             assert [each.token_ids for each in other.outputs] == [each.token_ids for each in one.outputs]
             assert other.outputs[0].logprobs == pytest.approx(one.outputs[0].logprobs, abs=TOLERANCE)
-        controller = tight._engine.controller
-        assert controller.scheduler.preemptions > 0
-        assert controller.pool.free == controller.pool.size
+        stats = tight._engine.stats()
+        assert stats.preemptions > 0
+        assert stats.kv_blocks_used == 0
 
 
 def test_a_stream_gets_each_beam_whole_and_stop_strings_end_beams(llm):

@@ -75,8 +75,8 @@ def test_any_cut_and_preemption_give_the_same_bits(make, split):
     small = {"kv_cache_bytes": 12 * block_bytes, "max_model_len": 80}
     with LLM(model, adapters, pp=len(split), layer_split=split, launcher="threads", **small) as llm:
         assert [result.outputs for result in generate(llm)] == [result.outputs for result in expected]
-        pool = llm._engine.controller.pool
-        assert pool.free == pool.size == 12
+        stats = llm._engine.stats()
+        assert (stats.kv_blocks_used, stats.kv_blocks) == (0, 12)
 
 
 def test_the_answer_to_one_source_is_not_cached_for_another(make):
@@ -119,9 +119,9 @@ def test_32_requests_of_5_beams_and_1024_tokens_each_way_under_preemption(tmp_pa
     sources = prompts(*[1024] * 32)
     params = SamplingParams(num_beams=5, n=5, max_tokens=1024, ignore_eos=True, logprobs=0)
     with LLM(model, kv_cache_bytes=3300 * 2 * 16 * 16 * 4) as llm:
-        results, controller = llm.generate(sources, params), llm._engine.controller
-        assert controller.scheduler.preemptions > 0
-        assert controller.pool.free == controller.pool.size
+        results, stats = llm.generate(sources, params), llm._engine.stats()
+        assert stats.preemptions > 0
+        assert stats.kv_blocks_used == 0
     assert {len(output.token_ids) for result in results for output in result.outputs} == {1024}
     last = results[-1].outputs[-1]
     assert last.logprobs == pytest.approx(expected_scores(reference(model), sources[-1], last.token_ids), abs=TOLERANCE)

@@ -68,7 +68,7 @@ def test_preemption_and_prefix_hits(zoo, tp, pp):
     with zoo.engine(tp=tp, pp=pp, kv_cache_bytes=cache, max_model_len=100) as llm:
         twice = [name for name in names for _ in range(2)]
         results = llm.generate([prompt for prompt in inputs for _ in range(2)], sampled(50), twice)
-        assert llm._engine.controller.scheduler.preemptions > 0
+        assert llm._engine.stats().preemptions > 0
     assert results[1].num_cached_tokens == 32
     assert [result.num_cached_tokens for result in results[::2]] == [0] * len(names)  # never another adapter's
     for result in results:

@@ -60,16 +60,16 @@ def test_a_rank_with_another_version_is_refused(zoo, monkeypatch):
 
 def test_a_stray_connection_does_not_count_as_a_rank(zoo, monkeypatch):
     start = ThreadLauncher.start
-    ours, theirs = socket.socketpair()
+    ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
 
     def start_after_a_stranger(self, token):
-        session.Session(theirs, "another launch's token", 0)
-        self._connections.append(ours)
+        session.Session(*theirs, "another launch's token", 0)
+        self._connections += ours
         start(self, token)
 
     monkeypatch.setattr(ThreadLauncher, "start", start_after_a_stranger)
-    with theirs, zoo.engine() as llm:
-        assert theirs.recv(1) == b""
+    with theirs[0], theirs[1], zoo.engine() as llm:
+        assert [each.recv(1) for each in theirs] == [b"", b""]
         zoo.check(llm)
 
 

@@ -41,7 +41,7 @@ def test_bits_do_not_depend_on_the_batch(zoo, tp, dtype):
     blocks = 5 * (3 if tp == 1 else 1) * 2 * 16 * 16 * getattr(torch, dtype).itemsize * 12
     with zoo.engine(tp=tp, dtype=dtype, kv_cache_bytes=blocks, max_model_len=128) as llm:
         *_, last = llm.generate([*prompts(30), PROMPT], [sampled(90), PARAMS], [None, "wide"])
-        assert llm._engine.controller.scheduler.preemptions > 0
+        assert llm._engine.stats().preemptions > 0
         assert last.outputs == alone.outputs
 
 

@@ -39,7 +39,7 @@ def test_all_kinds_and_stacks_in_one_batch(family, ranks):
 def test_a_stack_has_the_head_of_its_task():
     with LLM(RECORDED / "untied" / "model", RECORDED / "untied" / "adapters") as llm:
         rows = [
-            llm._engine.registry.find(f"headed+{task}").contents.changes.rows for task in ("seq_bn", "double_seq_bn")
+            llm._engine._registry.find(f"headed+{task}").contents.changes.rows for task in ("seq_bn", "double_seq_bn")
         ]
     assert list(map(bool, rows)) == [False, True]  # the first was saved with the model's own, and the second with none
 

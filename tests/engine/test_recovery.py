@@ -1,6 +1,5 @@
 """New ranks take over from failed ones, here as threads. test_ray_recovery.py sends signals to real actors."""
 
-import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ import torch
 from tiny import prompts, sampled
 
 from manylora import ManyLoraError, SamplingParams
-from manylora.cluster.deploy import ranks, recovery
+from manylora.cluster.deploy import ranks, supervisor
 from manylora.protocol.commands import Prepare
 from manylora.worker import rank
 from manylora.worker.runner import Runner
@@ -26,7 +25,7 @@ REQUESTS = (
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
     monkeypatch.setattr(ranks, "_GRACE_SECONDS", 0.01)
-    monkeypatch.setattr(recovery.gc, "collect", lambda: None)
+    monkeypatch.setattr(supervisor.gc, "collect", lambda: None)
 
 
 def fail_steps(monkeypatch, is_fatal):
@@ -47,7 +46,7 @@ def test_answers_are_those_of_a_run_with_no_fault(zoo, llm, monkeypatch):
     fail_steps(monkeypatch, lambda _: next(steps) in (0, 11, 25))
     with zoo.engine(pp=2) as engine:
         assert answers(engine.generate(*REQUESTS)) == expected
-        stats = engine._engine.controller.stats()
+        stats = engine._engine.stats()
     assert (stats.restarts, stats.state, stats.kv_blocks_used) == (3, "ready", 0)
     assert min(stats.busy_seconds) > 0
 
@@ -56,12 +55,13 @@ def test_a_request_that_keeps_killing_ranks_fails_alone(zoo, llm, monkeypatch):
     expected = answers(llm.generate(*REQUESTS))
     fail_steps(monkeypatch, lambda plan: plan.tokens.tolist().count(POISON) > 2)
     with zoo.engine(pp=2) as engine:
-        make, events = engine._engine.jobs.generations, queue.SimpleQueue()
-        jobs = make(*REQUESTS, events, streamed=False)
-        (poison,) = make([[POISON] * 9], None, "one", events, streamed=False)
-        engine._engine.controller.submit([*jobs[:2], poison, *jobs[2:]])
-        assert {events.get() for _ in range(5)} == {*jobs, poison}
-        assert answers(job.result() for job in jobs) == expected
+        requests = engine._engine.generations(*REQUESTS, streamed=False)
+        (poison,) = engine._engine.generations([[POISON] * 9], None, "one", streamed=False)
+        with engine._engine.call() as call:
+            call.submit([*requests[:2], poison, *requests[2:]])
+            while call.unfinished:
+                call.wait()
+        assert answers(request.result() for request in requests) == expected
         assert "failed 3 times on this request" in str(poison.error)
         assert "ZeroDivisionError" in str(poison.error)
         assert answers(engine.generate(*REQUESTS)) == expected
@@ -71,7 +71,8 @@ def test_an_adapter_whose_load_keeps_killing_ranks_fails_alone(zoo, llm, monkeyp
     expected, handle = answers(llm.generate(prompts(5), sampled(), "one")), rank.Rank._handle
 
     def maybe_failing(self, command):
-        return 1 / 0 if isinstance(command, Prepare) and len(command.changes.loras) == 15 else handle(self, command)
+        is_fatal = isinstance(command, Prepare) and len(self._session.unpack(command.changes).loras) == 15
+        return 1 / 0 if is_fatal else handle(self, command)
 
     monkeypatch.setattr(rank.Rank, "_handle", maybe_failing)
     with zoo.engine(max_restarts=3) as engine:
@@ -84,11 +85,11 @@ def test_an_adapter_whose_load_keeps_killing_ranks_fails_alone(zoo, llm, monkeyp
 def test_the_garbage_collector_may_close_an_engine_during_its_recovery(zoo, monkeypatch):
     fail_steps(monkeypatch, lambda _: True)
     with zoo.engine() as engine:
-        monkeypatch.setattr(recovery.gc, "collect", engine.close)
+        monkeypatch.setattr(supervisor.gc, "collect", engine.close)
         with pytest.raises(ManyLoraError, match="closed"):
             engine.generate(prompts(5))
-        engine._engine.controller._thread.join(30)
-        assert not engine._engine.controller._thread.is_alive()
+        engine._engine._core._supervisor._thread.join(30)
+        assert not engine._engine._core._supervisor._thread.is_alive()
 
 
 def test_a_restart_keeps_the_device_of_the_first_start(zoo, llm, monkeypatch):
@@ -106,7 +107,7 @@ def test_restarts_are_capped(zoo, monkeypatch):
         for _ in range(2):
             with pytest.raises(ManyLoraError, match=r"(?s)ZeroDivisionError.*restarted 1 times.*max_restarts"):
                 engine.generate(prompts(5))
-        assert engine._engine.controller.stats().state == "stopped"
+        assert engine._engine.stats().state == "stopped"
 
 
 def test_while_ranks_start_the_state_shows_and_the_engine_can_close(zoo, monkeypatch):
@@ -117,12 +118,12 @@ def test_while_ranks_start_the_state_shows_and_the_engine_can_close(zoo, monkeyp
         starting.set()
         raise ManyLoraError("no room")
 
-    monkeypatch.setattr(recovery, "deploy", no_room)
+    monkeypatch.setattr(supervisor, "deploy", no_room)
     with ThreadPoolExecutor() as pool:
         with zoo.engine() as engine:
             waiting = pool.submit(engine.generate, prompts(5))
             starting.wait(60)
-            assert engine._engine.controller.stats().state == "recovering"
+            assert engine._engine.stats().state == "recovering"
         with pytest.raises(ManyLoraError, match="closed"):
             waiting.result()
     for thread in set(threading.enumerate()) - threads:

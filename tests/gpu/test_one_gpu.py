@@ -40,7 +40,7 @@ def test_the_engine_in_float32(zoo, options):
 def test_preemption_while_steps_run_ahead(zoo):
     with zoo.engine(**SMALL | {"kv_cache_bytes": 300_000}, max_model_len=128) as llm:
         results = llm.generate(prompts(*[20] * 8), sampled(80), list(zoo.adapters))
-        assert llm._engine.controller.scheduler.preemptions > 0
+        assert llm._engine.stats().preemptions > 0
     for result in results:
         assert_matches(result, zoo.model, zoo.adapters[result.adapter])
 

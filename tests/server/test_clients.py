@@ -59,7 +59,7 @@ def test_an_encoder_decoder_model(tmp_path):
     model, (source, target) = seq2seq.make_model(tmp_path, "t5"), prompts(9, 5)
     expected = [pytest.approx(seq2seq.expected_scores(seq2seq.reference(model), source, target), abs=TOLERANCE)]
     engine = manylora.AsyncLLM(model)
-    with engine._llm as llm, serving(llm) as server, manylora.connect(server.url) as remote:
+    with engine._engine, serving(engine) as server, manylora.connect(server.url) as remote:
         assert remote.score(source, targets=target) == expected
         assert asyncio.run(engine.score(source, targets=target)) == expected
         body = {"model": "tiny", "prompt": source, "max_tokens": 4, "logprobs": 0, "return_token_ids": True}
@@ -173,7 +173,7 @@ def test_async_llm_decodes_no_text_on_the_event_loop(zoo, monkeypatch):
 
     async def main():
         async with manylora.AsyncLLM(zoo.model) as engine:
-            await engine.generate(["a", "b"], [sampled(logprobs=None), sampled()])
+            await engine.generate(["a", "b"], [sampled(), sampled(stop="zz")])
 
     asyncio.run(main())
     assert len(threads) > 1
@@ -184,7 +184,7 @@ def test_cancelling_frees_an_async_request_and_loops_may_change(zoo, monkeypatch
     engine = manylora.AsyncLLM(zoo.model)
 
     async def until_running(count):
-        await asyncio.to_thread(wait_until, lambda: engine._engine.controller.stats().running == count)
+        await asyncio.to_thread(wait_until, lambda: engine._engine.stats().running == count)
 
     async def cancel():
         with held_steps(monkeypatch, 1):

@@ -14,8 +14,10 @@ from serving import held_steps, http, metric, serving, wait_until
 from tiny import TOLERANCE, expected_scores
 
 from manylora import ManyLoraError
+from manylora.adapters import registry
 from manylora.cli import app
 from manylora.errors import EngineError
+from manylora.formats.detect import open_model
 from manylora.model.layout import Layout
 from manylora.server.running import Server, bind, url_of
 from manylora.server.settings import Settings
@@ -54,21 +56,22 @@ def test_health_waits_for_no_body(llm):
         assert client.recv(12) == b"HTTP/1.1 200"
 
 
-def test_a_crowd_that_waits_for_an_adapters_files_holds_up_nobody_else(llm, monkeypatch):
-    registry, is_written, waiting = llm._engine.registry, threading.Event(), []
-    find, crowd = registry.find, 33  # more than asyncio's own threads, on any machine
+def test_a_crowd_that_waits_for_an_adapters_files_shares_a_thread_and_holds_up_nobody_else(zoo, monkeypatch):
+    is_written, looked_up, wait = threading.Event(), [], registry.wait_until_quiet
+    crowd = 40  # more than any pool has threads
 
-    def find_slowly(name):
-        waiting.append(name)
-        assert is_written.wait(60)
-        return find(name)
+    def wait_long(entry):
+        looked_up.append(entry.name)
+        assert entry.name != "one" or is_written.wait(60)
+        return wait(entry)
 
-    monkeypatch.setattr(registry, "find", find_slowly)
-    with serving(llm) as server, ThreadPoolExecutor(crowd) as pool:
+    monkeypatch.setattr(registry, "wait_until_quiet", wait_long)
+    with zoo.engine() as llm, serving(llm) as server, ThreadPoolExecutor(crowd) as pool:
         answers = [pool.submit(complete, server.url, model="one", max_tokens=1) for _ in range(crowd)]
         try:
-            wait_until(lambda: len(waiting) == crowd)
-            assert complete(server.url).status_code == 200
+            wait_until(lambda: metric(server.url, "answers_pending") == crowd)
+            assert [complete(server.url, model=name).status_code for name in ("tiny", "five")] == [200, 200]
+            assert looked_up == ["one", "five"]
         finally:
             is_written.set()
         assert {answer.result().status_code for answer in answers} == {200}
@@ -147,7 +150,7 @@ def test_adapters_load_only_from_the_named_folders(zoo, tmp_path):
 
 def test_a_name_that_is_being_loaded_is_taken(zoo, monkeypatch):
     with zoo.engine(adapters=None) as llm, serving(llm, adapter_folders=(zoo.folder.resolve(),)) as server:
-        install, rivals = llm._engine.install, []
+        install, rivals = llm._engine._install, []
 
         def load(path):
             return http.post(f"{server.url}/v1/load_lora_adapter", json={"lora_name": "new", "lora_path": path})
@@ -157,7 +160,7 @@ def test_a_name_that_is_being_loaded_is_taken(zoo, monkeypatch):
             rivals.append(load("five"))
             install(adapters)
 
-        monkeypatch.setattr(llm._engine, "install", install_after_a_rival)
+        monkeypatch.setattr(llm._engine, "_install", install_after_a_rival)
         assert load("one").status_code == 200
         assert "load_inplace" in rivals[0].text
 
@@ -181,15 +184,15 @@ def test_metrics(zoo):
         assert 'manylora_stage_busy_seconds_total{stage="0"}' in http.get(f"{url}/metrics").text
 
 
-def test_health_and_the_log_say_what_became_of_the_ranks(llm, monkeypatch, caplog):
-    controller = llm._engine.controller
-    recovering = replace(controller.stats(), state="recovering")
+def test_health_and_the_log_say_what_became_of_the_ranks(zoo, llm, monkeypatch, caplog):
+    engine = llm._engine
+    recovering = replace(engine.stats(), state="recovering")
 
     def fail(_):
-        raise EngineError(f"{Layout(llm._engine.model.spec, 2, 2, 3).describe()} died")
+        raise EngineError(f"{Layout(open_model(zoo.model).spec, 2, 2, 3).describe()} died")
 
-    monkeypatch.setattr(controller, "stats", lambda: recovering)
-    monkeypatch.setattr(controller, "submit", fail)
+    monkeypatch.setattr(engine, "stats", lambda: recovering)
+    monkeypatch.setattr(engine, "submit", fail)
     with serving(llm) as server:
         health = http.get(f"{server.url}/health")
         assert (health.status_code, health.json()) == (503, {"status": "recovering"})
@@ -256,7 +259,7 @@ def test_requests_that_outlast_the_drain_get_an_error(zoo, monkeypatch):
 def test_the_server_ends_with_its_engine(zoo):
     with zoo.engine() as llm, bind("127.0.0.1", 0) as listener:
         server = Server(
-            llm, Settings(model_name="tiny"), listener, lambda _: threading.Thread(target=llm.close).start()
+            llm._engine, Settings(model_name="tiny"), listener, lambda _: threading.Thread(target=llm.close).start()
         )
         with pytest.raises(ManyLoraError, match="closed"):
             server.serve_until_stopped()

@@ -20,7 +20,7 @@ http = httpx.Client(timeout=60, trust_env=False)
 def serving(llm, **settings):
     urls = queue.SimpleQueue()
     with bind("127.0.0.1", 0) as listener:
-        server = Server(llm, Settings(model_name="tiny", **settings), listener, urls.put)
+        server = Server(llm._engine, Settings(model_name="tiny", **settings), listener, urls.put)
         thread = threading.Thread(target=server.serve_until_stopped, daemon=True)
         thread.start()
         try:

@@ -47,7 +47,7 @@ def on_own_engine(run, zoo, source, target):
 
 @pytest.fixture
 def batch(on_own_engine, llm, monkeypatch):
-    monkeypatch.setattr(command, "start_engine", lambda _: contextlib.nullcontext(llm))
+    monkeypatch.setattr(command, "start_engine", lambda _: contextlib.nullcontext(llm._engine))
     return on_own_engine
 
 
@@ -174,8 +174,8 @@ def test_an_empty_input_needs_no_engine(on_own_engine, source, target):
 
 def test_a_kill_at_any_byte_loses_and_doubles_nothing(batch, llm, target, monkeypatch):
     batch()
-    whole, submit, submitted = target.read_bytes(), llm._engine.controller.submit, []
-    monkeypatch.setattr(llm._engine.controller, "submit", lambda jobs: (submitted.extend(jobs), submit(jobs)))
+    whole, submit, submitted = target.read_bytes(), llm._engine.submit, []
+    monkeypatch.setattr(llm._engine, "submit", lambda jobs: (submitted.extend(jobs), submit(jobs)))
     first = whole.index(b"\n")
     for left in (b"", whole[:9], whole[:first], whole[: first + 1], whole[: first + 9] + bytes(99), whole[:-1], whole):
         target.write_bytes(left)
@@ -289,7 +289,7 @@ def test_a_failed_start_changes_no_output(on_own_engine, target):
 
 
 def test_an_input_that_changes_stops_the_job(batch, llm, source, monkeypatch):
-    monkeypatch.setattr(command, "start_engine", lambda _: (write(source, []), contextlib.nullcontext(llm))[1])
+    monkeypatch.setattr(command, "start_engine", lambda _: (write(source, []), contextlib.nullcontext(llm._engine))[1])
     assert "has changed since the job began" in batch()[1]
 
 

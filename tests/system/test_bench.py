@@ -17,9 +17,9 @@ from manylora.bench.dataset import read_dataset
 from manylora.bench.measuring import Bench
 from manylora.bench.targets import CacheCounts, Timing
 from manylora.bench.workload import Length, Request, arriving, mixed, random_requests
-from manylora.cluster.controller import Controller
 from manylora.formats.detect import open_model
 from manylora.formats.random_weights import random_model
+from manylora.frontend.engine import Engine
 from manylora.tools.random_adapters import write_random_loras
 
 SHORT = ["--num-requests", 6, "--input-len", 20, "--output-len", 3, "--runs", 2]
@@ -82,8 +82,8 @@ def test_figures_follow_from_the_times():
 
 
 def test_a_sweep_with_its_plot_and_trace(run, zoo, tmp_path, monkeypatch):
-    jobs, submit = [], Controller.submit
-    monkeypatch.setattr(Controller, "submit", lambda self, more: (jobs.extend(more), submit(self, more)))
+    jobs, submit = [], Engine.submit
+    monkeypatch.setattr(Engine, "submit", lambda self, more: (jobs.extend(more), submit(self, more)))
     files = {flag: tmp_path / name for flag, name in (("-o", "a.json"), ("--plot", "a.svg"), ("--trace", "t.json"))}
     sweep = ["--num-adapters", "2,6", "--mix", "distinct,identical", "--ranks", "2,5", "--cached-adapters", 2]
     ranks = ["--tp", 2, "--pp", 2, "--launcher", "threads"]

@@ -34,7 +34,7 @@ def test_more_ranks_than_cores_give_the_bits_that_threads_give(zoo):
         assert all("memfd:manylora" in Path(f"/proc/{pid}/maps").read_text() for pid in pids)
         zoo.check(llm)
         results = llm.generate(*request)
-        assert llm._engine.controller.scheduler.preemptions > 0
+        assert llm._engine.stats().preemptions > 0
         assert [result.outputs for result in results] == [result.outputs for result in threads.generate(*request)]
         assert_matches(results[0], zoo.model, zoo.adapters["wide"])
     assert_gone(pids)
@@ -58,10 +58,10 @@ def test_all_reduce_over_gloo_and_then_a_death(zoo):
 )
 def test_a_rank_that_never_joins_is_named(zoo, monkeypatch, fate, message):
     class Unreliable(RankActor):
-        def run(self, controller, token, rank, *settings):
+        def run(self, engine, token, rank, *settings):
             if rank == 1:
                 os._exit(1) if fate == "exits" else time.sleep(600)
-            super().run(controller, token, rank, *settings)
+            super().run(engine, token, rank, *settings)
 
     monkeypatch.setattr("manylora.cluster.deploy.ray_launcher.RankActor", Unreliable)
     with pytest.raises(ManyLoraError, match=rf"^rank 1 \(stage 1, TP rank 0\) {message}"):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tiny import prompts, sampled
 
 from manylora.cluster.deploy import ranks
+from manylora.cluster.host import Host
 from manylora.protocol.commands import Prepare, Step
 
 MOMENTS = {
@@ -38,17 +39,17 @@ def engine(zoo, ray_cluster):
     ids=str,
 )
 def test_streams_go_on_with_no_token_lost_or_repeated(zoo, llm, engine, monkeypatch, caplog, number, victim, moment):
-    pids, broadcast, sent = [rank.pid for rank in engine.ranks], ranks.Ranks.broadcast, []
+    pids, broadcast, sent = [rank.pid for rank in engine.ranks], Host._broadcast, []
 
-    def signal_first(self, command, timeout):
+    def signal_first(self, command):
         if not sent and MOMENTS[moment](command):
             sent.append(os.kill(pids[victim], number))
-        broadcast(self, command, timeout)
+        broadcast(self, command)
 
     inputs, params = prompts(25, 20, 28), sampled(24, top_p=0.9)
     expected = llm.generate(inputs, params, ["wide", None, "one"])
     monkeypatch.setattr(ranks, "_PROBE_SECONDS", 1)
-    monkeypatch.setattr(ranks.Ranks, "broadcast", signal_first)
+    monkeypatch.setattr(Host, "_broadcast", signal_first)
     engine.add_adapter("file", zoo.adapters["one"])
     pieces = list(engine.stream(inputs, params, ["memory", None, "file"]))
     for index, result in enumerate(expected):

@@ -2,30 +2,42 @@
 
 import json
 import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jsonschema
 import pytest
 from schemas import SCHEMA, as_format
-from tiny import EOS, VOCAB
+from serving import held_steps, wait_until
+from tiny import EOS, VOCAB, sampled
 
-from manylora import ManyLoraError
-from manylora.frontend.grammar import compile_format
+from manylora import ManyLoraError, SamplingParams
+from manylora.frontend.grammars import client
+from manylora.frontend.grammars.process import Compiler
+
+
+def compile_format(response_format, tokenizer, vocab_size, ends):
+    """In this process."""
+    return (
+        Compiler(client._vocabulary(tokenizer, vocab_size, ends)).compile(client._schema_text(response_format)).copy()
+    )
 
 
 def allowed(constraint):
-    bits = int.from_bytes(constraint.allowed(), "little")
+    bits = int.from_bytes(constraint.mask(), "little")
     return [token for token in range(bits.bit_length()) if bits >> token & 1]
 
 
 @pytest.fixture(scope="module")
 def tokenizer(llm):
-    return llm._engine.tokenizers.find(None)
+    return llm._engine._tokenizers.find(None)
 
 
 @pytest.mark.parametrize(("vocab_size", "ends"), [(VOCAB, [EOS]), (VOCAB + 40, [EOS, 300]), (VOCAB - 9, [EOS])])
 def test_every_walk_fits_the_schema(tokenizer, vocab_size, ends):
     start, rng = compile_format(as_format(SCHEMA), tokenizer, vocab_size, ends), random.Random(0)
-    assert len(start.allowed()) * 8 >= vocab_size
+    assert len(start.mask()) * 8 >= vocab_size
     for _ in range(20):
         constraint, tokens = start.copy(), []
         while (choices := allowed(constraint)) != ends:
@@ -62,6 +74,48 @@ def nested(depth):
         (nested(400), "recursion"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(tokenizer, schema, cause):
+def test_what_cannot_be_honoured_is_refused(llm, schema, cause):
     with pytest.raises(ManyLoraError, match=cause):
-        compile_format(as_format(schema), tokenizer, VOCAB, [EOS])
+        llm.stream("a", SamplingParams(response_format=as_format(schema)))
+
+
+LONG = SamplingParams(
+    response_format=as_format({"type": "array", "items": {"enum": ["ab", "c", 7]}, "minItems": 40, "maxItems": 40}),
+    max_tokens=250,
+    seed=1,
+    n=2,
+)
+
+
+def chain(depth):
+    """Each definition refers to the next. llguidance follows them by recursion, and overflows its stack."""
+    links = {f"d{i}": {"type": "object", "properties": {"a": {"$ref": f"#/$defs/d{i + 1}"}}} for i in range(depth)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{depth}": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize("params", [LONG, replace(LONG, num_beams=2)], ids=["sampled", "beams"])
+def test_a_schema_that_crashes_the_grammars_process_fails_alone(llm, monkeypatch, params):
+    expected = llm.generate("a", params)[0].outputs
+    with ThreadPoolExecutor() as pool:
+        with held_steps(monkeypatch, 10) as asked:
+            running = pool.submit(llm.generate, "a", params)
+            wait_until(lambda: len(asked) > 10)
+            with pytest.raises(ManyLoraError, match=r"response_format cannot be honoured: it crashed.*signal"):
+                llm.generate("a", SamplingParams(response_format=as_format(chain(10_000))))
+        assert running.result()[0].outputs == expected
+    assert [len(json.loads(output.text)) for output in expected] == [40, 40]
+
+
+def test_a_grammar_that_takes_too_long_fails_while_other_requests_go_on(zoo, monkeypatch):
+    with zoo.engine() as llm, ThreadPoolExecutor() as pool:
+        expected = llm.generate("a", LONG)[0].outputs
+        process, channel = llm._engine._core.grammars._child
+        with held_steps(monkeypatch, 3) as asked:
+            stuck = pool.submit(llm.generate, "a", LONG)
+            wait_until(lambda: len(asked) > 3)
+            process.send_signal(signal.SIGSTOP)
+            channel.socket.settimeout(2)
+        assert len(llm.generate("a", sampled())[0].outputs[0].token_ids) == 12
+        with pytest.raises(ManyLoraError, match="took over"):
+            stuck.result()
+        assert llm.generate("a", LONG)[0].outputs == expected

@@ -56,7 +56,7 @@ def test_byte_counts_are_those_of_real_ranks(run, monkeypatch, tmp_path, kind, t
     ranks, load = [], Rank._load
     monkeypatch.setattr(Rank, "_load", lambda self, command: (ranks.append(self), load(self, command)))
     with LLM(model, {"lora": adapter}, tp, pp, "float16", "triton", launcher="threads", kv_cache_bytes=2**20) as llm:
-        llm._engine.controller.trace(is_on=False)  # it returns once the ranks have carried out all earlier commands
+        llm._engine.trace(is_on=False)  # it returns once the ranks have carried out all earlier commands
         real = [
             {
                 "rank": rank._layout.rank,

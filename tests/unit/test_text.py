@@ -102,7 +102,7 @@ def test_closing_a_stream_frees_its_request(llm):
     next(pieces)
     pieces.close()
     llm.score(prompts(2))
-    assert llm._engine.controller.pool.free == llm._engine.controller.pool.size
+    assert llm._engine.stats().kv_blocks_used == 0
 
 
 def test_chat(zoo, llm):

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.slices import SlicePacking, TableEntry, TableField, read_checked
-from manylora.formats.canonical import Rows
+from manylora.formats.canonical import Changes, Rows
 from manylora.kernels.interface import Cell, Kernels, Weight
 from manylora.model.layout import Layout
 from manylora.model.spec import modules_of
-from manylora.protocol.commands import Prepare
 from manylora.worker.adapters.host_cache import HostCache
 from manylora.worker.comm.groups import TPGroup
 from manylora.worker.model.weights import Weights, bands
@@ -55,19 +54,25 @@ class AdapterSlice:
 
 
 def read_slice(
-    command: Prepare, layout: Layout, kernels: Kernels, base: Weights, cache: HostCache, report: Callable[[], None]
+    adapter_id: int,
+    changes: Changes,
+    layout: Layout,
+    kernels: Kernels,
+    base: Weights,
+    cache: HostCache,
+    report: Callable[[], None],
 ) -> AdapterSlice:
     """Loads the slice from the host cache or from its files. `report` is called after each read, as a sign of life."""
-    packing = SlicePacking(command.changes, layout, kernels.dtype)
-    adapter = AdapterSlice(kernels.allocate(packing.size), packing.entries, command.changes.vocab_size)
+    packing = SlicePacking(changes, layout, kernels.dtype)
+    adapter = AdapterSlice(kernels.allocate(packing.size), packing.entries, changes.vocab_size)
     with kernels.stream.staged(adapter.memory) as host:
-        if (kept := cache.find(command.adapter_id)) is not None:
+        if (kept := cache.find(adapter_id)) is not None:
             host.copy_(kept)
         else:
             for tensor in packing.tensors:
                 tensor.within(host).copy_(tensor.read())
                 report()
-            cache.keep(command.adapter_id, host)
+            cache.keep(adapter_id, host)
     for rows, span in packing.rows:
         adapter.patches.setdefault(rows.module, []).append(_read_patch(rows, span, kernels, report))
     if doras := [entry for entry in packing.entries.values() if TableField.GAIN in entry.tensors]:

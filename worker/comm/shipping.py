@@ -1,4 +1,4 @@
-"""Reading a file that only the controller's node can see. cluster/deploy/shipping.py is the other end."""
+"""Reading a file that only the front end's node can see. cluster/deploy/shipping.py is the other end."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -6,35 +6,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from manylora.errors import ManyLoraError
-from manylora.protocol.wire import record
+from manylora.protocol.session import Fetch, Parcel
 
 if TYPE_CHECKING:
     from manylora.storage.tensors import File
 
-PARCEL_BYTES = 2 << 20  # parcels share a connection with the steps, and a step waits for one at most
+PARCEL_BYTES = 2 << 20  # bounds the memory that the front end needs for each rank
 
 Pieces = Iterable[tuple[memoryview, int]]
 
 
-@record
-@dataclass(frozen=True)
-class Fetch:
-    file: "File"
-    ranges: tuple[tuple[int, int], ...]  # offset and length
-
-
-@record
-@dataclass(frozen=True)
-class Parcel:
-    """The answer to a Fetch: its ranges, end to end."""
-
-    data: bytes | bytearray = b""
-    error: str | None = None
-
-
 @dataclass(frozen=True)
 class ReachableFile:
-    """Stands in for a File on a rank: read here if this node has that version of it, else by the controller."""
+    """Stands in for a File on a rank: read here if this node has that version of it, else by the front end."""
 
     file: "File"
     fetch: Callable[[Fetch], Parcel]

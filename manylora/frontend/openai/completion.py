@@ -1,42 +1,39 @@
-"""One request's jobs, and the response or the chunks that they make."""
+"""The engine's requests for one completion, and the response or the chunks that they make."""
 
 import time
 import uuid
 from dataclasses import replace
 from typing import Any
 
-from manylora.cluster.decoding.jobs import Events, Job, Scoring
 from manylora.errors import ManyLoraError
 from manylora.frontend.engine import Engine
 from manylora.frontend.openai.logprobs import Spelling, TextLogprobs, chat_logprobs, rows
-from manylora.frontend.openai.request import Request
-from manylora.frontend.text import Tokenizer
+from manylora.frontend.openai.request import CompletionRequest
+from manylora.frontend.requests import Generation, Request, Scoring
 from manylora.results import Output, Piece
 
 
 class Completion:
-    """Making one may read files and tokenise. The caller runs `jobs`, which report to `events`."""
+    """It is given the generations for the request's prompts. The caller runs `requests`."""
 
     def __init__(
-        self, request: Request, engine: Engine, events: Events, *, streamed: bool = False, request_id: str | None = None
+        self, request: CompletionRequest, engine: Engine, generations: list[Generation], request_id: str | None = None
     ) -> None:
-        if request.echo and engine.model.spec.encoder_layers:
+        if request.echo and engine.has_encoder:
             raise ManyLoraError(
                 "echo is not supported for an encoder-decoder model, whose answer does not go on from its prompt"
             )
-        self.request, self._per_prompt = request, request.params.n or 1
-        self._generations = engine.jobs.generations(
-            request.prompts, request.params, request.adapter, events, streamed=streamed
-        )
+        self.request = request
+        self._per_prompt = request.params.n or 1
+        self._generations = generations
         self._echoes = [  # made from the generations, so that both have the same version of the adapter
-            Scoring(generation.prompt, generation.adapter, events, [], request.params.logprobs)
-            for generation in self._generations
+            Scoring(generation.prompt, generation.adapter, [], request.params.logprobs)
+            for generation in generations
             if request.echo and request.params.logprobs is not None
         ]
-        self.jobs: list[Job] = [*self._echoes, *(self._generations if request.generates else ())]
-        adapter = self._generations[0].adapter
-        tokenizer = engine.tokenizers.find(adapter.contents if adapter else None)
-        self._spell = Spelling(tokenizer if isinstance(tokenizer, Tokenizer) else None)
+        self.requests: list[Request] = [*self._echoes, *(generations if request.generates else ())]
+        adapter = generations[0].adapter
+        self._spell = Spelling(generations[0].tokenizer)
         self._streams: dict[int, TextLogprobs] = {}  # of the choices that have begun
         self._head = {
             "id": f"{'chatcmpl' if request.is_chat else 'cmpl'}-{request_id or uuid.uuid4().hex}",
@@ -48,7 +45,7 @@ class Completion:
         self._chunk_head = self._head | ({"object": "chat.completion.chunk"} if request.is_chat else {})
 
     def body(self) -> dict[str, Any]:
-        """Once every job has ended without an error."""
+        """The whole response, once every request has ended without an error."""
         choices = [
             self._choice(prompt, output, TextLogprobs(self._spell), "message", is_first=True)
             for prompt in range(len(self._generations))
@@ -107,7 +104,7 @@ class Completion:
 
     def _usage(self) -> dict[str, Any]:
         read = sum(len(generation.prompt) for generation in self._generations)
-        written = sum(len(each.token_ids) for prompt in range(len(self._generations)) for each in self._outputs(prompt))
+        written = sum(len(answer.token_ids) for generation in self._generations for answer in generation.answers)
         cached = sum(generation.num_cached_tokens for generation in self._generations)
         return {
             "prompt_tokens": read,

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's completions and chat completions, and the checked `Request` that either one becomes."""
+"""The bodies of OpenAI's completions and chat completions, and the checked request that either one becomes."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from pydantic import AfterValidator, BeforeValidator, FailFast, SkipValidation, 
 
 from manylora.errors import ManyLoraError, show
 from manylora.frontend.openai.body import MAX_TOP_LOGPROBS, Body, SamplingFields, count_answers, server_params
-from manylora.frontend.requests import Conversation, as_prompts
+from manylora.frontend.prompts import Conversation, as_prompts
 from manylora.params import Prompts, SamplingParams
 from manylora.protocol.fields import LARGEST_COUNT, integer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class CompletionRequest:
     is_chat: bool
     model: str
     adapter: str | dict[str, float] | None
@@ -148,7 +148,9 @@ class ChatBody(_OpenAiBody):
         }
 
 
-def parse_request(value: object, *, chat: bool, base_names: Collection[str], is_batch: bool = False) -> Request:
+def parse_request(
+    value: object, *, chat: bool, base_names: Collection[str], is_batch: bool = False
+) -> CompletionRequest:
     """Checks a body. A `model` in `base_names` is the base model, and any other is an adapter.
 
     A batch job has the engine to itself, so `is_batch` lifts the server's limits on sampling fields.
@@ -170,7 +172,7 @@ def parse_request(value: object, *, chat: bool, base_names: Collection[str], is_
         raise ManyLoraError(f"best_of is {best_of}, but only best_of equal to n is supported; see num_beams")
     if body.stream and echo and (params.logprobs is not None or only_echoes):
         raise ManyLoraError("echo with logprobs, or with a max_tokens of 0, cannot be streamed; leave out stream")
-    return Request(
+    return CompletionRequest(
         is_chat=chat,
         model=body.model,
         adapter=body.adapter(base_names),

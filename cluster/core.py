@@ -1,0 +1,306 @@
+"""The core: it turns requests into commands for the ranks, and their replies into tokens for the front end.
+
+It is a function of the messages that it is given. It has no thread and no socket; host.py supplies those.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from manylora.cluster.decoding.beams import BeamSearch
+from manylora.cluster.decoding.decoder import Decoder, GeneratingDecoder, Sample
+from manylora.cluster.decoding.sampling import SampledAnswers
+from manylora.cluster.decoding.scoring import Scorer
+from manylora.cluster.quarantine import MAX_FAULTS, Quarantine
+from manylora.cluster.scheduling.adapter_cache import AdapterCache, CachedAdapter
+from manylora.cluster.scheduling.adapter_queue import AdapterClaim, AdapterQueue
+from manylora.cluster.scheduling.scheduler import Scheduler
+from manylora.cluster.scheduling.sequence import NO_ROW, Sequence, SequenceGroup
+from manylora.errors import ManyLoraError, show
+from manylora.protocol import messages
+from manylora.protocol.commands import Busy, Outputs, Prepared, Progress, Trace, Traced
+
+# A step is held back this long for masks and stop checks. Without that, their rows would miss every other step.
+REPLY_PATIENCE_SECONDS = 0.01
+_STEP, _LOAD = "a step", "loading an adapter"
+
+
+class Core:
+    """Its host passes in messages, sends the ranks what `commands` yields, and empties `to_front_end`."""
+
+    def __init__(self, config: messages.CoreConfig, clock: Callable[[], float] = time.monotonic) -> None:
+        self.to_front_end: list[object] = []
+        self._config = config
+        self._clock = clock
+        self._adapters = AdapterCache(config.adapter_bytes, config.num_ranks, self.to_front_end)
+        self._queue = AdapterQueue(self._adapters, config.max_rows)
+        self._scheduler = Scheduler(config, self._adapters)
+        self._quarantine = Quarantine(self._scheduler, self._adapters)
+        self._decoders: dict[int, Decoder] = {}  # by request
+        self._preloads: dict[int, AdapterClaim] = {}  # by request
+        self._questions = Counter[int]()  # by request: how many replies the front end owes
+        self._patience_ends = 0.0
+        self._deadlines: dict[str, float] = {}  # by what the ranks owe
+        self._traces: list[Trace] = []
+        self._generation = 0
+        self._has_ranks = False
+        self._restarts_explained = 0
+        self._busy_seconds = [0.0] * config.num_stages
+
+    def from_front_end(self, message: object) -> None:
+        match message:
+            case messages.Submit(requests):
+                for request in requests:
+                    self._start(request)
+            case messages.Cancel(ids):
+                for request_id in ids:
+                    self._end(request_id)
+            case messages.StopAnswer() | messages.Masks() | messages.StopsFound():
+                if isinstance(decoder := self._decoders.get(message.request), GeneratingDecoder):
+                    self._steer(decoder, message)
+            case messages.AddAdapter():
+                self._adapters.add(message)
+            case messages.RetireAdapter(adapter_id):
+                self._adapters.retire(adapter_id)
+            case messages.Attach(generation):
+                self._adapters.reset()
+                self._generation = generation
+                self._has_ranks = True
+            case messages.Detach(cause):
+                self._lose_ranks(cause)
+            case Trace():
+                self._traces.append(message)
+            case _:
+                raise TypeError(f"unknown message {message!r}")
+
+    def from_rank(self, rank: int, reply: object) -> None:
+        if not self._has_ranks:
+            return
+        match reply:
+            case Outputs():
+                self._deadlines.pop(_STEP, None)
+                self._take_outputs(reply)
+            case Prepared(adapter_id):
+                self._deadlines.pop(_LOAD, None)
+                adapter = self._adapters.known[adapter_id]
+                if error := self._adapters.prepared(reply):
+                    self._fail_adapter(adapter, error)
+            case Progress():
+                self._deadlines.pop(_LOAD, None)
+            case Busy(stage, seconds):
+                self._busy_seconds[stage] += seconds
+            case Traced(spans):
+                self.to_front_end.append(messages.RankTrace(rank, spans))
+
+    def commands(self) -> Iterator[object]:
+        """Yields all that the ranks can be told now, in order. Each command goes to every rank."""
+        now = self._clock()
+        for what, deadline in list(self._deadlines.items()):
+            if now >= deadline:
+                self.report_stall(f"{what} took over {self._config.step_timeout:g} s")
+        while self._has_ranks:
+            self._end_preloads()
+            admissible = self._quarantine.isolate() if self._quarantine else self._admissible()
+            is_waiting = self._questions and now < self._patience_ends
+            step = None if is_waiting else self._scheduler.schedule(admissible)
+            commands = [*self._adapters.commands, *self._traces, *([step.command] if step else [])]
+            self._adapters.commands, self._traces = [], []
+            yield from commands
+            if not step and not any(map(self._is_loaded, self._preloads.values())):
+                break
+        for what, is_owed in ((_STEP, self._scheduler.in_flight), (_LOAD, self._adapters.loading)):
+            if is_owed and self._has_ranks:  # each sign of progress has removed its deadline
+                self._deadlines.setdefault(what, now + self._config.step_timeout)
+        if now >= self._patience_ends:
+            self._patience_ends = 0
+
+    def timeout(self) -> float | None:
+        """The seconds after which `commands` must be called again, even if no message has come."""
+        times = [*self._deadlines.values(), *([self._patience_ends] if self._questions and self._patience_ends else [])]
+        return max(0, min(times) - self._clock()) if times else None
+
+    def report_stall(self, what: str) -> None:
+        """Stops sending commands, and has the supervisor look for the rank at fault."""
+        if self._has_ranks:
+            self.to_front_end.append(messages.Stalled(self._generation, what))
+        self._has_ranks, self._deadlines = False, {}
+
+    def stats(self) -> messages.Stats:
+        scheduler, adapters = self._scheduler, self._adapters
+        return messages.Stats(
+            state="ready" if self._has_ranks else "recovering",
+            waiting=len(self._queue) + len(scheduler.waiting),
+            running=len(scheduler.running),
+            preemptions=scheduler.preemptions,
+            kv_blocks=scheduler.pool.size,
+            kv_blocks_used=scheduler.pool.size - scheduler.pool.free,
+            adapter_bytes=self._config.adapter_bytes,
+            adapter_bytes_used=adapters.used_bytes,
+            adapter_hits=adapters.hits,
+            adapter_loads=adapters.loads,
+            adapter_evictions=adapters.evictions,
+            busy_seconds=tuple(self._busy_seconds),
+        )
+
+    def _start(self, request: messages.Work) -> None:
+        adapter = None if request.adapter == messages.BASE else self._adapters.known[request.adapter]
+        if isinstance(request, messages.Preload):
+            self._preloads[request.id] = AdapterClaim(request=request.id, adapter=adapter)
+            self._queue.add(self._preloads[request.id], first=True)
+            return
+        decoder: Decoder
+        try:
+            if isinstance(request, messages.Score):
+                decoder = Scorer(request, adapter, self._scheduler)
+            else:
+                kind = BeamSearch if request.beams else SampledAnswers
+                decoder = kind(request, adapter, self._scheduler, self._ask)
+        except ManyLoraError as error:
+            self.to_front_end.append(messages.Finished(request.id, str(error)))
+            return
+        self._decoders[request.id] = decoder
+        for group in decoder.groups:
+            self._queue.add(group)
+        if not decoder.groups:
+            self._end(request.id)
+
+    def _admissible(self) -> Iterator[SequenceGroup]:
+        """Moves on the claims whose adapters have room, and returns the groups that may start."""
+        pinned = self._queue.pin(len(self._scheduler.waiting))
+        self._scheduler.waiting.extend(claim for claim in pinned if isinstance(claim, SequenceGroup))
+        return self._scheduler.admissible()
+
+    def _is_loaded(self, preload: AdapterClaim) -> bool:
+        return preload.is_pinned and self._adapters.is_ready(preload.adapter)
+
+    def _end_preloads(self) -> None:
+        for preload in list(filter(self._is_loaded, self._preloads.values())):
+            self._end(preload.request)
+
+    def _take_outputs(self, outputs: Outputs) -> None:
+        """Appends and reports a step's tokens for all rows at once. Decoders hear only of the few that need them."""
+        if self._restarts_explained:
+            self.to_front_end.append(messages.RestartsExplained(self._restarts_explained))
+            self._restarts_explained = 0
+        table, step = self._scheduler.rows, self._scheduler.in_flight.popleft()
+        live = (table.epoch[step.output_rows] == step.output_epochs).nonzero()[0]  # not finished or preempted since
+        rows, tokens, logprobs = step.output_rows[live], outputs.tokens[live], outputs.logprobs[live]
+        if self._quarantine:
+            self._quarantine.credit(table.sequences[rows])
+        is_sampled = table.is_sampled[rows]
+        is_last = step.output_positions[live] + 2 >= table.max_length[rows]
+        if stopped := self._scheduler.append_tokens(rows[is_sampled], tokens[is_sampled]):
+            is_last |= np.isin(rows, stopped)
+        is_broken = np.isnan(logprobs)
+
+        if len(shown := (~(table.is_beam[rows] | is_broken)).nonzero()[0]):
+            top = outputs.top_logprobs
+            places = enumerate(live[shown].tolist()) if top else ()
+            self.to_front_end.append(
+                messages.StepOutputs(
+                    requests=table.request[rows[shown]],
+                    answers=table.answer[rows[shown]],
+                    tokens=tokens[shown],
+                    logprobs=logprobs[shown],
+                    top_logprobs={place: top[index] for place, index in places if index in top},
+                )
+            )
+
+        notable = (table.is_watched[rows] | is_last | is_broken).nonzero()[0]
+        for place, sequence in zip(notable.tolist(), table.sequences[rows[notable]].tolist(), strict=True):
+            index = int(live[place])
+            sample = Sample(
+                position=int(step.output_positions[index]),
+                token=int(tokens[place]),
+                logprob=float(logprobs[place]),
+                top_logprobs=outputs.top_logprobs.get(index, {}),
+                candidates=outputs.candidates.get(index),
+                is_last=bool(is_last[place]),
+            )
+            if sequence.row != NO_ROW:  # an earlier output of this step may have ended it
+                self._take_sample(sequence, sample, is_broken[place])
+
+    def _take_sample(self, sequence: Sequence, sample: Sample, is_broken: bool) -> None:
+        group = sequence.group
+        if is_broken:
+            suspect = f"the model or adapter {group.adapter.name!r}" if group.adapter else "the model"
+            self._end(
+                group.request,
+                f"no token has a finite score: {suspect} gave NaN or overflowed (try dtype bfloat16 or float32), "
+                "or logit_bias, min_tokens and the like ban every token",
+            )
+        else:
+            self._decoders[group.request].take(sequence, sample)
+            self._remove_if_empty(group)
+
+    def _ask(self, question: messages.NeedMasks | messages.CheckStops) -> None:
+        self.to_front_end.append(question)
+        self._questions[question.request] += 1
+        self._patience_ends = self._clock() + REPLY_PATIENCE_SECONDS
+
+    def _steer(
+        self, decoder: GeneratingDecoder, word: messages.StopAnswer | messages.Masks | messages.StopsFound
+    ) -> None:
+        """Applies what the front end has found in a request's text."""
+        if isinstance(word, messages.StopAnswer):
+            if sequence := decoder.sequences.get(word.answer):
+                decoder.finish(sequence)
+                self._remove_if_empty(sequence.group)
+            return
+        self._questions[word.request] -= 1
+        if not self._questions[word.request]:
+            del self._questions[word.request]
+        if isinstance(word, messages.Masks):
+            decoder.set_masks(word.masks)
+        elif isinstance(decoder, BeamSearch):
+            decoder.set_stops(word.found)
+            self._remove_if_empty(decoder.groups[0])
+
+    def _lose_ranks(self, cause: str) -> None:
+        """Preempts everything. The core has every token, so only KV is lost."""
+        self._has_ranks, self._deadlines = False, {}
+        culprits = {group.request for group in self._quarantine.blame_groups()}
+        self._scheduler.reset()
+        if adapter := self._quarantine.blame_adapter():
+            self._restarts_explained += MAX_FAULTS
+            self._fail_adapter(adapter, f"the ranks failed {MAX_FAULTS} times while loading it. Last: {cause}")
+        for request_id in culprits & self._decoders.keys():
+            self._restarts_explained += MAX_FAULTS
+            self._end(request_id, f"the ranks failed {MAX_FAULTS} times on this request. Last: {cause}")
+
+    def _fail_adapter(self, adapter: CachedAdapter, reason: str) -> None:
+        self.to_front_end.append(messages.AdapterState(adapter.id, "failed"))
+        claims = [*self._preloads.values(), *(decoder.groups[0] for decoder in self._decoders.values())]
+        for claim in claims:
+            if claim.adapter is adapter:
+                self._end(claim.request, f"adapter {show(adapter.name)}: {reason}")
+
+    def _remove_if_empty(self, group: SequenceGroup) -> None:
+        """Removes a group whose sequences have all finished, and ends its request with its last group."""
+        if not group.sequences:
+            decoder = self._decoders[group.request]
+            self._remove(group)
+            if all(each.is_removed for each in reversed(decoder.groups)):
+                self._end(group.request)
+
+    def _remove(self, group: SequenceGroup) -> None:
+        group.is_removed = True
+        if group.is_pinned:
+            self._scheduler.remove(group)
+        self._queue.release(group)
+        self._quarantine.clear(group)
+        group.sequences.clear()  # they refer to the group, and the cycle would wait for the garbage collector
+
+    def _end(self, request_id: int, error: str | None = None) -> None:
+        if preload := self._preloads.pop(request_id, None):
+            self._queue.release(preload)
+            self.to_front_end.append(messages.Finished(request_id, error))
+        elif decoder := self._decoders.pop(request_id, None):
+            for group in decoder.groups:
+                if not group.is_removed:
+                    self._remove(group)
+            self._questions.pop(request_id, None)
+            cached = decoder.groups[0].num_cached_tokens if decoder.groups else 0
+            self.to_front_end.append(messages.Finished(request_id, error, cached or 0, decoder.beams))

@@ -1,0 +1,101 @@
+"""What the kinds of request have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manylora.cluster.scheduling.adapter_cache import CachedAdapter
+from manylora.cluster.scheduling.scheduler import Scheduler
+from manylora.cluster.scheduling.sequence import Sequence, SequenceGroup
+from manylora.protocol.commands import Sampling
+from manylora.protocol.messages import NO_TOKEN, Beam, CheckStops, Generate, NeedMasks
+
+
+class Sample(NamedTuple):
+    """One output of a step."""
+
+    position: int  # of the token that it follows
+    token: int
+    logprob: float
+    top_logprobs: dict[int, float]
+    candidates: NDArray[np.float32] | None  # of a beam
+    is_last: bool  # the sequence has reached a stop token or its longest
+
+
+class Decoder(ABC):
+    """A request in the core. It owns groups, and has ended once all their sequences have finished."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.groups: list[SequenceGroup] = []
+        self.beams: tuple[Beam, ...] = ()
+
+    @abstractmethod
+    def take(self, sequence: Sequence, sample: Sample) -> None:
+        """Handles a sequence's last output, or any output of a watched sequence."""
+
+
+class GeneratingDecoder(Decoder):
+    """A decoder whose sequences grow, perhaps under a grammar. `ask` sends a question to the front end."""
+
+    def __init__(
+        self,
+        request: Generate,
+        adapter: CachedAdapter | None,
+        scheduler: Scheduler,
+        ask: Callable[[NeedMasks | CheckStops], None],
+    ) -> None:
+        super().__init__(scheduler)
+        self._request = request
+        self._adapter = adapter
+        self._ask = ask
+        self._prompt: list[int] = request.tokens.tolist()
+        self._stop_token_ids = frozenset(request.stop_token_ids)
+        self._widest = scheduler.widest_group(request.max_length, len(request.source))
+        self.sequences: dict[int, Sequence] = {}  # those that have begun and not finished, by index
+        self._start()
+
+    @abstractmethod
+    def _start(self) -> None:
+        """Makes the groups."""
+
+    def set_masks(self, masks: dict[int, bytes]) -> None:
+        for index, mask in masks.items():
+            if sequence := self.sequences.get(index):
+                sequence.mask = mask
+                self._scheduler.rows.update(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        del self.sequences[sequence.index]
+        self._scheduler.finish(sequence)
+
+    def _add_group(self, width: int, index: int, sampling: Sampling) -> Sequence:
+        """Makes a group, and returns its first sequence. The others will be forks of that one."""
+        request = self._request
+        group = SequenceGroup(
+            request=request.id,
+            adapter=self._adapter,
+            width=width,
+            max_length=request.max_length,
+            source=request.source.tolist(),
+            stop_token_ids=self._stop_token_ids,
+            forced=request.forced,
+            has_grammar=request.mask is not None,
+        )
+        self.groups.append(group)
+        group.sequences.append(Sequence(group, index, list(self._prompt), sampling, request.mask))
+        self.sequences[index] = group.sequences[0]
+        return group.sequences[0]
+
+    def _ask_for_masks(self, parents: dict[Sequence, int]) -> None:
+        """Makes these sequences wait for their next masks. Each has one more token than its parent, by index, had."""
+        moves = []
+        for sequence, parent in parents.items():
+            sequence.mask = None
+            self._scheduler.rows.update(sequence)
+            is_marker = len(sequence.tokens) - 1 in self._request.forced  # such as a language; no part of the text
+            moves.append((sequence.index, parent, NO_TOKEN if is_marker else sequence.tokens[-1]))
+        self._ask(NeedMasks(self._request.id, tuple(moves)))

@@ -1,0 +1,32 @@
+"""Scoring: a sequence whose every next token is given, and whose every position gives an output."""
+
+from manylora.cluster.decoding.decoder import Decoder, Sample
+from manylora.cluster.scheduling.adapter_cache import CachedAdapter
+from manylora.cluster.scheduling.scheduler import Scheduler
+from manylora.cluster.scheduling.sequence import Sequence, SequenceGroup
+from manylora.protocol.commands import Sampling
+from manylora.protocol.messages import Score
+
+
+class Scorer(Decoder):
+    def __init__(self, request: Score, adapter: CachedAdapter | None, scheduler: Scheduler) -> None:
+        super().__init__(scheduler)
+        *computed, last = request.tokens.tolist()  # nothing follows the last token, so it is only a target
+        if computed:
+            length = len(request.tokens)
+            group = SequenceGroup(
+                request=request.id,
+                adapter=adapter,
+                width=1,
+                max_length=length,
+                source=request.source.tolist(),
+                forced={length - 1: last},
+            )
+            sampling = Sampling(prompt_length=length, top_logprobs=request.top_logprobs)
+            group.sequences.append(Sequence(group, 0, computed, sampling, num_scored=0, is_watched=True))
+            self.groups.append(group)
+
+    def take(self, sequence: Sequence, sample: Sample) -> None:
+        sequence.num_scored = sample.position + 1
+        if sample.is_last:
+            self._scheduler.finish(sequence)

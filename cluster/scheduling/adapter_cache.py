@@ -1,0 +1,155 @@
+"""Which adapters are on the ranks: a budget in bytes, pins, and eviction of the least recently used.
+
+Loading is a Prepare, which the ranks carry out in the background, and then a Commit once all have answered.
+Throughout, an adapter of None is the base model, which takes no room and is always ready.
+"""
+
+import heapq
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from manylora.protocol.commands import NO_ADAPTER, Commit, Evict, Prepare, Prepared
+from manylora.protocol.messages import AdapterState, AddAdapter
+
+
+@dataclass(eq=False, slots=True)
+class CachedAdapter:
+    """One version of an adapter that the core knows of, whether or not the ranks hold it."""
+
+    id: int
+    name: str
+    size: int
+    changes: bytes
+    is_retired: bool = False  # no new request will name it
+    users: int = 0  # claims, whether they run or wait
+    pins: int = 0  # claims that have been promised its room
+    ranks_preparing: int = 0
+    slot: int | None = None  # its column in the pointer tables, once it has been committed
+    error: str | None = None  # of its load
+    faults: int = 0  # how often in a row the ranks have failed while loading it
+
+
+class AdapterCache:
+    def __init__(self, budget: int, num_ranks: int, to_front_end: list[object]) -> None:
+        self._budget = budget
+        self._num_ranks = num_ranks
+        self._to_front_end = to_front_end
+        self.known: dict[int, CachedAdapter] = {}
+        self.loading: dict[CachedAdapter, None] = {}  # in the order in which the ranks take them
+        self._held: dict[CachedAdapter, None] = {}  # loading or resident: these count against the budget
+        self._idle = OrderedDict[CachedAdapter, None]()  # resident and not pinned, oldest first
+        self._idle_bytes = 0
+        self._free_slots: list[int] = []
+        self._num_slots = 0
+        self.used_bytes = self.hits = self.loads = self.evictions = 0
+        self.commands: list[Prepare | Commit | Evict] = []  # to be sent before the next step
+
+    def add(self, new: AddAdapter) -> None:
+        self.known.setdefault(new.id, CachedAdapter(new.id, new.name, new.size, new.changes))
+
+    def retire(self, adapter_id: int) -> None:
+        self.known[adapter_id].is_retired = True
+        self._settle(self.known[adapter_id])
+
+    def is_ready(self, adapter: CachedAdapter | None) -> bool:
+        return adapter is None or adapter.slot is not None
+
+    def slot(self, adapter: CachedAdapter | None) -> int:
+        slot = NO_ADAPTER if adapter is None else adapter.slot
+        assert slot is not None
+        return slot
+
+    def use(self, adapter: CachedAdapter | None) -> None:
+        """Counts a claim, which keeps the adapter known even after it has been retired."""
+        if adapter:
+            adapter.users += 1
+
+    def pin(self, adapter: CachedAdapter | None) -> bool:
+        """Reserves the adapter's room, and starts loading it if need be. False if pinned adapters leave no room."""
+        if adapter is None:
+            return True
+        if adapter in self._held:
+            self.hits += 1
+        else:
+            if self.used_bytes - self._idle_bytes + adapter.size > self._budget:
+                return False
+            while self.used_bytes + adapter.size > self._budget:
+                self._evict(next(iter(self._idle)))
+                self.evictions += 1
+            self.loads += 1
+            self._held[adapter] = None
+            self.used_bytes += adapter.size
+            self._load(adapter)
+        self._leave_idle(adapter)
+        adapter.pins += 1
+        return True
+
+    def release(self, adapter: CachedAdapter | None, *, was_pinned: bool) -> None:
+        """Ends a claim."""
+        if adapter:
+            adapter.users -= 1
+            adapter.pins -= was_pinned
+            self._settle(adapter)
+
+    def prepared(self, reply: Prepared) -> str | None:
+        """Takes one rank's answer. After the last, returns an error if the load failed, which must end its users."""
+        adapter = self.known[reply.adapter_id]
+        adapter.ranks_preparing -= 1
+        error = adapter.error = adapter.error or reply.error
+        if adapter.ranks_preparing:
+            return None
+        del self.loading[adapter]
+        if error is None:
+            adapter.faults = 0
+            adapter.slot = heapq.heappop(self._free_slots) if self._free_slots else self._num_slots
+            self._num_slots = max(self._num_slots, adapter.slot + 1)
+            self.commands.append(Commit(adapter.id, adapter.slot))
+            self._to_front_end.append(AdapterState(adapter.id, "resident"))
+        self._settle(adapter)
+        return error
+
+    def reset(self) -> None:
+        """For new ranks, which hold nothing. Pinned adapters are loaded again now, and the rest on their next use."""
+        for adapter in [adapter for adapter in self._held if not adapter.pins]:
+            self._evict(adapter)
+        self.commands.clear()
+        self.loading, self._free_slots, self._num_slots = {}, [], 0
+        for adapter in self._held:
+            self._load(adapter)
+
+    def _load(self, adapter: CachedAdapter) -> None:
+        adapter.ranks_preparing = self._num_ranks
+        adapter.slot = adapter.error = None
+        self.loading[adapter] = None
+        self.commands.append(Prepare(adapter.id, adapter.changes))
+
+    def _settle(self, adapter: CachedAdapter) -> None:
+        """Makes an adapter idle once nothing pins it, or drops it if it is of no more use."""
+        if adapter.pins or adapter.ranks_preparing:
+            return
+        is_finished = adapter.is_retired and not adapter.users
+        if adapter not in self._held:
+            if is_finished:
+                del self.known[adapter.id]
+        elif adapter.error or is_finished:
+            self._evict(adapter)
+        elif adapter not in self._idle:
+            self._idle[adapter] = None
+            self._idle_bytes += adapter.size
+
+    def _leave_idle(self, adapter: CachedAdapter) -> None:
+        if adapter in self._idle:
+            del self._idle[adapter]
+            self._idle_bytes -= adapter.size
+
+    def _evict(self, adapter: CachedAdapter) -> None:
+        self._leave_idle(adapter)
+        del self._held[adapter]
+        self.used_bytes -= adapter.size
+        if adapter.slot is not None:
+            heapq.heappush(self._free_slots, adapter.slot)
+        adapter.slot = adapter.error = None
+        adapter.ranks_preparing = adapter.faults = 0
+        self.commands.append(Evict(adapter.id, may_return=not adapter.is_retired))
+        self._to_front_end.append(AdapterState(adapter.id, "evicted"))
+        self._settle(adapter)

@@ -1,0 +1,75 @@
+"""A step while it is being planned, and then while it is in flight."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manylora.cluster.scheduling.rows import Rows
+from manylora.protocol.commands import SAMPLE, Ints, OpenRow, Step
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduledStep:
+    """A command for the ranks, with what the core needs in order to place its outputs."""
+
+    command: Step
+    epochs: NDArray[np.int64]  # of each segment's row
+    output_rows: Ints
+    output_positions: Ints
+    output_epochs: NDArray[np.int64]
+    num_prompt_tokens: int
+
+
+@dataclass
+class StepBuilder:
+    """Gathers the fields of a Step. Forks add their copies to it between one step and the next."""
+
+    opened: list[OpenRow] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    new_blocks: list[int] = field(default_factory=list)  # flat, which is the quickest to convert
+    sources: list[tuple[int, int, int, int]] = field(default_factory=list)
+    source_tokens: list[int] = field(default_factory=list)
+    num_tokens: int = 0
+    num_prompt_tokens: int = 0
+    _parts: list[tuple[Ints, Ints, Ints, Ints]] = field(default_factory=list)  # segments, tokens, and outputs
+
+    def add_decodes(self, rows: Ints, positions: Ints, tokens: Ints) -> None:
+        """Adds one token, and its output, for each of these rows."""
+        segments = np.ones((len(rows), 4), np.int32)
+        segments[:, 0], segments[:, 1] = rows, positions
+        self._parts.append((segments, tokens, rows, positions))
+        self.num_tokens += len(rows)
+
+    def add_chunk(self, row: int, start: int, tokens: list[int], num_outputs: int) -> None:
+        """Adds a run of one row's tokens, of which the last `num_outputs` give outputs."""
+        segment = np.array([(row, start, len(tokens), num_outputs)], np.int32)
+        positions = np.arange(start + len(tokens) - num_outputs, start + len(tokens), dtype=np.int32)
+        self._parts.append((segment, np.array(tokens, np.int32), np.full(num_outputs, row, np.int32), positions))
+        self.num_tokens += len(tokens)
+        self.num_prompt_tokens += len(tokens)
+
+    def build(self, rows: Rows) -> ScheduledStep:
+        columns = zip(*self._parts, strict=True)
+        segments, tokens, output_rows, positions = (
+            self._parts[0] if len(self._parts) == 1 else map(np.concatenate, columns)
+        )
+        targets, masks = np.full(len(output_rows), SAMPLE, np.int32), {}
+        for index in rows.is_steered[output_rows].nonzero()[0].tolist():
+            sequence = rows.sequences[output_rows[index]]
+            targets[index] = sequence.target(int(positions[index]))
+            if sequence.mask is not None:
+                masks[index] = sequence.mask
+        command = Step(
+            opened=tuple(self.opened),
+            copies=np.array(self.copies, np.int32).reshape(-1, 2),
+            new_blocks=np.array(self.new_blocks, np.int32).reshape(-1, 3),
+            segments=segments,
+            tokens=tokens,
+            targets=targets,
+            masks=masks,
+            sources=np.array(self.sources, np.int32).reshape(-1, 4),
+            source_tokens=np.array(self.source_tokens, np.int32),
+        )
+        epochs = rows.epoch[segments[:, 0]]
+        return ScheduledStep(command, epochs, output_rows, positions, rows.epoch[output_rows], self.num_prompt_tokens)

@@ -1,0 +1,258 @@
+"""The front end's side of the border: it starts the core, sends it messages, and hands out what comes back."""
+
+import os
+import queue
+import socket
+import subprocess
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from manylora.adapters.registry import Registration
+from manylora.cluster import host
+from manylora.cluster.deploy.startup import Deployment
+from manylora.cluster.deploy.supervisor import Supervisor
+from manylora.errors import EngineError, ManyLoraError, show
+from manylora.frontend.grammars.client import Grammars
+from manylora.frontend.requests import Generation, Request
+from manylora.protocol import messages
+from manylora.protocol.commands import Span, Trace
+from manylora.protocol.processes import describe_exit, next_batch, start_child
+from manylora.protocol.session import Failed
+from manylora.protocol.wire import Channel, pack
+from manylora.results import RankInfo
+
+
+@dataclass(frozen=True)
+class _NewRanks:
+    generation: int
+    sockets: list[socket.socket]
+
+
+class CoreClient:
+    """Its methods may be called from any thread, and never wait for the core.
+
+    A writer thread empties the outbox. An output thread reads the core's reports, and does each request's text work.
+    """
+
+    def __init__(self, deployment: Deployment, *, in_own_process: bool) -> None:
+        self._config = config = _config_of(deployment)
+        self._shipper = deployment.shipper
+        self._pid = os.getpid()
+        self._requests: dict[int, Request] = {}  # submitted, and neither ended nor cancelled
+        self._adapters: dict[int, Registration] = {}  # those that the core knows; only the writer changes this
+        self._outbox = queue.SimpleQueue[Any]()
+        self._traces = queue.SimpleQueue[messages.RankTrace]()
+        self._stats = messages.Stats(
+            state="ready",
+            kv_blocks=config.num_blocks,
+            adapter_bytes=config.adapter_bytes,
+            busy_seconds=(0,) * config.num_stages,
+        )
+        self.error: EngineError | None = None  # why the engine has stopped
+        self._supervisor = Supervisor(deployment)
+        self.grammars = Grammars(self._outbox.put, self._fail)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._threads = [threading.Thread(target=self._write, name="manylora-writer", daemon=True)]
+        self._threads.append(threading.Thread(target=self._read, name="manylora-outputs", daemon=True))
+        if in_own_process:
+            self._process, connection = start_child(host.__name__)
+        else:
+            connection, theirs = socket.socketpair()
+            self._threads.append(threading.Thread(target=host.serve, args=(theirs,), name="manylora-core", daemon=True))
+        self._channel = Channel(connection)
+        self._channel.send([config])
+        self._supervisor.start(self._attach, lambda cause: self._outbox.put(messages.Detach(cause)), self._stop)
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError("the engine belongs to the process that this one was forked from; start another here")
+        budget = self._config.adapter_bytes
+        for adapter in {request.adapter for request in requests if request.adapter}:
+            if adapter.size > budget:
+                raise ManyLoraError(
+                    f"adapter {show(adapter.name)} needs {adapter.size} bytes on a rank, but the room for adapters is "
+                    f"{budget}; raise adapter_cache_bytes"
+                )
+        # In this order no lock is needed: `_read` sets the error before it ends the requests that it finds.
+        self._requests.update({request.id: request for request in requests})
+        if self.error:
+            self.cancel(requests)
+            raise EngineError(*self.error.args)
+        self._outbox.put(list(requests))
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._forget(request.id)
+        if not self.error:
+            self._outbox.put(messages.Cancel(tuple(request.id for request in requests)))
+
+    def retire(self, adapter: Registration) -> None:
+        """Frees a version's memory once the requests under way have finished."""
+        adapter.is_retired = True
+        self._outbox.put(messages.RetireAdapter(adapter.id))
+
+    @property
+    def ranks(self) -> list[RankInfo]:
+        return self._supervisor.deployment.infos
+
+    def stats(self) -> messages.Stats:
+        state = "stopped" if self.error else self._stats.state
+        return replace(self._stats, state=state, restarts=self._supervisor.restarts)
+
+    def trace(self, *, is_on: bool) -> list[tuple[Span, ...]]:
+        self._outbox.put(Trace(is_on))
+        try:
+            traces = [self._traces.get(timeout=self._config.step_timeout) for _ in range(self._config.num_ranks)]
+        except queue.Empty:
+            raise EngineError("the ranks did not send their timelines") from None
+        return [trace.spans for trace in sorted(traces, key=lambda trace: trace.rank)]
+
+    def close(self) -> None:
+        """Ends every request with an error, and then the core and the ranks."""
+        if os.getpid() != self._pid:  # a forked child shares the sockets, and must leave them be
+            return
+        self._stop(EngineError("the engine has been closed"))
+        self._supervisor.close()
+        if threading.current_thread() not in self._threads:  # the garbage collector may call this on any thread
+            for thread in self._threads:
+                thread.join(5)
+
+    def _stop(self, error: EngineError) -> None:
+        self.error = self.error or error
+        self._channel.shut_down()
+
+    def _attach(self, deployment: Deployment, generation: int) -> None:
+        self._outbox.put(_NewRanks(generation, deployment.ranks.take_core_sockets()))
+
+    def _fail(self, request: Request, error: ManyLoraError) -> None:
+        """Ends a request with this error, once the core has confirmed its cancellation."""
+        request.error = request.error or error
+        self._outbox.put(messages.Cancel((request.id,)))
+
+    def _forget(self, request_id: int) -> Request | None:
+        request = self._requests.pop(request_id, None)
+        if isinstance(request, Generation) and request.grammar:
+            self.grammars.forget(request.id)
+        return request
+
+    def _write(self) -> None:
+        try:
+            while self._send(next_batch(self._outbox)):
+                pass
+        except OSError:
+            pass  # the output thread finds the stream closed too, and says why
+        except Exception:
+            self._stop(EngineError(traceback.format_exc()))
+
+    def _send(self, items: list[Any]) -> bool:
+        """Returns False at the end of the outbox."""
+        if None in items:
+            return False
+        self._channel.send([message for item in items for message in self._messages_for(item)])
+        for item in items:
+            for connection in item.sockets if isinstance(item, _NewRanks) else ():
+                self._channel.send_socket(connection)
+        return True
+
+    def _messages_for(self, item: object) -> Iterator[object]:
+        """The core's messages for an item of the outbox: a list of requests, new ranks, or a message as it is."""
+        if isinstance(item, list):
+            new = {each.adapter.id: each.adapter for each in item if each.adapter}
+            new = {key: adapter for key, adapter in new.items() if key not in self._adapters}
+            self._adapters |= new
+            for adapter in new.values():
+                changes = pack(adapter.contents.changes, self._shipper.note)
+                yield messages.AddAdapter(adapter.id, adapter.name, adapter.size, changes)
+            yield messages.Submit(tuple(request.message() for request in item))
+            for adapter in new.values():
+                if adapter.is_retired:  # it lost its name after these requests had looked it up
+                    yield from self._messages_for(messages.RetireAdapter(adapter.id))
+        elif isinstance(item, _NewRanks):
+            yield messages.Attach(item.generation)
+        elif isinstance(item, messages.RetireAdapter):
+            if item.id in self._adapters:
+                del self._adapters[item.id]
+                yield item
+        else:
+            yield item
+
+    def _read(self) -> None:
+        try:
+            while True:
+                for message in self._channel.receive():
+                    self._handle(message)
+        except OSError:
+            ending = f" ({describe_exit(self._process)})" if self._process and not self.error else ""
+            self._stop(EngineError(f"the engine's core has ended{ending}"))
+        except Exception:
+            self._stop(EngineError(traceback.format_exc()))
+        for request_id in list(self._requests):
+            if request := self._requests.pop(request_id, None):
+                request.error = self.error
+                request.report(request)
+        self._outbox.put(None)
+        self._threads[0].join()
+        self._channel.close()
+        self.grammars.close()
+        self._supervisor.stop()
+        if self._process:
+            describe_exit(self._process)
+
+    def _handle(self, message: object) -> None:
+        match message:
+            case messages.StepOutputs():
+                self._take_outputs(message)
+            case messages.Stats():
+                self._stats = message
+            case messages.Finished():
+                if request := self._forget(message.request):
+                    if not request.error:
+                        request.finish(message)
+                    request.report(request)
+            case messages.NeedMasks(request_id, moves):
+                if isinstance(request := self._requests.get(request_id), Generation):
+                    self.grammars.advance(request, moves)
+            case messages.CheckStops(request_id, tails):
+                if isinstance(request := self._requests.get(request_id), Generation):
+                    self._outbox.put(messages.StopsFound(request_id, tuple(map(request.completes_stop_string, tails))))
+            case messages.AdapterState(adapter_id, state):
+                if adapter := self._adapters.get(adapter_id):
+                    adapter.is_resident = state == "resident"
+                    if state == "failed" and adapter.files is not None:  # so that the folder's entry is read afresh
+                        self.retire(adapter)
+            case messages.Stalled():
+                self._supervisor.report_stall(message)
+            case messages.RestartsExplained(count):
+                self._supervisor.forgive(count)
+            case messages.RankTrace():
+                self._traces.put(message)
+            case Failed(reason):
+                self._stop(EngineError(reason))
+
+    def _take_outputs(self, step: messages.StepOutputs) -> None:
+        columns = (step.requests.tolist(), step.answers.tolist(), step.tokens.tolist(), step.logprobs.tolist())
+        for entry, (request_id, index, token, logprob) in enumerate(zip(*columns, strict=True)):
+            request = self._requests.get(request_id)
+            if request and request.take(index, token, logprob, step.top_logprobs.get(entry)):
+                self._outbox.put(messages.StopAnswer(request_id, index))
+
+
+def _config_of(deployment: Deployment) -> messages.CoreConfig:
+    options, budgets = deployment.options, deployment.budgets
+    assert options.max_num_batched_tokens is not None
+    return messages.CoreConfig(
+        num_ranks=options.world_size,
+        num_stages=options.pp,
+        max_rows=options.max_batch_size,
+        max_step_tokens=options.max_num_batched_tokens,
+        num_blocks=budgets.num_blocks,
+        max_idle_blocks=budgets.max_idle_blocks,
+        adapter_bytes=budgets.adapter_bytes,
+        step_timeout=options.step_timeout,
+        is_asynchronous=deployment.is_asynchronous,
+    )

@@ -1,0 +1,212 @@
+"""The front end's side of the grammar process: it asks for masks, and starts the process again after a crash."""
+
+import copy
+import json
+import queue
+import subprocess
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from manylora.errors import EngineError, ManyLoraError
+from manylora.frontend.requests import Generation, Request, new_id
+from manylora.frontend.text import Tokenizer
+from manylora.protocol.grammars import Advance, Forget, Start, Vocabulary
+from manylora.protocol.messages import NO_TOKEN, Masks
+from manylora.protocol.processes import describe_exit, next_batch, start_child
+from manylora.protocol.wire import Channel
+
+MAX_SCHEMA_CHARACTERS = 1 << 20
+MAX_SECONDS = 60  # for compiling one schema, or for one step of one request
+_PROCESS = "manylora.frontend.grammars.process"
+
+_Moves = tuple[tuple[int, int, int], ...]
+_Text: TypeAlias = "tuple[_Text, int] | None"  # a sequence's tokens, as a linked list from the last
+
+
+@dataclass(frozen=True, eq=False)
+class Grammar:
+    """One request's schema, and where each of its sequences stands in it."""
+
+    vocabulary: Vocabulary
+    schema: str
+    first_mask: Future[bytes] = field(default_factory=Future)  # fails if the schema cannot be honoured
+    texts: dict[int, _Text] = field(default_factory=dict)  # by sequence, so that a new process can catch up
+
+
+@dataclass(frozen=True)
+class _Task:
+    """Masks for a request's moves; or with no request, the compilation of a grammar."""
+
+    id: int
+    grammar: Grammar
+    request: Request | None
+    moves: _Moves
+
+
+class Grammars:
+    """Its thread and its process start with the first schema. The methods may be called from any thread."""
+
+    def __init__(self, to_core: Callable[[Masks], None], fail: Callable[[Request, ManyLoraError], None]) -> None:
+        self._to_core = to_core
+        self._fail = fail
+        self._inbox = queue.SimpleQueue[_Task | Forget | None]()
+        self._vocabularies = weakref.WeakKeyDictionary[Tokenizer, dict[object, Vocabulary]]()
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._thread: threading.Thread | None = None
+        self._child: tuple[subprocess.Popen[bytes], Channel] | None = None
+        self._known: set[int] = set()  # the vocabularies and requests that the present process holds
+
+    def compile(
+        self, response_format: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]
+    ) -> Grammar:
+        """Starts compiling a format of type json_object or json_schema."""
+        schema = _schema_text(response_format)
+        with self._lock:
+            if self._is_closed:
+                raise EngineError("the engine has been closed")
+            known, key = self._vocabularies.setdefault(tokenizer, {}), (vocab_size, tuple(end_tokens))
+            if key not in known:
+                known[key] = _vocabulary(tokenizer, *key)
+                weakref.finalize(tokenizer, self._inbox.put, Forget(known[key].id))
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="manylora-grammars", daemon=True)
+                self._thread.start()
+            grammar = Grammar(known[key], schema)
+            grammar.first_mask.set_running_or_notify_cancel()  # so that a caller who leaves cannot cancel it
+            self._inbox.put(_Task(new_id(), grammar, None, ((0, 0, NO_TOKEN),)))
+        return grammar
+
+    def advance(self, request: Generation, moves: _Moves) -> None:
+        """Sends the core the masks that follow these moves, or fails the request."""
+        assert request.grammar is not None
+        self._inbox.put(_Task(request.id, request.grammar, request, moves))
+
+    def forget(self, request_id: int) -> None:
+        self._inbox.put(Forget(request_id))
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._inbox.put(None)
+        if child := self._child:
+            child[0].kill()
+
+    def _run(self) -> None:
+        while self._handle(next_batch(self._inbox)):
+            pass
+        self._end_process()
+
+    def _handle(self, items: list[_Task | Forget | None]) -> bool:
+        """Returns False at the end of the inbox."""
+        tasks = deque(item for item in items if isinstance(item, _Task))
+        while tasks:
+            self._work(tasks)
+        done = [item.id for item in items if isinstance(item, Forget) or (item and not item.request)]
+        self._forget_in_process(self._known.intersection(done))
+        return None not in items
+
+    def _work(self, tasks: deque[_Task]) -> None:
+        """Sends the tasks in one batch, and takes them off as they are answered. A crash fails the one at the front."""
+        try:
+            channel = self._connect()
+            channel.send([message for task in tasks for message in self._messages(task)])
+            while tasks:
+                reply = channel.receive()
+                self._finish(tasks.popleft(), ManyLoraError(reply) if isinstance(reply, str) else reply)
+        except OSError as error:
+            is_slow = isinstance(error, TimeoutError)
+            ending = self._end_process() or str(error)
+            cause = f"it took over {MAX_SECONDS} s" if is_slow else f"it crashed the grammar's process ({ending})"
+            failure = ManyLoraError(f"response_format cannot be honoured: {cause}; is the schema nested very deeply?")
+            self._finish(tasks.popleft(), EngineError("the engine has been closed") if self._is_closed else failure)
+
+    def _connect(self) -> Channel:
+        if self._is_closed:
+            raise ConnectionError
+        if self._child and self._child[0].poll() is not None:  # while idle, so no schema is to blame
+            self._end_process()
+        if self._child is None:
+            process, connection = start_child(_PROCESS)
+            self._child = process, Channel(connection)
+            connection.settimeout(MAX_SECONDS)
+        return self._child[1]
+
+    def _messages(self, task: _Task) -> list[Vocabulary | Advance]:
+        """What the process needs for this task. A request that is new to it starts with its sequences' whole texts."""
+        grammar, vocabulary = task.grammar, task.grammar.vocabulary
+        needed: list[Vocabulary | Advance] = [] if vocabulary.id in self._known else [vocabulary]
+        moves = tuple((index, parent, () if token == NO_TOKEN else (token,)) for index, parent, token in task.moves)
+        if task.id in self._known:
+            return [*needed, Advance(task.id, moves)]
+        self._known |= {vocabulary.id, task.id}
+        texts = {index: _tokens(text) for index, text in grammar.texts.items()}
+        return [*needed, Advance(task.id, moves, Start(vocabulary.id, grammar.schema, texts))]
+
+    def _finish(self, task: _Task, outcome: tuple[bytes, ...] | ManyLoraError) -> None:
+        grammar = task.grammar
+        if isinstance(outcome, ManyLoraError):
+            self._fail(task.request, outcome) if task.request else grammar.first_mask.set_exception(outcome)
+        elif task.request:
+            before = {parent: grammar.texts.get(parent) for _, parent, _ in task.moves}
+            for index, parent, token in task.moves:
+                grammar.texts[index] = before[parent] if token == NO_TOKEN else (before[parent], token)
+            self._to_core(Masks(task.id, {move[0]: mask for move, mask in zip(task.moves, outcome, strict=True)}))
+        else:
+            grammar.first_mask.set_result(outcome[0])
+
+    def _forget_in_process(self, ids: set[int]) -> None:
+        if ids and self._child:
+            self._known -= ids
+            try:
+                self._child[1].send([Forget(each) for each in ids])
+            except OSError:
+                self._end_process()
+
+    def _end_process(self) -> str | None:
+        """Returns how the process ended, if there was one."""
+        child, self._child, self._known = self._child, None, set()
+        if child is None:
+            return None
+        child[1].close()
+        return describe_exit(child[0])
+
+
+def _tokens(text: _Text) -> tuple[int, ...]:
+    tokens = []
+    while text:
+        text, token = text
+        tokens.append(token)
+    return tuple(reversed(tokens))
+
+
+def _schema_text(response_format: Mapping[str, Any]) -> str:
+    is_schema = response_format["type"] == "json_schema"
+    try:
+        schema = dict(response_format["json_schema"]["schema"]) if is_schema else {"type": "object"}
+        schema.pop("x-guidance", None)  # llguidance's own options, which are ours to choose
+        text = json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ManyLoraError(f"the schema in response_format is not JSON: {error}") from None
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise ManyLoraError(
+            f"the schema in response_format has {len(text)} characters; expected at most {MAX_SCHEMA_CHARACTERS}"
+        )
+    return text
+
+
+def _vocabulary(tokenizer: Tokenizer, vocab_size: int, end_tokens: tuple[int, ...]) -> Vocabulary:
+    size = max(tokenizer.backend.get_vocab().values()) + 1
+    if not (ends := tuple(token for token in end_tokens if token < size)):
+        raise ManyLoraError("response_format needs an end-of-text token, and the model names none in its tokenizer")
+    if not hasattr(tokenizer.backend, "backend_tokenizer"):
+        raise ManyLoraError("response_format is not supported with this tokenizer, which has no tokenizer.json form")
+    plain = copy.copy(tokenizer.backend.backend_tokenizer)
+    plain.no_padding()
+    plain.no_truncation()
+    return Vocabulary(new_id(), plain.to_str(), max(size, vocab_size), ends)

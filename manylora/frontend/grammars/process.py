@@ -1,0 +1,126 @@
+"""The grammar process: it works out which tokens may come next, if an answer is to fit a JSON schema."""
+
+import contextlib
+import functools
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from manylora.errors import ManyLoraError
+from manylora.protocol.grammars import Advance, Forget, Vocabulary
+from manylora.protocol.processes import connect_to_parent
+from manylora.protocol.wire import Channel
+
+_SCHEMAS_REMEMBERED = 64  # for each vocabulary
+# Free white space lets a model pad for ever. The last two options would let a schema ask to be half obeyed.
+_OPTIONS: Any = {
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+
+
+class Matcher:
+    """One answer's place in its grammar. Past the parser's limits of effort, the methods raise ManyLoraError."""
+
+    def __init__(self, inner: Any, end_tokens: tuple[int, ...]) -> None:
+        self._inner = inner
+        self._end_tokens = end_tokens
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._inner.deep_copy(), self._end_tokens)
+
+    def mask(self) -> bytes:
+        """A bit per token id, little-endian. The end-of-text tokens are allowed only where the text is complete."""
+        mask = bytearray(self._inner.compute_bitmask())
+        self._check()
+        if not self._inner.is_accepting():
+            for token in self._end_tokens:  # one that is ordinary text too would be allowed inside a string
+                mask[token // 8] &= ~(1 << token % 8)
+        return bytes(mask)
+
+    def accept(self, token: int) -> None:
+        self._inner.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._inner.is_error():
+            cause = " ".join(self._inner.get_error().split())[:300]
+            raise ManyLoraError(f"response_format cannot be honoured: {cause}")
+
+
+class Compiler:
+    """Compiles schemas for one vocabulary."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.compile = functools.lru_cache(_SCHEMAS_REMEMBERED)(self._compile)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        """Making this takes about a second."""
+        vocabulary = self._vocabulary
+        try:
+            return LLTokenizer(vocabulary.tokenizer, n_vocab=vocabulary.size, eos_token=list(vocabulary.end_tokens))
+        except ValueError as error:
+            raise ManyLoraError(f"response_format is not supported with this tokenizer: {error}") from None
+
+    def _compile(self, schema: str) -> Matcher:
+        """A matcher at the grammar's start. It is shared, so copy it before it moves."""
+        try:
+            grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_OPTIONS)
+        except ValueError as error:
+            raise ManyLoraError(f"response_format cannot be honoured: {error}") from None
+        inner = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = Matcher(inner, self._vocabulary.end_tokens)
+        matcher.mask()  # so that a bad schema fails here
+        if ignored := inner.get_grammar_warnings():
+            raise ManyLoraError(f"response_format cannot be honoured: {ignored[0][:300]}")
+        return matcher
+
+
+class _Request:
+    def __init__(self, start: Matcher) -> None:
+        self._start = start
+        self._matchers: dict[int, Matcher] = {}  # by sequence
+
+    def advance(self, moves: tuple[tuple[int, int, tuple[int, ...]], ...]) -> list[bytes]:
+        moved = {}
+        for sequence, parent, _ in moves:  # all copies are made before any matcher moves
+            matcher = self._matchers.get(parent, self._start)
+            moved[sequence] = matcher if sequence == parent and matcher is not self._start else matcher.copy()
+        self._matchers |= moved
+        for sequence, _, tokens in moves:
+            for token in tokens:
+                moved[sequence].accept(token)
+        return [matcher.mask() for matcher in moved.values()]
+
+
+def serve(front_end: Channel) -> None:
+    """Answers each Advance on its own, so that after a crash the front end knows which one was being worked on."""
+    compilers: dict[int, Compiler] = {}
+    requests: dict[int, _Request] = {}
+    while True:
+        for message in front_end.receive():
+            match message:
+                case Vocabulary():
+                    compilers[message.id] = Compiler(message)
+                case Forget(key):
+                    compilers.pop(key, None)
+                    requests.pop(key, None)
+                case Advance(request, moves, start):
+                    try:
+                        if start:
+                            requests[request] = _Request(compilers[start.vocabulary].compile(start.schema))
+                            requests[request].advance(tuple((key, key, text) for key, text in start.texts.items()))
+                        front_end.send(requests[request].advance(moves))
+                    except (ManyLoraError, KeyError) as error:  # the latter follows a request's first error
+                        front_end.send(str(error))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(OSError):  # the front end has gone
+        serve(Channel(connect_to_parent()))

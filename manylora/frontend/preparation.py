@@ -1,0 +1,200 @@
+"""Checks what callers pass, tokenises it, and makes requests. Nothing reaches the core that it could trip over."""
+
+import functools
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any
+
+from manylora.adapters.registry import MAX_MIXED, Registration, Registry
+from manylora.errors import ManyLoraError, show
+from manylora.formats.canonical import Checkpoint
+from manylora.frontend.grammars.client import Grammars
+from manylora.frontend.prompts import Conversation, about_prompt, as_plain, as_prompts, is_list, per_prompt
+from manylora.frontend.requests import Generation, Scoring
+from manylora.frontend.text import Tokenizer, Tokenizers
+from manylora.params import Adapters, ModelDefaults, SamplingParams, with_defaults
+from manylora.protocol.fields import integer
+
+MAX_CHARACTERS_PER_TOKEN = 256  # a longer text cannot fit, and is refused without being tokenised
+
+Find = Callable[[str], Registration]  # an adapter's present version, by its name
+
+
+def adapter_names(adapters: Any, count: int) -> list[str]:
+    """Every name that making requests for these adapters would look up."""
+    names: dict[object, None] = {}
+    for choice in per_prompt("adapters", adapters, count):
+        if isinstance(choice, Mapping) and len(choice) <= MAX_MIXED:
+            names |= dict.fromkeys(choice)
+        elif isinstance(choice, str):
+            names[choice] = None
+    return [name for name in names if isinstance(name, str)]
+
+
+def _start_token(model: Checkpoint) -> int | None:
+    if not model.spec.encoder_layers:
+        return None
+    own = model.defaults.decoder_start_token_id if isinstance(model.defaults, ModelDefaults) else None
+    token = model.spec.start_token if own is None else own
+    return integer("the model's decoder_start_token_id", token, 0, model.spec.vocab_size - 1)
+
+
+class RequestMaker:
+    def __init__(
+        self, model: Checkpoint, registry: Registry, tokenizers: Tokenizers, grammars: Grammars, max_model_len: int
+    ) -> None:
+        self._model = model
+        self._registry = registry
+        self._tokenizers = tokenizers
+        self._grammars = grammars
+        self._max_length = max_model_len
+        self._start_token = _start_token(model)
+
+    def _language(self, uid: object) -> str:
+        """The name of the adapter at this position among the model's own."""
+        if not (names := list(self._model.languages)):
+            raise ManyLoraError("language_task_uids is for models that hold their own languages; name an adapter")
+        if isinstance(uid, bool) or not isinstance(uid, Integral) or not 0 <= int(uid) < len(names):
+            known = ", ".join(f"{index} ({name})" for index, name in enumerate(names))
+            raise ManyLoraError(f"there is no language with the id {show(uid)}; the model has {known}")
+        return names[int(uid)]
+
+    def choose(self, adapter: Adapters, language_task_uids: Any) -> Adapters:
+        if (uids := as_plain(language_task_uids)) is None:
+            return adapter
+        if adapter is not None:
+            raise ManyLoraError("adapter and language_task_uids both choose the adapter; give one of them")
+        return [self._language(uid) for uid in uids] if is_list(uids) else self._language(uids)
+
+    def generations(
+        self, prompts: list[Any], params: Any, adapters: Any, find: Find, *, streamed: bool
+    ) -> list[Generation]:
+        count, requests = len(prompts), []
+        each = zip(
+            prompts, per_prompt("SamplingParams", params, count), self._adapters(adapters, count, find), strict=True
+        )
+        for index, (prompt, own_params, adapter) in enumerate(each):
+            with about_prompt(index, count):
+                requests.append(self._generation(prompt, own_params, adapter, index if streamed else None))
+        return requests
+
+    def scorings(self, prompts: list[Any], adapters: Any, targets: Any, find: Find) -> list[Scoring]:
+        if (targets is None) != (self._start_token is None):
+            raise ManyLoraError("an encoder-decoder model scores `targets`, one per prompt; other models take none")
+        count, requests = len(prompts), []
+        targets = per_prompt("targets", None if targets is None else as_prompts(targets), count)
+        each = zip(prompts, targets, self._adapters(adapters, count, find), strict=True)
+        for index, (prompt, target, adapter) in enumerate(each):
+            with about_prompt(index, count):
+                tokens, source = self._tokens(prompt, adapter, self._max_length), []
+                if self._start_token is not None:
+                    target = self._tokens(target, adapter, self._max_length - 1, "target")
+                    tokens, source = [self._start_token, *target], tokens
+                requests.append(Scoring(tokens, adapter, source))
+        return requests
+
+    def _adapters(self, choices: Any, count: int, find: Find) -> list[Registration | None]:
+        """Each prompt's adapter. A name is looked up once, so that one call never gets two versions of it."""
+        choices, find = per_prompt("adapters", choices, count), functools.cache(find)
+        for choice in choices:
+            if not isinstance(choice, str | Mapping | None):
+                raise ManyLoraError(f"the adapter is {show(choice)}; expected its name, a dict of weights, or None")
+        return [
+            self._registry.find_mix(choice, find)
+            if isinstance(choice, Mapping)
+            else None
+            if choice is None
+            else find(choice)
+            for choice in choices
+        ]
+
+    def _vocab_size(self, adapter: Registration | None) -> int:
+        return adapter.contents.changes.vocab_size if adapter else self._model.spec.vocab_size
+
+    def _eos_token_ids(self, tokenizer: Tokenizer | ManyLoraError) -> tuple[int, ...]:
+        """The model's end tokens, and the tokenizer's if an adapter brought that: it was trained to end with it."""
+        base, own = self._tokenizer(None), tokenizer.eos_token_id if isinstance(tokenizer, Tokenizer) else None
+        is_new = own is not None and not (isinstance(base, Tokenizer) and base.eos_token_id == own)
+        return (*self._model.eos_token_ids, own) if own is not None and is_new else self._model.eos_token_ids
+
+    def _generation(self, prompt: Any, params: Any, adapter: Registration | None, stream_as: int | None) -> Generation:
+        if params is not None and not isinstance(params, SamplingParams):
+            raise ManyLoraError(f"the sampling parameters are {show(params)}; expected a SamplingParams")
+        vocab_size, has_encoder = self._vocab_size(adapter), self._start_token is not None
+        tokens = self._tokens(prompt, adapter, self._max_length if has_encoder else self._max_length - 1)
+        params = with_defaults(
+            params or SamplingParams(), self._model.defaults, 1 if has_encoder else len(tokens), has_encoder=has_encoder
+        )
+        for name in ("stop_token_ids", "logit_bias"):
+            for token in getattr(params, name) or ():
+                integer(f"a token id in {name}", token, 0, vocab_size - 1)
+        for name in ("forced_bos_token_id", "forced_eos_token_id"):
+            integer(name, getattr(params, name) or 0, 0, vocab_size - 1)
+        integer("logprobs", params.logprobs or 0, 0, vocab_size)
+        tokenizer = self._require_tokenizer(adapter) if params.stop else self._tokenizer(adapter)
+        ends, grammar = self._eos_token_ids(tokenizer), None
+        if params.response_format and params.response_format["type"] != "text":
+            if params.ignore_eos:
+                raise ManyLoraError("response_format ends an answer with the end-of-text token; leave out ignore_eos")
+            grammar = self._grammars.compile(params.response_format, self._require_tokenizer(adapter), vocab_size, ends)
+        assert params.max_tokens is not None
+        return Generation(
+            tokens,
+            params,
+            adapter,
+            tokenizer=tokenizer if isinstance(tokenizer, Tokenizer) else None,
+            start_token=self._start_token,
+            stop_token_ids=frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else ends))),
+            max_tokens=min(params.max_tokens, self._max_length - (0 if has_encoder else len(tokens))),
+            grammar=grammar,
+            stream_as=stream_as,
+        )
+
+    def _tokens(self, prompt: Any, adapter: Registration | None, longest: int, what: str = "prompt") -> list[int]:
+        prompt = as_plain(prompt)
+        if isinstance(prompt, Conversation):
+            prompt = self._encode_chat(prompt.messages, adapter)
+        elif isinstance(prompt, str):
+            self._check_characters(len(prompt))
+            prompt = self._require_tokenizer(adapter).encode(prompt) if prompt else []
+        elif not is_list(prompt):
+            raise ManyLoraError(f"the {what} is {show(prompt)}; expected a string or a list of token ids")
+        if not prompt:
+            raise ManyLoraError(f"the {what} is empty; it needs at least one token")
+        if len(prompt) > longest:
+            raise ManyLoraError(
+                f"the {what} has {len(prompt)} tokens, but max_model_len is {self._max_length}, which leaves room for "
+                f"{longest}; shorten it"
+            )
+        highest = self._vocab_size(adapter) - 1
+        if all(type(token) is int and 0 <= token <= highest for token in prompt):  # far quicker than `integer`
+            return list(prompt)
+        return [integer(f"the token id at position {at}", token, 0, highest) for at, token in enumerate(prompt)]
+
+    def _check_characters(self, count: int) -> None:
+        if count > MAX_CHARACTERS_PER_TOKEN * self._max_length:
+            raise ManyLoraError(f"the prompt has {count} characters, but max_model_len is {self._max_length} tokens")
+
+    def _encode_chat(self, messages: Any, adapter: Registration | None) -> list[int]:
+        if not is_list(messages) or not messages:
+            raise ManyLoraError(f"the conversation is {show(messages)}; expected a list of at least one message")
+        for message in messages:
+            if not isinstance(message, Mapping) or not all(
+                isinstance(message.get(k), str) for k in ("role", "content")
+            ):
+                raise ManyLoraError(
+                    f'a message is {show(message)}; expected a dict with strings as "role" and "content"'
+                )
+        self._check_characters(sum(len(message["content"]) for message in messages))
+        tokenizer = self._require_tokenizer(adapter)
+        return tokenizer.encode_chat(
+            messages, self._tokenizers.chat_template(adapter.contents if adapter else None, tokenizer)
+        )
+
+    def _tokenizer(self, adapter: Registration | None) -> Tokenizer | ManyLoraError:
+        return self._tokenizers.find(adapter.contents if adapter else None)
+
+    def _require_tokenizer(self, adapter: Registration | None) -> Tokenizer:
+        if isinstance(tokenizer := self._tokenizer(adapter), ManyLoraError):
+            raise ManyLoraError(*tokenizer.args)
+        return tokenizer

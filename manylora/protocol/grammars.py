@@ -1,0 +1,48 @@
+"""What the front end and the grammar process say to each other. The front end sends these in batches."""
+
+from dataclasses import dataclass
+
+from manylora.protocol.wire import record
+
+
+@record
+@dataclass(frozen=True)
+class Vocabulary:
+    """Sent before the first grammar that uses it."""
+
+    id: int
+    tokenizer: str  # the tokenizers library's JSON
+    size: int
+    end_tokens: tuple[int, ...]
+
+
+@record
+@dataclass(frozen=True)
+class Start:
+    """What the process must know of a request before its first move."""
+
+    vocabulary: int
+    schema: str
+    texts: dict[int, tuple[int, ...]]  # by sequence: its tokens so far, if an earlier process has crashed
+
+
+@record
+@dataclass(frozen=True)
+class Advance:
+    """Moves a request's sequences along its grammar. The reply is a mask for each move, or the text of an error.
+
+    A move is (sequence, parent, tokens): that sequence's text is now the parent's former text and the tokens.
+    A sequence that has never moved is at the grammar's start.
+    """
+
+    request: int
+    moves: tuple[tuple[int, int, tuple[int, ...]], ...]
+    start: Start | None = None
+
+
+@record
+@dataclass(frozen=True)
+class Forget:
+    """Frees a request's state, or a vocabulary. The two draw their ids from one counter."""
+
+    id: int

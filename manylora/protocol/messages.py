@@ -1,0 +1,266 @@
+"""What the front end and the core say to each other. The messages hold tokens and ids, never text to be processed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manylora.protocol.commands import Ints, Sampling, Span
+from manylora.protocol.wire import record
+
+BASE = 0  # as an adapter's id: the base model
+NO_TOKEN = -1  # in a grammar's move: the grammar stays where it is
+
+# From the front end to the core
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class CoreConfig:
+    """The first message. It holds for the engine's whole life, through every restart of the ranks."""
+
+    num_ranks: int
+    num_stages: int
+    max_rows: int
+    max_step_tokens: int
+    num_blocks: int
+    max_idle_blocks: int
+    adapter_bytes: int
+    step_timeout: float
+    is_asynchronous: bool  # a rank can queue a step while the one before still runs
+
+
+@record
+@dataclass(frozen=True)
+class Attach:
+    """New ranks are ready, and hold no KV and no adapters. Their sockets follow this message."""
+
+    generation: int  # counts the groups of ranks
+
+
+@record
+@dataclass(frozen=True)
+class Detach:
+    """The ranks have failed, and all that they held is lost."""
+
+    cause: str
+
+
+@record
+@dataclass(frozen=True)
+class AddAdapter:
+    """Makes one version of an adapter known, so that requests can name it by id."""
+
+    id: int
+    name: str  # for error messages
+    size: int  # bytes, on the rank that holds most of it
+    changes: bytes  # packed for the ranks; the core only passes it on
+
+
+@record
+@dataclass(frozen=True)
+class RetireAdapter:
+    """The core may forget this version once the requests that use it have ended."""
+
+    id: int
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class BeamOptions:
+    width: int
+    num_answers: int
+    length_penalty: float
+    early_stopping: bool | Literal["never"]
+    stop_window: int  # how many of a beam's last tokens a CheckStops needs; 0 if there are no stop strings
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Generate:
+    """Continue `tokens`: by sampling one answer for each seed, or by beam search."""
+
+    id: int
+    adapter: int
+    tokens: Ints
+    source: Ints  # for the encoder
+    max_length: int  # of the tokens and an answer together
+    sampling: Sampling
+    seeds: tuple[int, ...]
+    stop_token_ids: tuple[int, ...]
+    forced: dict[int, int]  # tokens by position
+    mask: bytes | None  # with a grammar: the tokens that an answer may begin with
+    beams: BeamOptions | None
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """Report the log-probability of each of `tokens` after the first."""
+
+    id: int
+    adapter: int
+    tokens: Ints
+    source: Ints
+    top_logprobs: int
+
+
+@record
+@dataclass(frozen=True)
+class Preload:
+    """Bring an adapter to the ranks, ahead of the requests in the queue."""
+
+    id: int
+    adapter: int
+
+
+Work = Generate | Score | Preload
+
+
+@record
+@dataclass(frozen=True)
+class Submit:
+    """Requests that arrive together, and so can share their first step. Each is answered by one Finished."""
+
+    requests: tuple[Work, ...]
+
+
+@record
+@dataclass(frozen=True)
+class Cancel:
+    requests: tuple[int, ...]
+
+
+@record
+@dataclass(frozen=True)
+class StopAnswer:
+    """Ends one answer, whose text has met a stop string."""
+
+    request: int
+    answer: int
+
+
+@record
+@dataclass(frozen=True)
+class Masks:
+    """The reply to a NeedMasks: by sequence, a bit for each token, set where the grammar allows it next."""
+
+    request: int
+    masks: dict[int, bytes]
+
+
+@record
+@dataclass(frozen=True)
+class StopsFound:
+    """The reply to a CheckStops: for each tail, whether its last token completes a stop string."""
+
+    request: int
+    found: tuple[bool, ...]
+
+
+# From the core to the front end
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class StepOutputs:
+    """The tokens of one step. The four arrays have an entry per token."""
+
+    requests: NDArray[np.int64]
+    answers: Ints  # the index of the answer within its request
+    tokens: Ints
+    logprobs: NDArray[np.float32]
+    top_logprobs: dict[int, dict[int, float]]  # by entry, for the requests that asked
+
+
+@record
+@dataclass(frozen=True)
+class NeedMasks:
+    """Sequences under a grammar have new tokens, and wait for their next masks.
+
+    A move is (sequence, parent, token): that sequence's text is now the parent's former text and the token.
+    """
+
+    request: int
+    moves: tuple[tuple[int, int, int], ...]
+
+
+@record
+@dataclass(frozen=True)
+class CheckStops:
+    """A beam search asks which of these continuations end in a stop string. Each is the tail of an answer."""
+
+    request: int
+    tails: tuple[tuple[int, ...], ...]
+
+
+@record
+@dataclass(frozen=True)
+class Beam:
+    score: float
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    top_logprobs: tuple[dict[int, float], ...]
+
+
+@record
+@dataclass(frozen=True)
+class Finished:
+    """A request's last message, whether it succeeded, failed or was cancelled."""
+
+    request: int
+    error: str | None = None
+    num_cached_tokens: int = 0
+    beams: tuple[Beam, ...] = ()  # a beam search's answers, best first
+
+
+@record
+@dataclass(frozen=True)
+class AdapterState:
+    id: int
+    state: Literal["resident", "evicted", "failed"]
+
+
+@record
+@dataclass(frozen=True)
+class Stalled:
+    """The ranks owe a reply that is overdue. The core sends them nothing more."""
+
+    generation: int
+    what: str
+
+
+@record
+@dataclass(frozen=True)
+class RestartsExplained:
+    """A step has succeeded since a request or an adapter was failed for causing this many restarts."""
+
+    count: int
+
+
+@record
+@dataclass(frozen=True)
+class RankTrace:
+    rank: int
+    spans: tuple[Span, ...]
+
+
+@record
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """What a monitor may read. Restarts, preemptions, hits, loads, evictions and busy time are totals."""
+
+    state: Literal["ready", "recovering", "stopped"]
+    restarts: int = 0
+    waiting: int = 0  # requests
+    running: int = 0
+    preemptions: int = 0
+    kv_blocks: int
+    kv_blocks_used: int = 0
+    adapter_bytes: int  # the budget on a rank
+    adapter_bytes_used: int = 0
+    adapter_hits: int = 0
+    adapter_loads: int = 0
+    adapter_evictions: int = 0
+    busy_seconds: tuple[float, ...]  # by stage

@@ -1,0 +1,75 @@
+"""What a rank and its supervisor say to each other, apart from loading the model: joining, faults and files."""
+
+import functools
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from manylora.protocol.wire import record
+
+if TYPE_CHECKING:
+    from manylora.storage.tensors import File
+
+
+@functools.cache
+def code_version() -> str:
+    """A digest of the package's source. All processes must agree on much more than a version number would say."""
+    folders = os.walk(Path(__file__).parents[1], followlinks=True)
+    files = [Path(folder, name) for folder, _, names in folders for name in names]
+    digest = hashlib.sha256()
+    for path in sorted(file for file in files if file.suffix in (".py", ".c", ".h")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@record
+@dataclass(frozen=True)
+class Hello:
+    """The first message on each of a rank's two connections."""
+
+    token: str
+    version: str
+    rank: int
+    host: str
+    pid: int
+    is_for_core: bool = False  # this connection carries the command stream; the other one is the supervisor's
+
+
+@record
+@dataclass(frozen=True)
+class Failed:
+    reason: str
+
+
+@record
+@dataclass(frozen=True)
+class Probe:
+    """Asks for a Status, which the rank sends at once, however busy it is."""
+
+
+@record
+@dataclass(frozen=True)
+class Status:
+    is_computing: bool  # neither idle nor, as far as its stack shows, waiting for a peer
+    stack: str
+    last_collective: str
+
+
+@record
+@dataclass(frozen=True)
+class Fetch:
+    """A rank asks for parts of a file that its node cannot see."""
+
+    file: "File"
+    ranges: tuple[tuple[int, int], ...]  # offset and length
+
+
+@record
+@dataclass(frozen=True)
+class Parcel:
+    """The reply to a Fetch: its ranges, end to end."""
+
+    data: bytes | bytearray = b""
+    error: str | None = None

@@ -1,0 +1,212 @@
+"""The core, driven by messages alone."""
+
+import random
+
+import pytest
+from simulation import STOP, Simulation, mask_after, ranking
+
+from manylora.cluster.core import REPLY_PATIENCE_SECONDS
+from manylora.protocol import messages
+
+
+def expected_answer(request, seed):
+    """What the simulated model gives with no scheduler at all."""
+    message, answer = request.message, []
+    prompt, source = message.tokens.tolist(), message.source.tolist()
+    while len(prompt) + len(answer) < message.max_length and not request.is_stopped(answer):
+        text = [token for token, _ in answer]
+        if text and text[-1] in message.stop_token_ids:
+            break
+        answer.append(ranking(message.adapter, source, seed, prompt + text, message.mask and mask_after(text))[0][::-1])
+    return answer
+
+
+def assert_is_right(request):
+    message = request.message
+    if isinstance(message, messages.Score):
+        tokens, source = message.tokens.tolist(), message.source.tolist()
+        scores = [{t: p for p, t in ranking(message.adapter, source, 0, tokens[:i], None)} for i in range(len(tokens))]
+        assert request.answers.get(0, []) == [(token, scores[i][token]) for i, token in enumerate(tokens)][1:]
+    elif isinstance(message, messages.Generate) and message.beams:
+        alone = Simulation(blocks=99)
+        alone.core.from_front_end(messages.AddAdapter(message.adapter or -1, "", 1, b""))
+        again = alone.submit(message, request.has_stop_strings)
+        alone.drain()
+        assert request.finished.beams == again.finished.beams != ()
+    elif isinstance(message, messages.Generate):
+        assert request.answers == {seed: expected_answer(request, seed) for seed in message.seeds}
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_every_row_reads_its_own_kv_every_answer_is_right_and_nothing_leaks(seed):
+    rng, has_encoder = random.Random(seed), seed % 3 == 0
+    sim = Simulation(
+        rng.choice([6, 9, 20]) + 2 * has_encoder,
+        rows=rng.choice([1, 4, 9]),
+        tokens=rng.choice([3, 20, 200]),
+        stages=rng.choice([1, 1, 2, 4]),
+        is_asynchronous=seed % 2,
+    )
+    adapters, stem = [sim.adapter(rng.randint(1, 10)) for _ in range(4)], [rng.randrange(3) for _ in range(50)]
+    cancelled = set()
+    for _ in range(300):
+        action, adapter = rng.random(), rng.choice([0, *adapters])
+        prompt = [*stem[: rng.randrange(50)], rng.randrange(3)]
+        source = [rng.randrange(2)] * rng.choice([1, 30]) * has_encoder
+        if action < 0.05:
+            features = {name: rng.random() < 0.3 for name in ("grammar", "stops", "eos")}
+            kind = rng.choice([{}, {}, {"n": 3}, {"beams": 2}, {"beams": 3}])
+            sim.generate(prompt, rng.randint(1, 43), adapter, source=source, **kind, **features)
+        elif action < 0.06:
+            sim.score(prompt, adapter, source)
+        elif action < 0.07:
+            sim.preload(rng.choice(adapters))
+        elif action < 0.08 and sim.open:
+            cancelled.add(key := rng.choice(list(sim.open)))
+            sim.core.from_front_end(messages.Cancel((key,)))
+        elif action < 0.1:
+            sim.core.from_front_end(messages.RetireAdapter(adapters.pop(rng.randrange(4))))
+            adapters.append(sim.adapter(rng.randint(1, 10)))
+        elif action < 0.11:
+            sim.restart()
+        elif action < 0.3 and sim.loading:
+            sim.load("unreadable" if rng.random() < 0.1 else None)
+        elif action < 0.6 and sim.words:
+            sim.speak()
+        elif sim.replies:
+            sim.reply()
+        sim.now += rng.choice([0, REPLY_PATIENCE_SECONDS])
+        if rng.random() < 0.8:
+            sim.dispatch()
+    sim.drain()
+    for request in sim.finished:
+        if error := request.finished.error:
+            assert any(cause in error for cause in ("unreadable", "num_beams is", "failed 3 times"))
+        elif request.message.id not in cancelled:
+            assert_is_right(request)
+
+    for adapter in adapters:
+        sim.core.from_front_end(messages.RetireAdapter(adapter))
+    sim.dispatch()
+    stats, scheduler, cache = sim.core.stats(), sim.core._scheduler, sim.core._adapters
+    assert (stats.kv_blocks_used, stats.adapter_bytes_used, stats.waiting, stats.running) == (0, 0, 0, 0)
+    assert (sim.rank.prepared, cache.known, sim.stalls, sim.core.timeout()) == (set(), {}, [], None)
+    assert len(scheduler.rows.free) == len(scheduler._free_source_rows) == sim.config.max_rows
+    assert sorted(cache._free_slots) == list(range(cache._num_slots))
+
+
+@pytest.mark.parametrize("is_asynchronous", [False, True])
+@pytest.mark.parametrize(("new_tokens", "cached"), [(43, 32), (44, 48)])
+def test_the_next_turn_of_a_chat_finds_the_answer_in_the_cache(is_asynchronous, new_tokens, cached):
+    sim = Simulation(is_asynchronous=is_asynchronous)
+    first = sim.generate([1] * 5, new_tokens)
+    sim.drain()
+    second = sim.generate([1] * 5 + [token for token, _ in first.answers[0]] + [7, 7], 3)
+    sim.drain()
+    assert second.finished.num_cached_tokens == cached
+
+
+def test_the_stages_get_equal_work():
+    sim = Simulation(blocks=999, rows=24, tokens=999, stages=3)
+    for request in range(24):
+        sim.generate([request] * 20, 30)
+    sim.drain()
+    assert [len(step.tokens) for step in sim.steps] == [160] * 3 + [8] * 29 * 3
+
+
+def test_a_long_prompt_fills_the_pipeline_and_decoding_goes_on_beside_it():
+    sim = Simulation(stages=2)
+    sim.generate([1], 50)
+    sim.advance()
+    sim.generate([2] * 500, 1)
+    sim.dispatch()
+    assert [(len(step.tokens), len(step.targets)) for step in sim.steps[1:]] == [(64, 1), (64, 0)]
+
+
+def test_a_busy_pipeline_on_gpus_has_a_spare_step_and_takes_prompts_in_evenly():
+    sim = Simulation(blocks=999, rows=25, tokens=999, stages=2, is_asynchronous=True)
+    for request in range(24):
+        sim.generate([request] * 4, 60)
+    for _ in range(9):
+        sim.advance()
+    sim.generate([9] * 900, 1)
+    before = len(sim.steps)
+    for _ in range(6):
+        sim.advance()
+    sim.dispatch()
+    assert len(sim.replies) == 3
+    assert [step.segments[:, 2].max() for step in sim.steps[before : before + 4]] == [100, 88, 79, 70]
+
+
+def test_the_wait_for_room_is_bounded():
+    sim = Simulation(rows=4, budget=10)
+    hot, cold = sim.adapter(10), sim.adapter(10)
+    sim.generate([1], 5, hot)
+    waiting = sim.generate([1], 5, cold)
+    for _ in range(200):
+        sim.generate([1], 5, hot)
+        sim.advance()
+    assert 1 < sim.finished.index(waiting) <= 5
+
+
+def test_loads_that_jump_the_queue_do_not_hide_the_request_that_they_wait_for():
+    sim = Simulation(rows=1, budget=10)
+    sim.generate([1], 3)
+    queued = sim.generate([2], 3, sim.adapter(10))
+    sim.advance()
+    loads = [sim.preload(sim.adapter(10)) for _ in range(5)]
+    sim.drain()
+    assert [request.finished.error for request in (queued, *loads)] == [None] * 6
+
+
+def test_requests_do_not_wait_for_loads():
+    sim = Simulation(rows=1)
+    for _ in range(5):
+        sim.preload(sim.adapter(1))
+    sim.dispatch()
+    sim.generate([1], 3)
+    sim.dispatch()
+    assert (len(sim.loading), len(sim.steps)) == (5, 1)
+
+
+def test_idle_prefixes_are_reused_ahead_of_untouched_memory():
+    sim = Simulation(blocks=40)
+    for request in range(30):
+        sim.generate([request] * 40, 1)
+        sim.drain()
+    assert len({block for block, _ in sim.rank.kv}) <= 20 + 3
+
+
+def test_a_step_waits_briefly_for_a_mask_and_then_goes_on_without_its_row():
+    sim = Simulation()
+    sim.generate([1], 9, grammar=True)
+    sim.generate([2], 9)
+    for _ in range(5):
+        sim.advance()
+    assert [len(step.segments) for step in sim.steps] == [2, 2, 2]
+    sim.dispatch()
+    assert (len(sim.steps), sim.core.timeout()) == (3, REPLY_PATIENCE_SECONDS)
+    sim.now += REPLY_PATIENCE_SECONDS
+    for _ in range(3):  # the mask never comes
+        sim.dispatch()
+        sim.reply()
+    assert [len(step.segments) for step in sim.steps[3:]] == [1, 1, 1]
+
+
+def test_a_stop_token_ends_a_row_that_has_run_ahead():
+    sim = Simulation(is_asynchronous=True)
+    requests = [sim.generate([token], 200, eos=True) for token in range(4)]
+    sim.drain()
+    assert [request.answers[0][-1][0] for request in requests] == [STOP] * 4
+    assert sum(len(step.targets) for step in sim.steps) == sum(len(request.answers[0]) + 1 for request in requests)
+
+
+def test_an_overdue_step_is_reported_once():
+    sim = Simulation()
+    sim.generate([1], 3)
+    sim.dispatch()
+    assert sim.core.timeout() == 100
+    for sim.now in (99, 100, 300):
+        sim.dispatch()
+        assert sim.stalls == (["a step took over 100 s"] if sim.now >= 100 else [])
+    assert sim.core.stats().state == "recovering"
