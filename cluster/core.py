@@ -191,7 +191,7 @@ class Core:
             self._quarantine.credit(table.sequences[rows])
         is_sampled = table.is_sampled[rows]
         is_last = step.output_positions[live] + 2 >= table.max_length[rows]
-        if stopped := self._scheduler.append_tokens(rows[is_sampled], tokens[is_sampled]):
+        if stopped := table.append(rows[is_sampled], tokens[is_sampled]):
             is_last |= np.isin(rows, stopped)
         is_broken = np.isnan(logprobs)
 

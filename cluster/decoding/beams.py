@@ -136,8 +136,8 @@ class BeamSearch(GeneratingDecoder):
         self._paths, parents = {}, {}
         for index, (parent, path) in enumerate(going_on):
             if parent in self._paths:
-                tokens = [*parent.tokens[:-1], path.token]
-                beam = Sequence(parent.group, index, tokens, self._sampling, is_watched=True)
+                beam = Sequence(parent.group, index, parent.tokens[:], self._sampling, is_watched=True)
+                beam.tokens[-1] = path.token
                 self._scheduler.fork(parent, beam)
             else:
                 beam = parent

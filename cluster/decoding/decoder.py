@@ -1,6 +1,7 @@
 """What the kinds of request have in common."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ class GeneratingDecoder(Decoder):
         self._request = request
         self._adapter = adapter
         self._ask = ask
-        self._prompt: list[int] = request.tokens.tolist()
+        self._prompt = array("i", request.tokens.tobytes())
         self._stop_token_ids = frozenset(request.stop_token_ids)
         self._widest = scheduler.widest_group(request.max_length, len(request.source))
         self.sequences: dict[int, Sequence] = {}  # those that have begun and not finished, by index
@@ -80,13 +81,13 @@ class GeneratingDecoder(Decoder):
             adapter=self._adapter,
             width=width,
             max_length=request.max_length,
-            source=request.source.tolist(),
+            source=array("i", request.source.tobytes()),
             stop_token_ids=self._stop_token_ids,
             forced=request.forced,
             has_grammar=request.mask is not None,
         )
         self.groups.append(group)
-        group.sequences.append(Sequence(group, index, list(self._prompt), sampling, request.mask))
+        group.sequences.append(Sequence(group, index, self._prompt[:], sampling, request.mask))
         self.sequences[index] = group.sequences[0]
         return group.sequences[0]
 

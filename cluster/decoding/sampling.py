@@ -23,7 +23,7 @@ class SampledAnswers(GeneratingDecoder):
     def take(self, sequence: Sequence, sample: Sample) -> None:
         group = sequence.group
         for index in self._siblings.pop(sequence, ()):
-            sibling = Sequence(group, index, list(self._prompt), self._sampling(index), self._request.mask)
+            sibling = Sequence(group, index, self._prompt[:], self._sampling(index), self._request.mask)
             sibling.is_watched = group.has_grammar
             self.sequences[index] = sibling
             self._scheduler.fork(sequence, sibling)

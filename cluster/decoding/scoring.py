@@ -1,5 +1,7 @@
 """Scoring: a sequence whose every next token is given, and whose every position gives an output."""
 
+from array import array
+
 from manylora.cluster.decoding.decoder import Decoder, Sample
 from manylora.cluster.scheduling.adapter_cache import CachedAdapter
 from manylora.cluster.scheduling.scheduler import Scheduler
@@ -11,7 +13,8 @@ from manylora.protocol.messages import Score
 class Scorer(Decoder):
     def __init__(self, request: Score, adapter: CachedAdapter | None, scheduler: Scheduler) -> None:
         super().__init__(scheduler)
-        *computed, last = request.tokens.tolist()  # nothing follows the last token, so it is only a target
+        computed = array("i", request.tokens.tobytes())
+        last = computed.pop()  # nothing follows the last token, so it is only a target
         if computed:
             length = len(request.tokens)
             group = SequenceGroup(
@@ -19,7 +22,7 @@ class Scorer(Decoder):
                 adapter=adapter,
                 width=1,
                 max_length=length,
-                source=request.source.tolist(),
+                source=array("i", request.source.tobytes()),
                 forced={length - 1: last},
             )
             sampling = Sampling(prompt_length=length, top_logprobs=request.top_logprobs)

@@ -1,12 +1,15 @@
 """KV blocks: who holds them, and which prefixes the idle ones still contain."""
 
 import hashlib
-import struct
+from array import array
 from collections import OrderedDict
+from typing import TypeAlias
+
+Tokens: TypeAlias = "array[int]"  # of int32. A list would hold an object for each token, and fill the CPU's cache
 
 
-def chain_hash(previous: bytes, tokens: list[int]) -> bytes:
-    return hashlib.blake2b(previous + struct.pack(f"{len(tokens)}i", *tokens), digest_size=16).digest()
+def chain_hash(previous: bytes, tokens: Tokens) -> bytes:
+    return hashlib.blake2b(previous + tokens.tobytes(), digest_size=16).digest()
 
 
 class BlockPool:
@@ -22,50 +25,51 @@ class BlockPool:
         self.clear()
 
     def clear(self) -> None:
-        self._holders: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        self._blank: list[int] = []
-        self._touched = 0
+        self.free = self.size
+        self._holders: list[int] = []  # by block, for those that have been used: how many sequences hold it
+        self._hashes: list[bytes | None] = []
         self._by_hash: dict[bytes, int] = {}
-        self._hashes: dict[int, bytes] = {}
-
-    @property
-    def free(self) -> int:
-        return self.size - len(self._holders)
+        self._idle = OrderedDict[int, None]()
+        self._blank: list[int] = []
 
     def allocate(self) -> int:
         if self._blank:
             block = self._blank.pop()
-        elif self._touched < self.size and len(self._idle) <= self._max_idle:
-            block, self._touched = self._touched, self._touched + 1
+        elif (block := len(self._holders)) < self.size and len(self._idle) <= self._max_idle:
+            self._holders.append(0)
+            self._hashes.append(None)
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._by_hash[self._hashes.pop(block)]
+            del self._by_hash[self._hashes[block] or b""]
+            self._hashes[block] = None
         self._holders[block] = 1
+        self.free -= 1
         return block
 
     def find(self, digest: bytes) -> int | None:
         return self._by_hash.get(digest)
 
     def is_held(self, block: int) -> bool:
-        return block in self._holders
+        return self._holders[block] > 0
 
     def hold(self, blocks: list[int]) -> None:
         for block in blocks:
-            self._idle.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
+            if not self._holders[block]:
+                del self._idle[block]
+                self.free -= 1
+            self._holders[block] += 1
 
     def publish(self, block: int, digest: bytes) -> None:
         """Makes a full block findable by the hash of its tokens and of all those before them."""
-        if digest not in self._by_hash and block not in self._hashes:
-            self._by_hash[digest], self._hashes[block] = block, digest
+        if self._hashes[block] is None and self._by_hash.setdefault(digest, block) == block:
+            self._hashes[block] = digest
 
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # a prefix is useless without its start, so its end should go first
             self._holders[block] -= 1
             if not self._holders[block]:
-                del self._holders[block]
-                if block in self._hashes:
-                    self._idle[block] = None
-                else:
+                self.free += 1
+                if self._hashes[block] is None:
                     self._blank.append(block)
+                else:
+                    self._idle[block] = None

@@ -3,6 +3,7 @@
 import numpy as np
 
 from manylora.cluster.scheduling.sequence import NO_ROW, Sequence
+from manylora.protocol.commands import Ints
 
 
 class Rows:
@@ -19,6 +20,8 @@ class Rows:
         self.last_step = np.zeros(size, np.int64)  # the number of the latest step that had this row
 
         # Copies of what the sequence and its group hold
+        self.tokens = np.full(size, None, object)
+        self.stop_bits = np.zeros(size, np.uint64)  # bit (token % 64) is set for each stop token
         self.request = np.zeros(size, np.int64)
         self.answer = np.zeros(size, np.int32)
         self.admission = np.zeros(size, np.int64)
@@ -40,6 +43,8 @@ class Rows:
         self.num_computed[row] = num_computed
         self.num_tokens_sent[row] = 0
         self.last_step[row] = last_step
+        self.tokens[row] = sequence.tokens
+        self.stop_bits[row] = sum({1 << token % 64 for token in group.stop_token_ids})
         self.request[row] = group.request
         self.admission[row] = group.admission
         self.max_length[row] = group.max_length
@@ -58,9 +63,19 @@ class Rows:
             self.is_runnable[row] = sequence.mask is not None or not sequence.group.has_grammar
             self.is_watched[row] = sequence.is_watched
 
+    def append(self, rows: Ints, tokens: Ints) -> list[int]:
+        """Gives each of these rows its sampled token. Returns the rows for which that is a stop token."""
+        self.num_tokens[rows] += 1
+        self.last_token[rows] = tokens
+        for own, token in zip(self.tokens[rows].tolist(), tokens.tolist(), strict=True):
+            own.append(token)
+        may_stop = self.stop_bits[rows] >> (tokens % 64).astype(np.uint64) & np.uint64(1)
+        sequences = self.sequences[rows[may_stop.astype(bool)]]
+        return [each.row for each in sequences if each.tokens[-1] in each.group.stop_token_ids]
+
     def release(self, sequence: Sequence) -> None:
         row, sequence.row = sequence.row, NO_ROW
-        self.sequences[row] = None
+        self.sequences[row] = self.tokens[row] = None
         self.epoch[row] += 1
         self.is_runnable[row] = self.needs_result[row] = False
         self.free.append(row)

@@ -18,7 +18,7 @@ from manylora.cluster.scheduling.blocks import BlockPool
 from manylora.cluster.scheduling.rows import Rows
 from manylora.cluster.scheduling.sequence import NO_ROW, Sequence, SequenceGroup
 from manylora.cluster.scheduling.step import ScheduledStep, StepBuilder
-from manylora.protocol.commands import BLOCK_TOKENS, LAST_SAMPLE, Ints, OpenRow, Sampling, blocks_for
+from manylora.protocol.commands import BLOCK_TOKENS, LAST_SAMPLE, OpenRow, Sampling, blocks_for
 from manylora.protocol.messages import CoreConfig
 
 _SMALLEST_PREFILL = 32  # a smaller share of a prompt is not worth a pass over the weights
@@ -130,17 +130,6 @@ class Scheduler:
         self._steps += 1
         self.in_flight.append(step.build(self.rows))
         return self.in_flight[-1]
-
-    def append_tokens(self, rows: Ints, tokens: Ints) -> list[int]:
-        """Gives each of these rows its sampled token. Returns the rows for which that is a stop token."""
-        self.rows.num_tokens[rows] += 1
-        self.rows.last_token[rows] = tokens
-        stopped = []
-        for sequence, token in zip(self.rows.sequences[rows].tolist(), tokens.tolist(), strict=True):
-            sequence.tokens.append(token)
-            if token in sequence.group.stop_token_ids:
-                stopped.append(sequence.row)
-        return stopped
 
     def _is_full(self) -> bool:
         if self._runs_ahead and len(self.in_flight) == 1:
@@ -268,7 +257,8 @@ class Scheduler:
             self.preempt(next(reversed(self.running)))
             self.preemptions += 1
         if sequence.row != NO_ROW:
-            sequence.blocks += [self.pool.allocate() for _ in range(missing)]
+            for _ in range(missing):
+                sequence.blocks.append(self.pool.allocate())
 
     def _send_blocks(self, sequence: Sequence) -> None:
         """Tells the ranks of the sequence's new blocks, and of the sequence itself if it is new to them."""

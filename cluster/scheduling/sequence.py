@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from manylora.cluster.scheduling.adapter_queue import AdapterClaim
-from manylora.cluster.scheduling.blocks import chain_hash
+from manylora.cluster.scheduling.blocks import Tokens, chain_hash
 from manylora.protocol.commands import BLOCK_TOKENS, SAMPLE, Sampling
 from manylora.protocol.messages import BASE
 
@@ -15,7 +15,7 @@ class SequenceGroup(AdapterClaim):
     """Sequences of one request that are admitted and preempted together."""
 
     max_length: int  # a sequence ends at this many tokens
-    source: list[int] = field(default_factory=list)  # for the encoder; its KV is computed anew at each admission
+    source: Tokens  # for the encoder; its KV is computed anew at each admission
     stop_token_ids: frozenset[int] = frozenset()
     forced: dict[int, int] = field(default_factory=dict)  # tokens by position
     has_grammar: bool = False
@@ -38,7 +38,7 @@ class Sequence:
 
     group: SequenceGroup
     index: int  # among its request's answers or beams
-    tokens: list[int]
+    tokens: Tokens
     sampling: Sampling
     mask: bytes | None = None  # of the tokens that its grammar allows next; None until the front end has sent it
     num_scored: int | None = None  # where every position gives an output: how many of those have arrived

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from manylora.cluster.scheduling.blocks import Tokens
 from manylora.cluster.scheduling.rows import Rows
 from manylora.protocol.commands import SAMPLE, Ints, OpenRow, Step
 
@@ -41,7 +42,7 @@ class StepBuilder:
         self._parts.append((segments, tokens, rows, positions))
         self.num_tokens += len(rows)
 
-    def add_chunk(self, row: int, start: int, tokens: list[int], num_outputs: int) -> None:
+    def add_chunk(self, row: int, start: int, tokens: Tokens, num_outputs: int) -> None:
         """Adds a run of one row's tokens, of which the last `num_outputs` give outputs."""
         segment = np.array([(row, start, len(tokens), num_outputs)], np.int32)
         positions = np.arange(start + len(tokens) - num_outputs, start + len(tokens), dtype=np.int32)
