@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import warnings
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -85,7 +86,7 @@ def pytest_sessionstart(session):
     """
     only_directs_workers = session.config.pluginmanager.has_plugin("dsession")
     if find_spec("bitsandbytes") and not only_directs_workers:
-        with pytest.MonkeyPatch.context() as patch:
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
             patch.setitem(sys.modules, "kernels", None)
             import bitsandbytes  # noqa: F401
 
