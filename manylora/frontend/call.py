@@ -2,29 +2,25 @@
 
 import asyncio
 import contextlib
-import functools
 import queue
-from collections import deque
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from typing import Protocol, Self
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from typing import TYPE_CHECKING, Self
 
 from manylora.frontend.requests import Event, Request
 from manylora.results import Piece
 
-
-class Submitter(Protocol):
-    def submit(self, requests: Sequence[Request]) -> None: ...
-
-    def cancel(self, requests: Sequence[Request]) -> None: ...
+if TYPE_CHECKING:
+    from manylora.frontend.engine import Engine
 
 
 class Call:
     """One caller's requests. However its `with` block ends, Ctrl-C included, none of them goes on."""
 
-    def __init__(self, engine: Submitter) -> None:
+    def __init__(self, engine: "Engine") -> None:
         self._engine = engine
-        self._events = deque[Event]()
-        self._wake: Callable[[], None] | None = None  # set while the caller waits
+        self.events = deque[Event]()  # the engine's output thread adds to these
+        self.bell: queue.SimpleQueue[None] | asyncio.Future[None] | None = None  # what the caller last waited on
         self.unfinished: set[Request] = set()  # those whose end the caller has not yet taken
 
     def __enter__(self) -> Self:
@@ -36,7 +32,7 @@ class Call:
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            request.report = self._put
+            request.call = self
         self.unfinished.update(requests)  # first, so that Ctrl-C cannot leave one running
         try:
             self._engine.submit(requests)
@@ -46,9 +42,8 @@ class Call:
 
     def wait(self, timeout: float | None = None) -> list[Event]:
         """The events that have come, after waiting up to `timeout` seconds for the first."""
-        bell = queue.SimpleQueue[None]()
-        self._wake = functools.partial(bell.put, None)
-        if not self._events:
+        bell = self.bell = queue.SimpleQueue[None]()
+        if not self.events:
             with contextlib.suppress(queue.Empty):
                 bell.get(timeout=timeout)
         return self._take()
@@ -63,13 +58,11 @@ class Call:
     async def run_async(self, requests: Sequence[Request]) -> AsyncGenerator[list[Piece], None]:
         """Like `run`, but yields all the pieces that have come since the last time."""
         loop = asyncio.get_running_loop()
-        waker = _waker_of(loop)
         with self:
             self.submit(requests)
             while self.unfinished:
-                bell = loop.create_future()
-                self._wake = functools.partial(waker.wake, bell)
-                if not self._events:
+                bell = self.bell = loop.create_future()
+                if not self.events:
                     await bell
                 if pieces := _pieces(self._take()):
                     yield pieces
@@ -83,22 +76,15 @@ class Call:
         async for _ in self.run_async(requests):
             pass
 
-    def _put(self, event: Event) -> None:
-        """Runs on the engine's output thread."""
-        self._events.append(event)
-        if wake := self._wake:
-            self._wake = None
-            wake()
-
     def _take(self) -> list[Event]:
         """A failed request always comes first in its list, so that raising its error loses no earlier piece."""
         events: list[Event] = []
-        while self._events:
-            if not isinstance(event := self._events[0], Piece):
+        while self.events:
+            if not isinstance(event := self.events[0], Piece):
                 if event.error and events:
                     break
                 self.unfinished.discard(event)
-            events.append(self._events.popleft())
+            events.append(self.events.popleft())
         return events
 
 
@@ -108,26 +94,20 @@ def _pieces(events: list[Event]) -> list[Piece]:
     return [event for event in events if isinstance(event, Piece)]
 
 
-class _Waker:
-    """Resolves an event loop's futures from another thread, and interrupts the loop once for a whole burst of them."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._futures = deque[asyncio.Future[None]]()
-        self._is_scheduled = False
-
-    def wake(self, future: asyncio.Future[None]) -> None:
-        self._futures.append(future)
-        if not self._is_scheduled:
-            self._is_scheduled = True
-            with contextlib.suppress(RuntimeError):  # the loop has been closed, so nobody is waiting
-                self._loop.call_soon_threadsafe(self._resolve)
-
-    def _resolve(self) -> None:
-        self._is_scheduled = False  # first, so that a future added from here on is seen below or schedules again
-        while self._futures:
-            if not (future := self._futures.popleft()).done():
-                future.set_result(None)
+def wake(calls: Iterable[Call]) -> None:
+    """Wakes the callers that have new events. An event loop is interrupted once, for all of its calls together."""
+    by_loop = defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]](list)
+    for call in calls:
+        if isinstance(bell := call.events and call.bell, queue.SimpleQueue):
+            bell.put(None)
+        elif isinstance(bell, asyncio.Future):
+            by_loop[bell.get_loop()].append(bell)
+    for loop, bells in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # the loop has been closed, so nobody is waiting
+            loop.call_soon_threadsafe(_resolve, bells)
 
 
-_waker_of = functools.lru_cache(16)(_Waker)
+def _resolve(bells: list[asyncio.Future[None]]) -> None:
+    for bell in bells:
+        if not bell.done():
+            bell.set_result(None)

@@ -15,6 +15,7 @@ from manylora.cluster import host
 from manylora.cluster.deploy.startup import Deployment
 from manylora.cluster.deploy.supervisor import Supervisor
 from manylora.errors import EngineError, ManyLoraError, show
+from manylora.frontend.call import Call, wake
 from manylora.frontend.grammars.client import Grammars
 from manylora.frontend.requests import Generation, Request
 from manylora.protocol import messages
@@ -43,6 +44,7 @@ class CoreClient:
         self._pid = os.getpid()
         self._requests: dict[int, Request] = {}  # submitted, and neither ended nor cancelled
         self._adapters: dict[int, Registration] = {}  # those that the core knows; only the writer changes this
+        self._calls: set[Call] = set()  # those that the present report has concerned
         self._outbox = queue.SimpleQueue[Any]()
         self._traces = queue.SimpleQueue[messages.RankTrace]()
         self._stats = messages.Stats(
@@ -186,6 +188,7 @@ class CoreClient:
             while True:
                 for message in self._channel.receive():
                     self._handle(message)
+                self._wake_callers()  # only now, or they would contend with this thread for the interpreter
         except OSError:
             ending = f" ({describe_exit(self._process)})" if self._process and not self.error else ""
             self._stop(EngineError(f"the engine's core has ended{ending}"))
@@ -194,7 +197,8 @@ class CoreClient:
         for request_id in list(self._requests):
             if request := self._requests.pop(request_id, None):
                 request.error = self.error
-                request.report(request)
+                self._report_end(request)
+        self._wake_callers()
         self._outbox.put(None)
         self._threads[0].join()
         self._channel.close()
@@ -213,7 +217,7 @@ class CoreClient:
                 if request := self._forget(message.request):
                     if not request.error:
                         request.finish(message)
-                    request.report(request)
+                    self._report_end(request)
             case messages.NeedMasks(request_id, moves):
                 if isinstance(request := self._requests.get(request_id), Generation):
                     self.grammars.advance(request, moves)
@@ -237,9 +241,18 @@ class CoreClient:
     def _take_outputs(self, step: messages.StepOutputs) -> None:
         columns = (step.requests.tolist(), step.answers.tolist(), step.tokens.tolist(), step.logprobs.tolist())
         for entry, (request_id, index, token, logprob) in enumerate(zip(*columns, strict=True)):
-            request = self._requests.get(request_id)
-            if request and request.take(index, token, logprob, step.top_logprobs.get(entry)):
-                self._outbox.put(messages.StopAnswer(request_id, index))
+            if request := self._requests.get(request_id):
+                self._calls.add(request.call)
+                if request.take(index, token, logprob, step.top_logprobs.get(entry)):
+                    self._outbox.put(messages.StopAnswer(request_id, index))
+
+    def _report_end(self, request: Request) -> None:
+        request.call.events.append(request)
+        self._calls.add(request.call)
+
+    def _wake_callers(self) -> None:
+        wake(self._calls)
+        self._calls.clear()
 
 
 def _config_of(deployment: Deployment) -> messages.CoreConfig:

@@ -5,7 +5,6 @@ import itertools
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -20,6 +19,7 @@ from manylora.protocol.commands import Sampling
 from manylora.results import Output, Piece, Result
 
 if TYPE_CHECKING:
+    from manylora.frontend.call import Call
     from manylora.frontend.grammars.client import Grammar
 
 Event: TypeAlias = "Piece | Request"  # a request itself says that it has ended: done, or with its `error` set
@@ -29,11 +29,12 @@ new_id = itertools.count(1).__next__
 class Request(ABC):
     """Between its submission and its end, only the engine's output thread changes it."""
 
+    call: "Call"  # that has submitted it
+
     def __init__(self, adapter: Registration | None) -> None:
         self.id = new_id()
         self.adapter = adapter
         self.error: ManyLoraError | None = None
-        self.report: Callable[[Event], None] = lambda _: None  # set by the call that submits it
         self._adapter_id = adapter.id if adapter else messages.BASE
 
     @abstractmethod
@@ -272,4 +273,6 @@ class Generation(Request):
     def _send(self, answer: Answer, text: str, first: int) -> None:
         if self._stream_as is not None:
             fields = self._fields(answer, text, first)
-            self.report(Piece(prompt_index=self._stream_as, adapter_version=self._adapter_version, **fields))
+            self.call.events.append(
+                Piece(prompt_index=self._stream_as, adapter_version=self._adapter_version, **fields)
+            )

@@ -46,6 +46,7 @@ class Tokenizer:
             cause = " ".join(str(error).split())
             raise ManyLoraError(f"cannot load the tokenizer in {files.folder}: {cause}") from None
         self._decode = getattr(self._inner, "backend_tokenizer", self._inner).decode  # without the slow wrapper
+        self._texts: dict[int, str] = {}
         self.eos_token_id: int | None = self._inner.eos_token_id
         self._lock = threading.Lock()
 
@@ -58,7 +59,11 @@ class Tokenizer:
             return list(self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._decode(tokens, skip_special_tokens=True))
+        if len(tokens) != 1:
+            return str(self._decode(tokens, skip_special_tokens=True))
+        if (text := self._texts.get(tokens[0])) is None:  # a stream asks for each token's own text
+            text = self._texts[tokens[0]] = self._decode(tokens, skip_special_tokens=True)
+        return text
 
     @property
     def backend(self) -> Any:

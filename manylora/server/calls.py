@@ -67,33 +67,30 @@ class Answering(Response):
         self._is_streamed = is_streamed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit = scope["state"]["visit"]
         with self._service.admit(self._answers):
             work = await self._prepare()
             try:
                 if self._is_streamed:
-                    await self._stream(work, send)
+                    # In a task of its own, or each token would resume every middleware's frame.
+                    await asyncio.create_task(self._stream(work, send, visit))
                     return
                 await self._service.engine.call().finish_async(work.requests)
             finally:
-                self._account(scope["state"]["visit"], work.requests)
+                self._account(visit, work.requests)
         response = await asyncio.to_thread(lambda: json_response(work.body()))
         await response(scope, receive, send)
 
-    async def _stream(self, work: Work, send: Send) -> None:
+    async def _stream(self, work: Work, send: Send, visit: Visit) -> None:
         """Sends server-sent events. The status waits for the first piece, so that it can report a failed load."""
-        has_begun = False
-
-        async def write(data: bytes, *, is_last: bool = False) -> None:
-            nonlocal has_begun
-            if not has_begun:
-                has_begun = True
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await send({"type": "http.response.body", "body": data, "more_body": not is_last})
-
         async with contextlib.aclosing(self._service.engine.call().run_async(work.requests)) as batches:
             async for pieces in batches:
-                await write(b"".join([event(work.chunk(piece)) for piece in pieces]))
-        await write(b"".join(map(event, work.last_chunks())) + b"data: [DONE]\n\n", is_last=True)
+                if visit.status is None:
+                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                body = b"".join([event(work.chunk(piece)) for piece in pieces])
+                await visit.send_directly({"type": "http.response.body", "body": body, "more_body": True})
+        body = b"".join(map(event, work.last_chunks())) + b"data: [DONE]\n\n"
+        await send({"type": "http.response.body", "body": body})
 
     def _account(self, visit: Visit, requests: Sequence[Request]) -> None:
         """Enters the requests' tokens and times in the metrics and the log."""

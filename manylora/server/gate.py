@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic_core import PydanticSerializationError, to_json
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -24,7 +25,6 @@ from manylora.server.settings import Settings
 CLIENT_LEFT = 499  # as nginx logs it
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_ENCODER = json.JSONEncoder(separators=(",", ":"))  # in ASCII, which half a surrogate pair cannot break
 _POLLED = ("/health", "/metrics")
 
 
@@ -33,6 +33,7 @@ class Visit:
     """One request. Its handler finds this in `request.state.visit`, and adds what it learns."""
 
     id: str
+    send_directly: Send  # past all middleware, for the middle of a stream
     arrived: float = field(default_factory=time.monotonic)
     body: bytes = b""
     status: int | None = None  # once the response has begun
@@ -50,7 +51,10 @@ class Visit:
 
 
 def as_json(value: object) -> bytes:
-    return _ENCODER.encode(value).encode()
+    try:
+        return to_json(value, ensure_ascii=True)
+    except PydanticSerializationError:  # half a surrogate pair, which only the slower encoder can escape
+        return json.dumps(value, separators=(",", ":")).encode()
 
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -68,7 +72,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         given_id = headers.get("x-request-id", "")
-        visit = Visit(given_id if _REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex)
+        visit = Visit(given_id if _REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex, send)
         scope.setdefault("state", {})["visit"] = visit
 
         async def send_with_id(message: Message) -> None:

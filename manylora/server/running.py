@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import os
 import resource
@@ -113,6 +114,7 @@ class Server(uvicorn.Server):
             self._listener.listen(_BACKLOG)
         except OSError as error:
             raise ManyLoraError(f"cannot listen at {url_of(self._listener)}: {error.strerror}") from None
+        gc.freeze()  # or a full collection would walk all of torch, and pause every stream for a fifth of a second
         self.run([self._listener])
         if self._deadline is None and self.service.engine.error:
             raise self.service.engine.error
