@@ -9,7 +9,6 @@ import gc
 import math
 import random
 import time
-from dataclasses import dataclass
 
 import torch
 
@@ -30,8 +29,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class RandomTensor(LazyTensor):
     on_device: bool = True
 

@@ -1,6 +1,6 @@
 """Llama-3-70B on simulated H100s: python benchmarks/scale.py [--pp 2 4 8]
 
-The core, its host and its sockets are real, and their time on this machine is added to the simulated clock. Every token
+The core, its loop and its sockets are real, and their time on this machine is added to the simulated clock. Every token
 is sent on to the front end, as for a stream. The ranks are a cost model. The requests are a closed loop, and only the
 time after the first of them have all been replaced is counted.
 """
@@ -15,7 +15,7 @@ import time
 
 import numpy as np
 
-from manylora.cluster.host import Host
+from manylora.cluster.loop import CoreLoop
 from manylora.model.families import parse_config
 from manylora.model.layout import Layout
 from manylora.protocol import messages
@@ -77,7 +77,7 @@ class Simulation:
             is_asynchronous=True,
         )
         self.front_end, theirs = map(Channel, socket.socketpair())
-        self.host, self.ranks = Host(theirs, config), []
+        self.loop, self.ranks = CoreLoop(theirs, config), []
         adapters = [messages.AddAdapter(1 + number, str(number), 1, b"") for number in range(ADAPTERS)]
         self.front_end.send([*adapters, messages.Attach(0)])
         for _ in range(config.num_ranks):
@@ -118,7 +118,7 @@ class Simulation:
             self.now = max(self.now, when)
             self.ranks[-TP].send(reply)
         started = time.thread_time()
-        self.host.turn(0)
+        self.loop.turn(0)
         seconds = time.thread_time() - started
         self.now, self.spent = self.now + seconds, self.spent + seconds
 

@@ -1,6 +1,6 @@
 """The core: it turns requests into commands for the ranks, and their replies into tokens for the front end.
 
-It is a function of the messages that it is given. It has no thread and no socket; host.py supplies those.
+It is a function of the messages that it is given. It has no thread and no socket; loop.py supplies those.
 """
 
 import time
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from manylora.cluster.decoding.beams import BeamSearch
-from manylora.cluster.decoding.decoder import Decoder, GeneratingDecoder, Sample
+from manylora.cluster.decoding.request import CoreRequest, GeneratingRequest, Sample
 from manylora.cluster.decoding.sampling import SampledAnswers
 from manylora.cluster.decoding.scoring import Scorer
 from manylora.cluster.quarantine import MAX_FAULTS, Quarantine
@@ -28,7 +28,7 @@ _STEP, _LOAD = "a step", "loading an adapter"
 
 
 class Core:
-    """Its host passes in messages, sends the ranks what `commands` yields, and empties `to_front_end`."""
+    """Its loop passes in messages, sends the ranks what `commands` yields, and empties `to_front_end`."""
 
     def __init__(self, config: messages.CoreConfig, clock: Callable[[], float] = time.monotonic) -> None:
         self.to_front_end: list[object] = []
@@ -38,13 +38,13 @@ class Core:
         self._queue = AdapterQueue(self._adapters, config.max_rows)
         self._scheduler = Scheduler(config, self._adapters)
         self._quarantine = Quarantine(self._scheduler, self._adapters)
-        self._decoders: dict[int, Decoder] = {}  # by request
+        self._requests: dict[int, CoreRequest] = {}  # by id
         self._preloads: dict[int, AdapterClaim] = {}  # by request
         self._questions = Counter[int]()  # by request: how many replies the front end owes
         self._patience_ends = 0.0
         self._deadlines: dict[str, float] = {}  # by what the ranks owe
         self._traces: list[Trace] = []
-        self._generation = 0
+        self._restarts = 0
         self._has_ranks = False
         self._restarts_explained = 0
         self._busy_seconds = [0.0] * config.num_stages
@@ -58,15 +58,15 @@ class Core:
                 for request_id in ids:
                     self._end(request_id)
             case messages.StopAnswer() | messages.Masks() | messages.StopsFound():
-                if isinstance(decoder := self._decoders.get(message.request), GeneratingDecoder):
-                    self._steer(decoder, message)
+                if isinstance(active := self._requests.get(message.request), GeneratingRequest):
+                    self._steer(active, message)
             case messages.AddAdapter():
                 self._adapters.add(message)
             case messages.RetireAdapter(adapter_id):
                 self._adapters.retire(adapter_id)
-            case messages.Attach(generation):
+            case messages.Attach(restarts):
                 self._adapters.reset()
-                self._generation = generation
+                self._restarts = restarts
                 self._has_ranks = True
             case messages.Detach(cause):
                 self._lose_ranks(cause)
@@ -75,7 +75,7 @@ class Core:
             case _:
                 raise TypeError(f"unknown message {message!r}")
 
-    def from_rank(self, rank: int, reply: object) -> None:
+    def from_rank(self, reply: object) -> None:
         if not self._has_ranks:
             return
         match reply:
@@ -91,8 +91,8 @@ class Core:
                 self._deadlines.pop(_LOAD, None)
             case Busy(stage, seconds):
                 self._busy_seconds[stage] += seconds
-            case Traced(spans):
-                self.to_front_end.append(messages.RankTrace(rank, spans))
+            case Traced():
+                self.to_front_end.append(reply)
 
     def commands(self) -> Iterator[object]:
         """Yields all that the ranks can be told now, in order. Each command goes to every rank."""
@@ -124,7 +124,7 @@ class Core:
     def report_stall(self, what: str) -> None:
         """Stops sending commands, and has the supervisor look for the rank at fault."""
         if self._has_ranks:
-            self.to_front_end.append(messages.Stalled(self._generation, what))
+            self.to_front_end.append(messages.Stalled(self._restarts, what))
         self._has_ranks, self._deadlines = False, {}
 
     def stats(self) -> messages.Stats:
@@ -150,20 +150,20 @@ class Core:
             self._preloads[request.id] = AdapterClaim(request=request.id, adapter=adapter)
             self._queue.add(self._preloads[request.id], first=True)
             return
-        decoder: Decoder
+        active: CoreRequest
         try:
             if isinstance(request, messages.Score):
-                decoder = Scorer(request, adapter, self._scheduler)
+                active = Scorer(request, adapter, self._scheduler)
             else:
                 kind = BeamSearch if request.beams else SampledAnswers
-                decoder = kind(request, adapter, self._scheduler, self._ask)
+                active = kind(request, adapter, self._scheduler, self._ask)
         except ManyLoraError as error:
             self.to_front_end.append(messages.Finished(request.id, str(error)))
             return
-        self._decoders[request.id] = decoder
-        for group in decoder.groups:
+        self._requests[request.id] = active
+        for group in active.groups:
             self._queue.add(group)
-        if not decoder.groups:
+        if not active.groups:
             self._end(request.id)
 
     def _admissible(self) -> Iterator[SequenceGroup]:
@@ -180,7 +180,7 @@ class Core:
             self._end(preload.request)
 
     def _take_outputs(self, outputs: Outputs) -> None:
-        """Appends and reports a step's tokens for all rows at once. Decoders hear only of the few that need them."""
+        """Appends and reports a step's tokens for all rows at once. Only a few outputs need their request's code."""
         if self._restarts_explained:
             self.to_front_end.append(messages.RestartsExplained(self._restarts_explained))
             self._restarts_explained = 0
@@ -232,7 +232,7 @@ class Core:
                 "or logit_bias, min_tokens and the like ban every token",
             )
         else:
-            self._decoders[group.request].take(sequence, sample)
+            self._requests[group.request].take(sequence, sample)
             self._remove_if_empty(group)
 
     def _ask(self, question: messages.NeedMasks | messages.CheckStops) -> None:
@@ -241,22 +241,22 @@ class Core:
         self._patience_ends = self._clock() + REPLY_PATIENCE_SECONDS
 
     def _steer(
-        self, decoder: GeneratingDecoder, word: messages.StopAnswer | messages.Masks | messages.StopsFound
+        self, active: GeneratingRequest, word: messages.StopAnswer | messages.Masks | messages.StopsFound
     ) -> None:
         """Applies what the front end has found in a request's text."""
         if isinstance(word, messages.StopAnswer):
-            if sequence := decoder.sequences.get(word.answer):
-                decoder.finish(sequence)
+            if sequence := active.sequences.get(word.answer):
+                active.finish(sequence)
                 self._remove_if_empty(sequence.group)
             return
         self._questions[word.request] -= 1
         if not self._questions[word.request]:
             del self._questions[word.request]
         if isinstance(word, messages.Masks):
-            decoder.set_masks(word.masks)
-        elif isinstance(decoder, BeamSearch):
-            decoder.set_stops(word.found)
-            self._remove_if_empty(decoder.groups[0])
+            active.set_masks(word.masks)
+        elif isinstance(active, BeamSearch):
+            active.set_stops(word.found)
+            self._remove_if_empty(active.groups[0])
 
     def _lose_ranks(self, cause: str) -> None:
         """Preempts everything. The core has every token, so only KV is lost."""
@@ -266,13 +266,13 @@ class Core:
         if adapter := self._quarantine.blame_adapter():
             self._restarts_explained += MAX_FAULTS
             self._fail_adapter(adapter, f"the ranks failed {MAX_FAULTS} times while loading it. Last: {cause}")
-        for request_id in culprits & self._decoders.keys():
+        for request_id in culprits & self._requests.keys():
             self._restarts_explained += MAX_FAULTS
             self._end(request_id, f"the ranks failed {MAX_FAULTS} times on this request. Last: {cause}")
 
     def _fail_adapter(self, adapter: CachedAdapter, reason: str) -> None:
         self.to_front_end.append(messages.AdapterState(adapter.id, "failed"))
-        claims = [*self._preloads.values(), *(decoder.groups[0] for decoder in self._decoders.values())]
+        claims = [*self._preloads.values(), *(active.groups[0] for active in self._requests.values())]
         for claim in claims:
             if claim.adapter is adapter:
                 self._end(claim.request, f"adapter {show(adapter.name)}: {reason}")
@@ -280,9 +280,9 @@ class Core:
     def _remove_if_empty(self, group: SequenceGroup) -> None:
         """Removes a group whose sequences have all finished, and ends its request with its last group."""
         if not group.sequences:
-            decoder = self._decoders[group.request]
+            active = self._requests[group.request]
             self._remove(group)
-            if all(each.is_removed for each in reversed(decoder.groups)):
+            if all(each.is_removed for each in reversed(active.groups)):
                 self._end(group.request)
 
     def _remove(self, group: SequenceGroup) -> None:
@@ -297,10 +297,10 @@ class Core:
         if preload := self._preloads.pop(request_id, None):
             self._queue.release(preload)
             self.to_front_end.append(messages.Finished(request_id, error))
-        elif decoder := self._decoders.pop(request_id, None):
-            for group in decoder.groups:
+        elif active := self._requests.pop(request_id, None):
+            for group in active.groups:
                 if not group.is_removed:
                     self._remove(group)
             self._questions.pop(request_id, None)
-            cached = decoder.groups[0].num_cached_tokens if decoder.groups else 0
-            self.to_front_end.append(messages.Finished(request_id, error, cached or 0, decoder.beams))
+            cached = active.groups[0].num_cached_tokens if active.groups else 0
+            self.to_front_end.append(messages.Finished(request_id, error, cached or 0, active.beams))

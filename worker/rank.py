@@ -85,7 +85,7 @@ class Rank:
             case Measure(floats):
                 self._session.tell_supervisor(measure(floats, self._layout, self._peers, self._stream))
             case Trace(is_on):
-                self._session.tell_core(Traced(self._timeline.switch(is_on)))
+                self._session.tell_core(Traced(self._session.rank, self._timeline.switch(is_on)))
             case _:
                 raise TypeError(f"unknown command {command!r}")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from operator import itemgetter
 
-from manylora.cluster.decoding.decoder import GeneratingDecoder, Sample
+from manylora.cluster.decoding.request import GeneratingRequest, Sample
 from manylora.cluster.scheduling.sequence import Sequence
 from manylora.errors import ManyLoraError
 from manylora.protocol.messages import Beam, CheckStops
@@ -28,7 +28,7 @@ class _Path:
         return Beam(score, tokens, logprobs, top_logprobs)
 
 
-class BeamSearch(GeneratingDecoder):
+class BeamSearch(GeneratingRequest):
     """A beam's output lists its best continuations. The beam then rests until all have theirs, and one is chosen."""
 
     def _start(self) -> None:

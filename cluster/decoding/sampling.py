@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from manylora.cluster.decoding.decoder import GeneratingDecoder, Sample
+from manylora.cluster.decoding.request import GeneratingRequest, Sample
 from manylora.cluster.scheduling.sequence import Sequence
 from manylora.protocol.commands import Sampling
 
 
-class SampledAnswers(GeneratingDecoder):
+class SampledAnswers(GeneratingRequest):
     def _start(self) -> None:
         self._siblings: dict[Sequence, range] = {}  # the indices of the answers that have yet to fork from each
         indices = range(len(self._request.seeds))

@@ -2,7 +2,7 @@
 
 from array import array
 
-from manylora.cluster.decoding.decoder import Decoder, Sample
+from manylora.cluster.decoding.request import CoreRequest, Sample
 from manylora.cluster.scheduling.adapter_cache import CachedAdapter
 from manylora.cluster.scheduling.scheduler import Scheduler
 from manylora.cluster.scheduling.sequence import Sequence, SequenceGroup
@@ -10,7 +10,7 @@ from manylora.protocol.commands import Sampling
 from manylora.protocol.messages import Score
 
 
-class Scorer(Decoder):
+class Scorer(CoreRequest):
     def __init__(self, request: Score, adapter: CachedAdapter | None, scheduler: Scheduler) -> None:
         super().__init__(scheduler)
         computed = array("i", request.tokens.tobytes())

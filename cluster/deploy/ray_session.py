@@ -19,6 +19,7 @@ from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from manylora.errors import ManyLoraError
+from manylora.protocol.processes import environment
 
 # Our actors use neither the object store nor ready-made workers, so a local cluster starts small.
 # Ray would also run them at so low a priority that any other busy process starves them.
@@ -36,6 +37,7 @@ _connection = ExitStack()  # undoes what we did to connect; empty if the program
 
 @contextmanager
 def ray_session(address: str | None = None) -> Iterator[None]:
+    """Connects to Ray if need be. The last session to end undoes that."""
     global _engines
     try:
         with _lock:
@@ -64,9 +66,8 @@ def _connect(address: str | None) -> None:
     settings = {}
     if address in (None, "local"):
         address, settings = None, dict(_LOCAL)
-        _connection.enter_context(_on_loopback())
+        _keep_private()
         _connection.enter_context(without_cloud_lookup())
-        _connection.enter_context(_with_token())
         if len(os.fsencode(get_default_ray_temp_dir())) > _LONGEST_TEMP_FOLDER:
             short = tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True)
             settings["_temp_dir"] = _connection.enter_context(short)
@@ -99,7 +100,7 @@ def _is_listening(address: str) -> bool:
 
 
 def _host_and_port(address: str) -> tuple[str, int] | None:
-    """As Ray takes it, for which localhost means this machine's outward address."""
+    """Splits an address as Ray does, for which localhost means this machine's outward address."""
     host, _, port = address.rpartition(":")
     if not port.isdecimal() or "://" in host:
         return None
@@ -149,32 +150,14 @@ def without_cloud_lookup() -> Iterator[None]:
             services.start_ray_process = start
 
 
-@contextmanager
-def _with_token() -> Iterator[None]:
-    """Gives a local cluster a token of its own if the user has none. Ray would save one in the home folder."""
-    loader = AuthenticationTokenLoader.instance()
-    if loader.has_token(ignore_auth_mode=True):
-        yield
-        return
-    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
-    loader.reset_cache()
-    try:
-        yield
-    finally:
-        os.environ.pop("RAY_AUTH_TOKEN", None)
-        loader.reset_cache()
-
-
-@contextmanager
-def _on_loopback() -> Iterator[None]:
-    """Ray's one switch for listening on loopback alone. It reads it on import, here and in the processes it starts."""
-    name, before = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, ray_constants.ENABLE_RAY_CLUSTER
-    if name in os.environ:
-        yield
-        return
-    os.environ[name], ray_constants.ENABLE_RAY_CLUSTER = "0", False
-    try:
-        yield
-    finally:
-        os.environ.pop(name, None)
-        ray_constants.ENABLE_RAY_CLUSTER = before
+def _keep_private() -> None:
+    """Makes the local cluster listen on loopback alone, and gives it a token if the user has none."""
+    if (switch := ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR) not in os.environ:  # Ray reads it on import
+        _connection.enter_context(environment({switch: "0"}))
+        _connection.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+        ray_constants.ENABLE_RAY_CLUSTER = False
+    tokens = AuthenticationTokenLoader.instance()
+    if not tokens.has_token(ignore_auth_mode=True):  # Ray would make one, and save it in the home folder
+        _connection.callback(tokens.reset_cache)
+        _connection.enter_context(environment({"RAY_AUTH_TOKEN": secrets.token_hex()}))
+        tokens.reset_cache()

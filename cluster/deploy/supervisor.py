@@ -23,7 +23,7 @@ class Supervisor:
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
-        self.restarts = 0  # also the generation of the current ranks
+        self.restarts = 0
         self._attempts = deque[float]()  # the times of the restarts that count toward the limit
         self._is_closed = threading.Event()
         self._is_restarting = False
@@ -35,7 +35,7 @@ class Supervisor:
         on_lost: Callable[[str], None],
         on_end: Callable[[EngineError], None],
     ) -> None:
-        """Calls `on_ready` with each group of ranks and its generation, and `on_lost` with the cause of its failure."""
+        """Calls `on_ready` with new ranks and the count of restarts, and `on_lost` with why they failed."""
 
         def run() -> None:
             try:
@@ -57,7 +57,7 @@ class Supervisor:
 
     def report_stall(self, stalled: Stalled) -> None:
         ranks = self.deployment.ranks
-        if stalled.generation == self.restarts:
+        if stalled.restarts == self.restarts:
             ranks.interrupt(stalled.what)
 
     def forgive(self, count: int) -> None:

@@ -6,7 +6,7 @@ from manylora.cluster.scheduling.sequence import NO_ROW, Sequence
 from manylora.protocol.commands import Ints
 
 
-class Rows:
+class RowTable:
     """A row is a place in the batch. The ranks keep a block table and a sampler's state under the same number."""
 
     def __init__(self, size: int) -> None:
@@ -55,7 +55,7 @@ class Rows:
         self.update(sequence)
 
     def update(self, sequence: Sequence) -> None:
-        """Copies the fields that a decoder may have changed."""
+        """Copies the fields that its request may have changed."""
         if (row := sequence.row) != NO_ROW:
             self.answer[row] = sequence.index
             self.num_tokens[row] = len(sequence.tokens)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from manylora.cluster.scheduling.adapter_cache import AdapterCache
 from manylora.cluster.scheduling.blocks import BlockPool
-from manylora.cluster.scheduling.rows import Rows
+from manylora.cluster.scheduling.rows import RowTable
 from manylora.cluster.scheduling.sequence import NO_ROW, Sequence, SequenceGroup
 from manylora.cluster.scheduling.step import ScheduledStep, StepBuilder
 from manylora.protocol.commands import BLOCK_TOKENS, LAST_SAMPLE, OpenRow, Sampling, blocks_for
@@ -41,7 +41,7 @@ class Scheduler:
         self._max_tokens = config.max_step_tokens
         self._adapters = adapters
         self.pool = BlockPool(config.num_blocks, config.max_idle_blocks)
-        self.rows = Rows(config.max_rows)
+        self.rows = RowTable(config.max_rows)
         self.waiting = deque[SequenceGroup]()  # each has room for its adapter, which may still be loading
         self.running: dict[SequenceGroup, None] = {}  # in order of admission
         self.in_flight = deque[ScheduledStep]()

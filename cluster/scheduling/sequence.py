@@ -42,7 +42,7 @@ class Sequence:
     sampling: Sampling
     mask: bytes | None = None  # of the tokens that its grammar allows next; None until the front end has sent it
     num_scored: int | None = None  # where every position gives an output: how many of those have arrived
-    is_watched: bool = False  # its request's decoder handles each of its outputs, and not just the last
+    is_watched: bool = False  # its request handles each of its outputs, and not just the last
     row: int = NO_ROW
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manylora.cluster.scheduling.blocks import Tokens
-from manylora.cluster.scheduling.rows import Rows
+from manylora.cluster.scheduling.rows import RowTable
 from manylora.protocol.commands import SAMPLE, Ints, OpenRow, Step
 
 
@@ -50,7 +50,7 @@ class StepBuilder:
         self.num_tokens += len(tokens)
         self.num_prompt_tokens += len(tokens)
 
-    def build(self, rows: Rows) -> ScheduledStep:
+    def build(self, rows: RowTable) -> ScheduledStep:
         columns = zip(*self._parts, strict=True)
         segments, tokens, output_rows, positions = (
             self._parts[0] if len(self._parts) == 1 else map(np.concatenate, columns)

@@ -1,9 +1,7 @@
 """Starts the asked ranks on a tiny model that travels to them in memory, so no node needs a file."""
 
-import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +18,7 @@ from manylora.params import SamplingParams
 from manylora.protocol.commands import Measure, Measured
 from manylora.protocol.fields import Fields
 from manylora.protocol.options import Options
+from manylora.protocol.processes import environment
 from manylora.storage.tensors import LazyTensor
 
 _FLOATS = 1 << 18
@@ -76,7 +75,8 @@ def examine_ranks(options: Options) -> Iterator[Finding]:
 
 def _paths(model: Checkpoint, options: Options) -> Iterator[Finding]:
     layouts = [Layout(model.spec, options.tp, options.pp, rank) for rank in range(options.world_size)]
-    with _nccl_logging():
+    log = f"/tmp/manylora-doctor-{secrets.token_hex(8)}-%p.log"  # worker/comm/measure.py reads and removes each rank's
+    with environment({"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": log}):
         deployment = deploy(model, options, layouts, None)
     try:
         measured = deployment.ranks.ask(Measure(_FLOATS), Measured, options.step_timeout)
@@ -93,17 +93,3 @@ def _paths(model: Checkpoint, options: Options) -> Iterator[Finding]:
         yield Finding(
             "ranks", f"rank {info.rank} on {info.host}", "; ".join(parts) or "sends to the next stage", result.is_exact
         )
-
-
-@contextmanager
-def _nccl_logging() -> Iterator[None]:
-    """For the ranks that start meanwhile; worker/comm/measure.py reads and removes each one's file."""
-    ours = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"/tmp/manylora-doctor-{secrets.token_hex(8)}-%p.log"}
-    before = {name: os.environ[name] for name in ours if name in os.environ}
-    os.environ.update(ours)
-    try:
-        yield
-    finally:
-        for name in ours:
-            del os.environ[name]
-        os.environ.update(before)

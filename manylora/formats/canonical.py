@@ -31,8 +31,7 @@ class Checkpoint:
     notes: tuple[str, ...] = ()  # what was assumed where the files are silent
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Term:
     """The update scale * B @ A, with A as [rank, in] and B as [out, rank]. The embedding's `in` is the vocabulary."""
 
@@ -45,8 +44,7 @@ class Term:
         return self.a.shape[0]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Lora:
     """A module's weight becomes W + the sum of the terms. With DoRA, its rows are then scaled to `magnitude`."""
 
@@ -55,8 +53,7 @@ class Lora:
     magnitude: LazyTensor | None = None
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Offset:
     """A change of bias: each (values, scale) pair adds scale * values to a linear's output."""
 
@@ -64,8 +61,7 @@ class Offset:
     terms: tuple[tuple[LazyTensor, float], ...]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Replacement:
     """New values for a norm's gain or bias."""
 
@@ -73,8 +69,7 @@ class Replacement:
     values: LazyTensor
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Rows:
     """Rows that replace or extend the embedding or the head. If that module has a LoRA, they are the whole table."""
 
@@ -83,8 +78,7 @@ class Rows:
     values: LazyTensor
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Bottleneck:
     """scale * (up @ activation(down @ x + down_bias) + up_bias), at a module that has no weights in the base."""
 
@@ -97,8 +91,7 @@ class Bottleneck:
     scale: float = 1
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Changes:
     """All that an adapter does to the model."""
 

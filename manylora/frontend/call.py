@@ -29,6 +29,8 @@ class Call:
     def __exit__(self, *_: object) -> None:
         if self.unfinished:
             self._engine.cancel(list(self.unfinished))
+        self.unfinished.clear()  # each refers to this call, and the cycle would keep the engine alive
+        self.events.clear()
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from manylora.adapters.registry import Registration
-from manylora.cluster import host
+from manylora.cluster import loop
 from manylora.cluster.deploy.startup import Deployment
 from manylora.cluster.deploy.supervisor import Supervisor
 from manylora.errors import EngineError, ManyLoraError, show
@@ -19,7 +19,7 @@ from manylora.frontend.call import Call, wake
 from manylora.frontend.grammars.client import Grammars
 from manylora.frontend.requests import Generation, Request
 from manylora.protocol import messages
-from manylora.protocol.commands import Span, Trace
+from manylora.protocol.commands import Span, Trace, Traced
 from manylora.protocol.processes import describe_exit, next_batch, start_child
 from manylora.protocol.session import Failed
 from manylora.protocol.wire import Channel, pack
@@ -28,7 +28,7 @@ from manylora.results import RankInfo
 
 @dataclass(frozen=True)
 class _NewRanks:
-    generation: int
+    restarts: int
     sockets: list[socket.socket]
 
 
@@ -46,7 +46,7 @@ class CoreClient:
         self._adapters: dict[int, Registration] = {}  # those that the core knows; only the writer changes this
         self._calls: set[Call] = set()  # those that the present report has concerned
         self._outbox = queue.SimpleQueue[Any]()
-        self._traces = queue.SimpleQueue[messages.RankTrace]()
+        self._traces = queue.SimpleQueue[Traced]()
         self._stats = messages.Stats(
             state="ready",
             kv_blocks=config.num_blocks,
@@ -60,10 +60,10 @@ class CoreClient:
         self._threads = [threading.Thread(target=self._write, name="manylora-writer", daemon=True)]
         self._threads.append(threading.Thread(target=self._read, name="manylora-outputs", daemon=True))
         if in_own_process:
-            self._process, connection = start_child(host.__name__)
+            self._process, connection = start_child(loop.__name__)
         else:
             connection, theirs = socket.socketpair()
-            self._threads.append(threading.Thread(target=host.serve, args=(theirs,), name="manylora-core", daemon=True))
+            self._threads.append(threading.Thread(target=loop.serve, args=(theirs,), name="manylora-core", daemon=True))
         self._channel = Channel(connection)
         self._channel.send([config])
         self._supervisor.start(self._attach, lambda cause: self._outbox.put(messages.Detach(cause)), self._stop)
@@ -89,7 +89,7 @@ class CoreClient:
 
     def cancel(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self._forget(request.id)
+            self._requests.pop(request.id, None)
         if not self.error:
             self._outbox.put(messages.Cancel(tuple(request.id for request in requests)))
 
@@ -128,19 +128,13 @@ class CoreClient:
         self.error = self.error or error
         self._channel.shut_down()
 
-    def _attach(self, deployment: Deployment, generation: int) -> None:
-        self._outbox.put(_NewRanks(generation, deployment.ranks.take_core_sockets()))
+    def _attach(self, deployment: Deployment, restarts: int) -> None:
+        self._outbox.put(_NewRanks(restarts, deployment.ranks.take_core_sockets()))
 
     def _fail(self, request: Request, error: ManyLoraError) -> None:
         """Ends a request with this error, once the core has confirmed its cancellation."""
         request.error = request.error or error
         self._outbox.put(messages.Cancel((request.id,)))
-
-    def _forget(self, request_id: int) -> Request | None:
-        request = self._requests.pop(request_id, None)
-        if isinstance(request, Generation) and request.grammar:
-            self.grammars.forget(request.id)
-        return request
 
     def _write(self) -> None:
         try:
@@ -175,7 +169,7 @@ class CoreClient:
                 if adapter.is_retired:  # it lost its name after these requests had looked it up
                     yield from self._messages_for(messages.RetireAdapter(adapter.id))
         elif isinstance(item, _NewRanks):
-            yield messages.Attach(item.generation)
+            yield messages.Attach(item.restarts)
         elif isinstance(item, messages.RetireAdapter):
             if item.id in self._adapters:
                 del self._adapters[item.id]
@@ -214,7 +208,8 @@ class CoreClient:
             case messages.Stats():
                 self._stats = message
             case messages.Finished():
-                if request := self._forget(message.request):
+                self.grammars.forget(message.request)
+                if request := self._requests.pop(message.request, None):
                     if not request.error:
                         request.finish(message)
                     self._report_end(request)
@@ -233,7 +228,7 @@ class CoreClient:
                 self._supervisor.report_stall(message)
             case messages.RestartsExplained(count):
                 self._supervisor.forgive(count)
-            case messages.RankTrace():
+            case Traced():
                 self._traces.put(message)
             case Failed(reason):
                 self._stop(EngineError(reason))

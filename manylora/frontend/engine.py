@@ -20,7 +20,7 @@ from manylora.frontend.core_client import CoreClient
 from manylora.frontend.lookups import Lookups
 from manylora.frontend.preparation import Find, RequestMaker, adapter_names
 from manylora.frontend.prompts import about_prompt
-from manylora.frontend.requests import Generation, Preload, Request, Scoring
+from manylora.frontend.requests import Generation, Loading, Request, Scoring
 from manylora.frontend.text import Tokenizers
 from manylora.model.layout import Layout
 from manylora.params import Adapters
@@ -215,7 +215,7 @@ class Engine:
     def _install(self, adapters: list[Registration]) -> None:
         """Makes their names lead to them, once every rank holds them."""
         try:
-            self.call().finish([Preload(adapter) for adapter in adapters])
+            self.call().finish([Loading(adapter) for adapter in adapters])
         except BaseException:
             for adapter in adapters:
                 self._core.retire(adapter)

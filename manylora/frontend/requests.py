@@ -49,7 +49,7 @@ class Request(ABC):
             self.error = ManyLoraError(finished.error)
 
 
-class Preload(Request):
+class Loading(Request):
     """Ends once every rank holds its adapter."""
 
     def message(self) -> messages.Preload:

@@ -36,7 +36,7 @@ def _load(folder: Path) -> Any:
 
 class Tokenizer:
     def __init__(self, files: TokenizerFiles, model_config: bytes) -> None:
-        """The model's config names the tokenizer's class where its own files do not."""
+        """`model_config` names the tokenizer's class where the tokenizer's own files do not."""
         try:
             with collector_paused(), tempfile.TemporaryDirectory() as folder:
                 for name, data in (loadable(files) | {"config.json": files.model_config or model_config}).items():
@@ -67,7 +67,7 @@ class Tokenizer:
 
     @property
     def backend(self) -> Any:
-        """transformers' own."""
+        """The tokenizer object of transformers."""
         return self._inner
 
     @property
@@ -88,7 +88,7 @@ class Tokenizers:
     """The model's tokenizer, and those that adapters bring. Each is loaded on first use."""
 
     def __init__(self, model: Checkpoint, chosen: Source | None, chat_template: Source | None) -> None:
-        """A tokenizer that the user has chosen serves all adapters too."""
+        """`chosen` is a tokenizer that the user has named. It replaces the model's and every adapter's."""
         folder, self._model = model.folder if chosen is None else None, model
         self._files, self._chosen = model.tokenizer or read_tokenizer_files(folder), chosen
         if chosen is not None:
@@ -100,7 +100,7 @@ class Tokenizers:
         self._lock = threading.Lock()
 
     def find(self, adapter: Adapter | None) -> Tokenizer | ManyLoraError:
-        """The error is for the caller to raise, and only if it needs text."""
+        """The adapter's tokenizer, else the model's. An error is returned, for callers that need text to raise."""
         files = (adapter.tokenizer if adapter and self._chosen is None else None) or self._files
         if files is None:
             model = self._model
@@ -124,7 +124,7 @@ class Tokenizers:
         return bool(self._chat_template or (isinstance(model := self.find(None), Tokenizer) and model.chat_template))
 
     def chat_template(self, adapter: Adapter | None, tokenizer: Tokenizer) -> str | None:
-        """The user's, else the adapter's, else the model's. None means the tokenizer's own."""
+        """The user's template, else the adapter's, else the model's. None means the tokenizer's own."""
         if (chosen := self._chat_template or (adapter.chat_template if adapter else None)) or tokenizer.chat_template:
             return chosen
         if isinstance(model := self.find(None), Tokenizer) and isinstance(model.chat_template, str):
@@ -146,7 +146,7 @@ class TextStream:
         self.has_stopped = False
 
     def add(self, tokens: list[int], *, is_last: bool, may_stop: bool = True) -> str:
-        """The text that is now certain."""
+        """Adds tokens, and returns the new text that is now certain."""
         new = self._decode_more(tokens, is_last)
         if not self._stop:
             return new

@@ -1,7 +1,7 @@
 """Everything about a model's arithmetic, resolved once from its config."""
 
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal
 
 from manylora.protocol.wire import record
@@ -22,8 +22,7 @@ Module = tuple[int | None, str]  # a global layer number, or None for an end mod
 TensorKey = tuple[int | None, str, str]  # a module, and "weight" or "bias"
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Rotary:
     """Rotary positions: features i and i + len(frequencies) of a head rotate by position * frequencies[i]."""
 
@@ -31,8 +30,7 @@ class Rotary:
     amplitude: float = 1
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class LayerSpec:
     """The options that may differ between the layers of one model."""
 
@@ -51,8 +49,7 @@ class LayerSpec:
         return encoder + (replace(self, cross_attention=True),) * in_decoder
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class ModelSpec:
     """A model's sizes, its layers, and the options that all its layers share."""
 

@@ -5,7 +5,7 @@ command from the core, in one ordered stream that all ranks see. So a block, a r
 free for the next, however many steps are still in the pipeline.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,8 +30,7 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Load:
     """Read this rank's slice of the weights, and answer with Loaded."""
 
@@ -43,16 +42,14 @@ class Load:
     store: tuple[str, int] | None  # where torch.distributed's ranks meet; None for threads
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Progress:
     """A sign of life during a long load."""
 
     layers: int  # of the model, read so far
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Loaded:
     backend: str
     is_asynchronous: bool  # it can queue a step while the one before still runs
@@ -62,8 +59,7 @@ class Loaded:
     free_host_bytes: int = 0  # within the job's limit
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Allocate:
     """Allocate the KV cache, and answer with Ready."""
 
@@ -72,22 +68,19 @@ class Allocate:
     host_bytes: int = 0  # for adapters, where the device is not the host
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Ready:
     pass
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Measure:
     """Check and time the paths to the peers, and answer with Measured."""
 
     floats: int
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Measured:
     group: str  # how the TP group communicates
     all_reduce_seconds: float | None
@@ -96,16 +89,14 @@ class Measured:
     nccl_network: str | None
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Trace:
     """Start or stop keeping a timeline, and answer with Traced."""
 
     is_on: bool
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Span:
     """One bar of a rank's timeline."""
 
@@ -116,14 +107,13 @@ class Span:
     facts: dict[str, int]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Traced:
+    rank: int
     spans: tuple[Span, ...]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Prepare:
     """Read an adapter's slice in the background, and answer with Prepared."""
 
@@ -131,15 +121,13 @@ class Prepare:
     changes: bytes  # the adapter's Changes, packed
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Prepared:
     adapter_id: int
     error: str | None
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Commit:
     """Fill a column of the pointer tables with a prepared adapter."""
 
@@ -147,8 +135,7 @@ class Commit:
     slot: int
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Evict:
     """Drop an adapter, whether it was committed or only prepared."""
 
@@ -156,8 +143,7 @@ class Evict:
     may_return: bool = False  # so a GPU's rank may keep its slice in host memory
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Sampling:
     """How the last stage chooses one sequence's tokens."""
 
@@ -190,8 +176,7 @@ class Sampling:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class OpenRow:
     """Gives a row to a sequence, with its adapter's slot."""
 
@@ -202,8 +187,7 @@ class OpenRow:
     source: tuple[int, int] = (0, 0)  # with an encoder: the row whose blocks hold the source's KV, and its length
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Step:
     """Run one forward pass. It lists only what has changed since the step before."""
 
@@ -219,8 +203,7 @@ class Step:
     source_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Busy:
     """The time that a stage has spent on steps since it last said so, without its waits for the stage before."""
 
@@ -228,8 +211,7 @@ class Busy:
     seconds: float
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Outputs:
     """The last stage's answer to a Step, per output. A log-probability is NaN where the logits were not finite."""
 

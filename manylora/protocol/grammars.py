@@ -1,12 +1,9 @@
 """What the front end and the grammar process say to each other. The front end sends these in batches."""
 
-from dataclasses import dataclass
-
 from manylora.protocol.wire import record
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Vocabulary:
     """Sent before the first grammar that uses it."""
 
@@ -16,8 +13,7 @@ class Vocabulary:
     end_tokens: tuple[int, ...]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Start:
     """What the process must know of a request before its first move."""
 
@@ -26,8 +22,7 @@ class Start:
     texts: dict[int, tuple[int, ...]]  # by sequence: its tokens so far, if an earlier process has crashed
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Advance:
     """Moves a request's sequences along its grammar. The reply is a mask for each move, or the text of an error.
 
@@ -40,8 +35,7 @@ class Advance:
     start: Start | None = None
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Forget:
     """Frees a request's state, or a vocabulary. The two draw their ids from one counter."""
 

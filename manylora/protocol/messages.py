@@ -1,12 +1,11 @@
 """What the front end and the core say to each other. The messages hold tokens and ids, never text to be processed."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from manylora.protocol.commands import Ints, Sampling, Span
+from manylora.protocol.commands import Ints, Sampling
 from manylora.protocol.wire import record
 
 BASE = 0  # as an adapter's id: the base model
@@ -15,8 +14,7 @@ NO_TOKEN = -1  # in a grammar's move: the grammar stays where it is
 # From the front end to the core
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class CoreConfig:
     """The first message. It holds for the engine's whole life, through every restart of the ranks."""
 
@@ -31,24 +29,21 @@ class CoreConfig:
     is_asynchronous: bool  # a rank can queue a step while the one before still runs
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Attach:
     """New ranks are ready, and hold no KV and no adapters. Their sockets follow this message."""
 
-    generation: int  # counts the groups of ranks
+    restarts: int  # so far, which tells one group of ranks from the next
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Detach:
     """The ranks have failed, and all that they held is lost."""
 
     cause: str
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class AddAdapter:
     """Makes one version of an adapter known, so that requests can name it by id."""
 
@@ -58,16 +53,14 @@ class AddAdapter:
     changes: bytes  # packed for the ranks; the core only passes it on
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class RetireAdapter:
     """The core may forget this version once the requests that use it have ended."""
 
     id: int
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class BeamOptions:
     width: int
     num_answers: int
@@ -76,8 +69,7 @@ class BeamOptions:
     stop_window: int  # how many of a beam's last tokens a CheckStops needs; 0 if there are no stop strings
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Generate:
     """Continue `tokens`: by sampling one answer for each seed, or by beam search."""
 
@@ -94,8 +86,7 @@ class Generate:
     beams: BeamOptions | None
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Score:
     """Report the log-probability of each of `tokens` after the first."""
 
@@ -106,8 +97,7 @@ class Score:
     top_logprobs: int
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Preload:
     """Bring an adapter to the ranks, ahead of the requests in the queue."""
 
@@ -118,22 +108,19 @@ class Preload:
 Work = Generate | Score | Preload
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Submit:
     """Requests that arrive together, and so can share their first step. Each is answered by one Finished."""
 
     requests: tuple[Work, ...]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Cancel:
     requests: tuple[int, ...]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class StopAnswer:
     """Ends one answer, whose text has met a stop string."""
 
@@ -141,8 +128,7 @@ class StopAnswer:
     answer: int
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Masks:
     """The reply to a NeedMasks: by sequence, a bit for each token, set where the grammar allows it next."""
 
@@ -150,8 +136,7 @@ class Masks:
     masks: dict[int, bytes]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class StopsFound:
     """The reply to a CheckStops: for each tail, whether its last token completes a stop string."""
 
@@ -162,8 +147,7 @@ class StopsFound:
 # From the core to the front end
 
 
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class StepOutputs:
     """The tokens of one step. The four arrays have an entry per token."""
 
@@ -174,8 +158,7 @@ class StepOutputs:
     top_logprobs: dict[int, dict[int, float]]  # by entry, for the requests that asked
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class NeedMasks:
     """Sequences under a grammar have new tokens, and wait for their next masks.
 
@@ -186,8 +169,7 @@ class NeedMasks:
     moves: tuple[tuple[int, int, int], ...]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class CheckStops:
     """A beam search asks which of these continuations end in a stop string. Each is the tail of an answer."""
 
@@ -195,8 +177,7 @@ class CheckStops:
     tails: tuple[tuple[int, ...], ...]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Beam:
     score: float
     tokens: tuple[int, ...]
@@ -204,8 +185,7 @@ class Beam:
     top_logprobs: tuple[dict[int, float], ...]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Finished:
     """A request's last message, whether it succeeded, failed or was cancelled."""
 
@@ -215,39 +195,28 @@ class Finished:
     beams: tuple[Beam, ...] = ()  # a beam search's answers, best first
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class AdapterState:
     id: int
     state: Literal["resident", "evicted", "failed"]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Stalled:
     """The ranks owe a reply that is overdue. The core sends them nothing more."""
 
-    generation: int
+    restarts: int  # as in the Attach of these ranks
     what: str
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class RestartsExplained:
     """A step has succeeded since a request or an adapter was failed for causing this many restarts."""
 
     count: int
 
 
-@record
-@dataclass(frozen=True)
-class RankTrace:
-    rank: int
-    spans: tuple[Span, ...]
-
-
-@record
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class Stats:
     """What a monitor may read. Restarts, preemptions, hits, loads, evictions and busy time are totals."""
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, field, fields
 from functools import partial
 from typing import Any
 
@@ -60,8 +60,7 @@ def _layer_counts(name: str, value: object) -> object:
     return tuple(integer(f"a count in {name}", count) for count in value)
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Options:
     """How an engine is split, sized and started. None stands for an option's default."""
 

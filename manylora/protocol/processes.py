@@ -26,6 +26,19 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    """Sets environment variables for the processes that start in this block."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
 def start_child(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Runs one of our modules in a new process, and returns that and a socket to it.
 

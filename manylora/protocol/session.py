@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,8 +23,7 @@ def code_version() -> str:
     return digest.hexdigest()[:12]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Hello:
     """The first message on each of a rank's two connections."""
 
@@ -37,28 +35,24 @@ class Hello:
     is_for_core: bool = False  # this connection carries the command stream; the other one is the supervisor's
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Failed:
     reason: str
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Probe:
     """Asks for a Status, which the rank sends at once, however busy it is."""
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Status:
     is_computing: bool  # neither idle nor, as far as its stack shows, waiting for a peer
     stack: str
     last_collective: str
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Fetch:
     """A rank asks for parts of a file that its node cannot see."""
 
@@ -66,8 +60,7 @@ class Fetch:
     ranges: tuple[tuple[int, int], ...]  # offset and length
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Parcel:
     """The reply to a Fetch: its ranges, end to end."""
 

@@ -7,7 +7,8 @@ import socket
 import struct
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, dataclass_transform
 
 import msgpack
 import numpy as np
@@ -24,11 +25,16 @@ T = TypeVar("T")
 StandIns = Mapping[str, Callable[[Any], Any]]  # by the name of a record's class: what to make of one that arrives
 
 
-def record(cls: type[T]) -> type[T]:
-    """Lets a dataclass cross the wire. Lists arrive as tuples."""
-    assert cls.__name__ not in _records, "a record crosses the wire under its class's name"
-    _records[cls.__name__] = cls
-    return cls
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def record(*, kw_only: bool = False) -> Callable[[type[T]], type[T]]:
+    """Makes a frozen dataclass that can cross the wire. Lists arrive as tuples."""
+
+    def register(cls: type[T]) -> type[T]:
+        assert cls.__name__ not in _records, "a record crosses the wire under its class's name"
+        _records[cls.__name__] = cls
+        return dataclass(frozen=True, kw_only=kw_only)(cls)
+
+    return register
 
 
 def pack(message: object, on_record: Callable[[object], None] = lambda _: None) -> bytes:

@@ -83,12 +83,15 @@ class Answering(Response):
 
     async def _stream(self, work: Work, send: Send, visit: Visit) -> None:
         """Sends server-sent events. The status waits for the first piece, so that it can report a failed load."""
+        start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
         async with contextlib.aclosing(self._service.engine.call().run_async(work.requests)) as batches:
             async for pieces in batches:
                 if visit.status is None:
-                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                    await send(start)
                 body = b"".join([event(work.chunk(piece)) for piece in pieces])
                 await visit.send_directly({"type": "http.response.body", "body": body, "more_body": True})
+        if visit.status is None:
+            await send(start)
         body = b"".join(map(event, work.last_chunks())) + b"data: [DONE]\n\n"
         await send({"type": "http.response.body", "body": body})
 

@@ -6,7 +6,7 @@ import os
 import resource
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -23,8 +23,7 @@ _NOISE_PERIOD = 1_000_003  # a prime, so that the rows of a matrix differ
 _PAGE_BYTES = 4096  # a smaller gap between two rows costs the disk nothing, so it is read too
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class File:
     path: str
     version: tuple[int, int]  # its size and modification time when its header was read
@@ -65,8 +64,7 @@ class File:
                 raise ManyLoraError(f"{self.path} has changed since it was opened; load it again")
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Memory:
     """Bytes that no file holds in a form that ranks could read. They are sent in the command stream."""
 
@@ -78,8 +76,7 @@ class Memory:
             target[:] = memoryview(self.data)[offset : offset + len(target)]
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Noise:
     """An endless source of normally distributed numbers. One stretch repeats, and is the same in every process."""
 
@@ -103,8 +100,7 @@ def _stretch(noise: Noise) -> memoryview:
     return raw_bytes((values * noise.deviation + noise.mean).to(getattr(torch, noise.dtype)))
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Joined:
     """The bytes of a vector or a matrix that is stored in parts, one after another along an axis."""
 
@@ -125,8 +121,7 @@ class Joined:
         return torch.cat(blocks, self.axis)
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class Unpaired:
     """The bytes, in our order, of a matrix stored in Meta's, where two rows that rotate together are neighbours."""
 
@@ -163,8 +158,7 @@ def _read_block(
 Bytes = File | Memory | Noise | Joined | Unpaired
 
 
-@record
-@dataclass(frozen=True)
+@record()
 class LazyTensor:
     """A strided view of stored bytes. Transposing, picking an expert and unfusing change only the view."""
 

@@ -1,12 +1,14 @@
 """Ranks that fail, hang or never join. test_recovery.py has what follows, where restarts are allowed."""
 
+import gc
+import os
 import socket
 import threading
 
 import pytest
 from tiny import prompts, sampled
 
-from manylora import ManyLoraError, ManyLoraWarning
+from manylora import ManyLoraError, ManyLoraWarning, SamplingParams
 from manylora.cluster.deploy.launcher import ThreadLauncher
 from manylora.kernels.cpu import build
 from manylora.worker import session
@@ -81,3 +83,27 @@ def test_without_a_compiler_the_reference_runs_after_one_warning(zoo, monkeypatc
     assert len(caught) == 1
     with pytest.raises(ManyLoraError, match="install gcc"):
         zoo.engine(backend="cpu")
+
+
+def test_a_forked_child_gets_an_error_and_leaves_the_engine_running(llm):
+    if not (child := os.fork()):
+        try:
+            llm.generate(prompts(5), sampled())
+        except ManyLoraError as error:
+            llm.close()
+            os._exit(7 if "forked" in str(error) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    assert len(llm.generate(prompts(5), sampled())[0].outputs[0].token_ids) == 12
+
+
+def test_an_engine_that_is_dropped_ends_its_threads(zoo):
+    threads, llm = set(threading.enumerate()), zoo.engine()
+    llm.generate("a", SamplingParams(max_tokens=3, response_format={"type": "json_object"}), "one")
+    next(llm.stream(prompts(5), sampled(200)))
+    del llm
+    gc.collect()
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)
+        assert not thread.is_alive()

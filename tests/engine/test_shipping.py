@@ -1,4 +1,4 @@
-"""Ranks that cannot see the files. test_hosts.py hides them for real."""
+"""Ranks that cannot see the files. test_hosts_ray.py hides them for real."""
 
 import os
 import queue

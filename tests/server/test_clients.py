@@ -55,6 +55,11 @@ def test_every_method_of_llm_is_there_with_its_arguments(remote, name):
         assert list(inspect.signature(getattr(other, name)).parameters) == list(inspect.signature(method).parameters)
 
 
+def test_a_stream_of_no_prompts_is_empty(llm):
+    with serving(llm) as server, manylora.connect(server.url) as remote:
+        assert list(remote.stream([])) == list(llm.stream([])) == []
+
+
 def test_an_encoder_decoder_model(tmp_path):
     model, (source, target) = seq2seq.make_model(tmp_path, "t5"), prompts(9, 5)
     expected = [pytest.approx(seq2seq.expected_scores(seq2seq.reference(model), source, target), abs=TOLERANCE)]

@@ -4,12 +4,17 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
+import psutil
 import pytest
+from pids import assert_gone
 from serving import held_steps, http, metric, serving, wait_until
 from tiny import TOLERANCE, expected_scores
 
@@ -287,3 +292,23 @@ def test_bad_flags_are_refused(zoo, run, tmp_path):
             status, _, message = run("serve", zoo.model, "--port", 0, *flags)
             assert status == 1
             assert cause in message
+
+
+@pytest.mark.parametrize("victim", [pytest.param("server", marks=pytest.mark.thorough), "core"])
+def test_the_core_has_a_light_process_of_its_own_and_neither_outlives_the_other(zoo, tmp_path, victim):
+    command = [sys.executable, "-m", "manylora", "serve", zoo.model, "--port=0", "--url-file", tmp_path / "url"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            wait_until((tmp_path / "url").exists)
+            assert complete((tmp_path / "url").read_text().strip()).status_code == 200
+            (core,) = psutil.Process(server.pid).children()
+            libraries = Path(f"/proc/{core.pid}/maps").read_text()
+            assert [name in libraries for name in ("numpy", "torch", "tokenizers")] == [True, False, False]
+            os.kill(core.pid if victim == "core" else server.pid, signal.SIGKILL)
+            log = server.communicate(timeout=60)[1]
+        finally:
+            server.kill()
+    assert_gone({core.pid})
+    if victim == "core":
+        assert (server.returncode, "Traceback" in log) == (1, False)
+        assert "the engine's core has ended (signal 9" in log

@@ -215,10 +215,10 @@ class Simulation:
                 self.stalls.append(what)
 
     def load(self, error=None):
-        self.core.from_rank(0, Prepared(self.loading.popleft(), error))
+        self.core.from_rank(Prepared(self.loading.popleft(), error))
 
     def reply(self):
-        self.core.from_rank(0, self.replies.popleft())
+        self.core.from_rank(self.replies.popleft())
 
     def speak(self):
         self.core.from_front_end(self.words.popleft())

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tiny import prompts, sampled
 
 from manylora.cluster.deploy import ranks
-from manylora.cluster.host import Host
+from manylora.cluster.loop import CoreLoop
 from manylora.protocol.commands import Prepare, Step
 
 MOMENTS = {
@@ -39,7 +39,7 @@ def engine(zoo, ray_cluster):
     ids=str,
 )
 def test_streams_go_on_with_no_token_lost_or_repeated(zoo, llm, engine, monkeypatch, caplog, number, victim, moment):
-    pids, broadcast, sent = [rank.pid for rank in engine.ranks], Host._broadcast, []
+    pids, broadcast, sent = [rank.pid for rank in engine.ranks], CoreLoop._broadcast, []
 
     def signal_first(self, command):
         if not sent and MOMENTS[moment](command):
@@ -49,7 +49,7 @@ def test_streams_go_on_with_no_token_lost_or_repeated(zoo, llm, engine, monkeypa
     inputs, params = prompts(25, 20, 28), sampled(24, top_p=0.9)
     expected = llm.generate(inputs, params, ["wide", None, "one"])
     monkeypatch.setattr(ranks, "_PROBE_SECONDS", 1)
-    monkeypatch.setattr(Host, "_broadcast", signal_first)
+    monkeypatch.setattr(CoreLoop, "_broadcast", signal_first)
     engine.add_adapter("file", zoo.adapters["one"])
     pieces = list(engine.stream(inputs, params, ["memory", None, "file"]))
     for index, result in enumerate(expected):

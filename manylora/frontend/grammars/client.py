@@ -1,5 +1,6 @@
 """The front end's side of the grammar process: it asks for masks, and starts the process again after a crash."""
 
+import contextlib
 import copy
 import json
 import queue
@@ -88,7 +89,8 @@ class Grammars:
         self._inbox.put(_Task(request.id, request.grammar, request, moves))
 
     def forget(self, request_id: int) -> None:
-        self._inbox.put(Forget(request_id))
+        if self._thread:
+            self._inbox.put(Forget(request_id))
 
     def close(self) -> None:
         with self._lock:
@@ -108,7 +110,10 @@ class Grammars:
         while tasks:
             self._work(tasks)
         done = [item.id for item in items if isinstance(item, Forget) or (item and not item.request)]
-        self._forget_in_process(self._known.intersection(done))
+        if (held := self._known.intersection(done)) and self._child:
+            self._known -= held
+            with contextlib.suppress(OSError):  # the next task finds that the process has ended
+                self._child[1].send([Forget(each) for each in held])
         return None not in items
 
     def _work(self, tasks: deque[_Task]) -> None:
@@ -159,14 +164,6 @@ class Grammars:
             self._to_core(Masks(task.id, {move[0]: mask for move, mask in zip(task.moves, outcome, strict=True)}))
         else:
             grammar.first_mask.set_result(outcome[0])
-
-    def _forget_in_process(self, ids: set[int]) -> None:
-        if ids and self._child:
-            self._known -= ids
-            try:
-                self._child[1].send([Forget(each) for each in ids])
-            except OSError:
-                self._end_process()
 
     def _end_process(self) -> str | None:
         """Returns how the process ended, if there was one."""

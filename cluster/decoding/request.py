@@ -26,7 +26,7 @@ class Sample(NamedTuple):
     is_last: bool  # the sequence has reached a stop token or its longest
 
 
-class Decoder(ABC):
+class CoreRequest(ABC):
     """A request in the core. It owns groups, and has ended once all their sequences have finished."""
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -39,8 +39,8 @@ class Decoder(ABC):
         """Handles a sequence's last output, or any output of a watched sequence."""
 
 
-class GeneratingDecoder(Decoder):
-    """A decoder whose sequences grow, perhaps under a grammar. `ask` sends a question to the front end."""
+class GeneratingRequest(CoreRequest):
+    """A request whose sequences grow, perhaps under a grammar. `ask` sends a question to the front end."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from manylora.protocol.wire import Channel, encode
 _FRONT_END = -1  # in place of a rank
 
 
-class Host:
+class CoreLoop:
     """One thread does all the work, and waits on all sockets at once."""
 
     def __init__(self, front_end: Channel, config: CoreConfig) -> None:
@@ -70,7 +70,7 @@ class Host:
             self._selector.unregister(self._ranks[rank].socket)
             return
         for reply in replies:
-            self._core.from_rank(rank, reply)
+            self._core.from_rank(reply)
 
     def _broadcast(self, command: object) -> None:
         data, timeout = encode(command), self._config.step_timeout
@@ -97,7 +97,7 @@ def serve(connection: socket.socket) -> None:
     front_end = Channel(connection)
     try:
         (config,) = front_end.receive()
-        Host(front_end, config).run()
+        CoreLoop(front_end, config).run()
     except Exception:  # either the front end has gone, or it should hear why the core has
         with contextlib.suppress(OSError):
             front_end.send([Failed(traceback.format_exc())])
