@@ -15,8 +15,9 @@ class Vocabulary:
 
 @record()
 class Start:
-    """What the process must know of a request before its first move."""
+    """Sent before a request's first Advance."""
 
+    request: int
     vocabulary: int
     schema: str
     texts: dict[int, tuple[int, ...]]  # by sequence: its tokens so far, if an earlier process has crashed
@@ -24,15 +25,11 @@ class Start:
 
 @record()
 class Advance:
-    """Moves a request's sequences along its grammar. The reply is a mask for each move, or the text of an error.
-
-    A move is (sequence, parent, tokens): that sequence's text is now the parent's former text and the tokens.
-    A sequence that has never moved is at the grammar's start.
-    """
+    """Moves a request's sequences along its grammar. The reply is a mask for each move, or the text of an error."""
 
     request: int
-    moves: tuple[tuple[int, int, tuple[int, ...]], ...]
-    start: Start | None = None
+    moves: tuple[tuple[int, int, int], ...]  # as in NeedMasks. A sequence that has never moved is at the start
+    may_defer: bool  # while its schema is still being compiled, the reply is None, and it is sent again
 
 
 @record()

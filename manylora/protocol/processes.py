@@ -61,9 +61,12 @@ def connect_to_parent() -> socket.socket:
     return socket.socket(fileno=os.dup(sys.stdin.fileno()))
 
 
-def next_batch(items: queue.SimpleQueue[T]) -> list[T]:
+def next_batch(items: queue.SimpleQueue[T], timeout: float | None = None) -> list[T]:
     """Waits for an item, and returns it with all that are queued behind it, so that they can be sent together."""
-    return [items.get(), *(items.get() for _ in range(items.qsize()))]
+    try:
+        return [items.get(timeout=timeout), *(items.get() for _ in range(items.qsize()))]
+    except queue.Empty:
+        return []
 
 
 def describe_exit(child: subprocess.Popen[bytes]) -> str:

@@ -19,9 +19,8 @@ from manylora.frontend.grammars.process import Compiler
 
 def compile_format(response_format, tokenizer, vocab_size, ends):
     """In this process."""
-    return (
-        Compiler(client._vocabulary(tokenizer, vocab_size, ends)).compile(client._schema_text(response_format)).copy()
-    )
+    compiler = Compiler(client._vocabulary(tokenizer, vocab_size, ends))
+    return compiler.compile(client._schema_text(response_format)).result().copy()
 
 
 def allowed(constraint):
@@ -119,3 +118,38 @@ def test_a_grammar_that_takes_too_long_fails_while_other_requests_go_on(zoo, mon
         with pytest.raises(ManyLoraError, match="took over"):
             stuck.result()
         assert llm.generate("a", LONG)[0].outputs == expected
+
+
+def test_answers_under_a_schema_go_on_while_another_schema_compiles(zoo, monkeypatch, tmp_path):
+    """The grammar process here compiles a schema with a title only once a file of that name exists."""
+    (tmp_path / "gated.py").write_text(GATED)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(client, "_PROCESS", "gated")
+    slow, never = (SamplingParams(response_format=as_format({"const": 7, "title": f"{tmp_path}/{n}"})) for n in "ab")
+    with zoo.engine() as llm, ThreadPoolExecutor() as pool:
+        waiting = pool.submit(llm.generate, "a", slow)
+        wait_until(lambda: llm._engine._core.grammars._deferred)
+        assert len(json.loads(llm.generate("a", LONG)[0].outputs[0].text)) == 40
+        assert not waiting.done()
+        (tmp_path / "a").touch()
+        assert waiting.result()[0].outputs[0].text == "7"
+        monkeypatch.setattr(client, "MAX_SECONDS", 0.1)
+        with pytest.raises(ManyLoraError, match="took over"):
+            llm.generate("a", never)
+
+
+GATED = """
+import json, os, time
+from manylora.frontend.grammars import process
+
+def gated(self, schema, compile=process.Compiler._compile):
+    while not os.path.exists(json.loads(schema).get("title", ".")):
+        time.sleep(0.01)
+    return compile(self, schema)
+
+process.Compiler._compile = gated
+try:
+    process.serve(process.Channel(process.connect_to_parent()))
+finally:
+    os._exit(0)
+"""

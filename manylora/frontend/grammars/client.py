@@ -6,11 +6,12 @@ import json
 import queue
 import subprocess
 import threading
+import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from manylora.errors import EngineError, ManyLoraError
@@ -23,6 +24,7 @@ from manylora.protocol.wire import Channel
 
 MAX_SCHEMA_CHARACTERS = 1 << 20
 MAX_SECONDS = 60  # for compiling one schema, or for one step of one request
+_POLL_SECONDS = 0.002  # between questions about a schema that is being compiled
 _PROCESS = "manylora.frontend.grammars.process"
 
 _Moves = tuple[tuple[int, int, int], ...]
@@ -47,6 +49,8 @@ class _Task:
     grammar: Grammar
     request: Request | None
     moves: _Moves
+    is_retry: bool = False  # after a crash. It is not done in the background, so a second crash shows its cause
+    created: float = field(default_factory=time.monotonic)
 
 
 class Grammars:
@@ -61,6 +65,7 @@ class Grammars:
         self._is_closed = False
         self._thread: threading.Thread | None = None
         self._child: tuple[subprocess.Popen[bytes], Channel] | None = None
+        self._deferred: list[_Task] = []  # compilations that are under way
         self._known: set[int] = set()  # the vocabularies and requests that the present process holds
 
     def compile(
@@ -100,33 +105,42 @@ class Grammars:
             child[0].kill()
 
     def _run(self) -> None:
-        while self._handle(next_batch(self._inbox)):
+        while self._handle(next_batch(self._inbox, _POLL_SECONDS if self._deferred else None)):
             pass
         self._end_process()
 
     def _handle(self, items: list[_Task | Forget | None]) -> bool:
         """Returns False at the end of the inbox."""
-        tasks = deque(item for item in items if isinstance(item, _Task))
+        tasks, self._deferred = deque([*(item for item in items if isinstance(item, _Task)), *self._deferred]), []
+        done = {task.id for task in tasks if not task.request} | {item.id for item in items if isinstance(item, Forget)}
         while tasks:
             self._work(tasks)
-        done = [item.id for item in items if isinstance(item, Forget) or (item and not item.request)]
-        if (held := self._known.intersection(done)) and self._child:
+        if (held := self._known & done - {task.id for task in self._deferred}) and self._child:
             self._known -= held
             with contextlib.suppress(OSError):  # the next task finds that the process has ended
                 self._child[1].send([Forget(each) for each in held])
         return None not in items
 
     def _work(self, tasks: deque[_Task]) -> None:
-        """Sends the tasks in one batch, and takes them off as they are answered. A crash fails the one at the front."""
+        """Sends the tasks in one batch, and takes them off as they are answered."""
         try:
             channel = self._connect()
             channel.send([message for task in tasks for message in self._messages(task)])
             while tasks:
-                reply = channel.receive()
-                self._finish(tasks.popleft(), ManyLoraError(reply) if isinstance(reply, str) else reply)
+                if (reply := channel.receive()) is not None:
+                    self._finish(tasks.popleft(), ManyLoraError(reply) if isinstance(reply, str) else reply)
+                elif time.monotonic() < tasks[0].created + MAX_SECONDS:
+                    self._deferred.append(tasks.popleft())
+                else:
+                    raise TimeoutError
         except OSError as error:
             is_slow = isinstance(error, TimeoutError)
             ending = self._end_process() or str(error)
+            first, again, self._deferred = tasks[0], [*tasks, *self._deferred], []
+            tasks.clear()
+            tasks += (replace(task, is_retry=not is_slow, created=time.monotonic()) for task in again)
+            if not is_slow and not first.is_retry:
+                return
             cause = f"it took over {MAX_SECONDS} s" if is_slow else f"it crashed the grammar's process ({ending})"
             failure = ManyLoraError(f"response_format cannot be honoured: {cause}; is the schema nested very deeply?")
             self._finish(tasks.popleft(), EngineError("the engine has been closed") if self._is_closed else failure)
@@ -134,24 +148,21 @@ class Grammars:
     def _connect(self) -> Channel:
         if self._is_closed:
             raise ConnectionError
-        if self._child and self._child[0].poll() is not None:  # while idle, so no schema is to blame
-            self._end_process()
         if self._child is None:
             process, connection = start_child(_PROCESS)
             self._child = process, Channel(connection)
             connection.settimeout(MAX_SECONDS)
         return self._child[1]
 
-    def _messages(self, task: _Task) -> list[Vocabulary | Advance]:
+    def _messages(self, task: _Task) -> Iterator[Vocabulary | Start | Advance]:
         """What the process needs for this task. A request that is new to it starts with its sequences' whole texts."""
         grammar, vocabulary = task.grammar, task.grammar.vocabulary
-        needed: list[Vocabulary | Advance] = [] if vocabulary.id in self._known else [vocabulary]
-        moves = tuple((index, parent, () if token == NO_TOKEN else (token,)) for index, parent, token in task.moves)
-        if task.id in self._known:
-            return [*needed, Advance(task.id, moves)]
+        if vocabulary.id not in self._known:
+            yield vocabulary
+        if task.id not in self._known:
+            yield Start(task.id, vocabulary.id, grammar.schema, {i: _tokens(text) for i, text in grammar.texts.items()})
         self._known |= {vocabulary.id, task.id}
-        texts = {index: _tokens(text) for index, text in grammar.texts.items()}
-        return [*needed, Advance(task.id, moves, Start(vocabulary.id, grammar.schema, texts))]
+        yield Advance(task.id, task.moves, may_defer=not task.request and not task.is_retry)
 
     def _finish(self, task: _Task, outcome: tuple[bytes, ...] | ManyLoraError) -> None:
         grammar = task.grammar
@@ -168,10 +179,9 @@ class Grammars:
     def _end_process(self) -> str | None:
         """Returns how the process ended, if there was one."""
         child, self._child, self._known = self._child, None, set()
-        if child is None:
-            return None
-        child[1].close()
-        return describe_exit(child[0])
+        if child:
+            child[1].close()
+        return child and describe_exit(child[0])
 
 
 def _tokens(text: _Text) -> tuple[int, ...]:

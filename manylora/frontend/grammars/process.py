@@ -2,16 +2,19 @@
 
 import contextlib
 import functools
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from manylora.errors import ManyLoraError
-from manylora.protocol.grammars import Advance, Forget, Vocabulary
+from manylora.protocol.grammars import Advance, Forget, Start, Vocabulary
+from manylora.protocol.messages import NO_TOKEN
 from manylora.protocol.processes import connect_to_parent
 from manylora.protocol.wire import Channel
 
 _SCHEMAS_REMEMBERED = 64  # for each vocabulary
+_compiling = ThreadPoolExecutor(4)  # llguidance releases the GIL, so other requests get their masks meanwhile
 # Free white space lets a model pad for ever. The last two options would let a schema ask to be half obeyed.
 _OPTIONS: Any = {
     "whitespace_flexible": False,
@@ -42,8 +45,9 @@ class Matcher:
                 mask[token // 8] &= ~(1 << token % 8)
         return bytes(mask)
 
-    def accept(self, token: int) -> None:
-        self._inner.consume_token(token)
+    def accept(self, *tokens: int) -> None:
+        for token in tokens:
+            self._inner.consume_token(token)
         self._check()
 
     def _check(self) -> None:
@@ -57,7 +61,7 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self.compile = functools.lru_cache(_SCHEMAS_REMEMBERED)(self._compile)
+        self.compile = functools.lru_cache(_SCHEMAS_REMEMBERED)(lambda text: _compiling.submit(self._compile, text))
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -83,18 +87,19 @@ class Compiler:
 
 
 class _Request:
-    def __init__(self, start: Matcher) -> None:
-        self._start = start
+    def __init__(self, start: Future[Matcher], texts: dict[int, tuple[int, ...]]) -> None:
+        self.start = start
+        self._texts = texts
         self._matchers: dict[int, Matcher] = {}  # by sequence
 
-    def advance(self, moves: tuple[tuple[int, int, tuple[int, ...]], ...]) -> list[bytes]:
-        moved = {}
-        for sequence, parent, _ in moves:  # all copies are made before any matcher moves
-            matcher = self._matchers.get(parent, self._start)
-            moved[sequence] = matcher if sequence == parent and matcher is not self._start else matcher.copy()
-        self._matchers |= moved
-        for sequence, _, tokens in moves:
-            for token in tokens:
+    def advance(self, moves: tuple[tuple[int, int, int], ...]) -> list[bytes]:
+        for parent in {parent for _, parent, _ in moves} - self._matchers.keys():
+            self._matchers[parent] = self.start.result().copy()
+            self._matchers[parent].accept(*self._texts.get(parent, ()))
+        moved = {i: self._matchers[i] if i == parent else self._matchers[parent].copy() for i, parent, _ in moves}
+        self._matchers |= moved  # all copies have been made before any matcher moves
+        for sequence, _, token in moves:
+            if token != NO_TOKEN:
                 moved[sequence].accept(token)
         return [matcher.mask() for matcher in moved.values()]
 
@@ -111,13 +116,13 @@ def serve(front_end: Channel) -> None:
                 case Forget(key):
                     compilers.pop(key, None)
                     requests.pop(key, None)
-                case Advance(request, moves, start):
+                case Start(request, vocabulary, schema, texts):
+                    requests[request] = _Request(compilers[vocabulary].compile(schema), texts)
+                case Advance(request, moves, may_defer):
+                    is_deferred = may_defer and not requests[request].start.done()
                     try:
-                        if start:
-                            requests[request] = _Request(compilers[start.vocabulary].compile(start.schema))
-                            requests[request].advance(tuple((key, key, text) for key, text in start.texts.items()))
-                        front_end.send(requests[request].advance(moves))
-                    except (ManyLoraError, KeyError) as error:  # the latter follows a request's first error
+                        front_end.send(None if is_deferred else requests[request].advance(moves))
+                    except ManyLoraError as error:
                         front_end.send(str(error))
 
 
