@@ -135,12 +135,8 @@ class ReferenceKernels(DenseKernels):
             dispatch.bounds[expert + 1] = before[-1]
             if routing and dispatch.routing:
                 starts, lengths, slots, _ = routing.chunks.T
-                columns = [
-                    before[starts],
-                    before[starts + lengths] - before[starts],
-                    slots,
-                    torch.full_like(slots, expert),
-                ]
+                earlier = before[starts]
+                columns = [earlier, before[starts + lengths] - earlier, slots, torch.full_like(slots, expert)]
                 dispatch.routing.chunks.view(scores.shape[1], -1, 4)[expert] = torch.stack(columns, 1)
         return dispatch
 

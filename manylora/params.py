@@ -1,54 +1,21 @@
 """Sampling parameters, their checks, and how a model's defaults fill them in."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from numbers import Real
 from typing import Any, Literal
 
 from manylora.errors import ManyLoraError, show, some
 from manylora.protocol.fields import choice, flag, integer, number
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """How to generate. A field left as None comes from the model's generation config, or as docs/python.md lists."""
-
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    n: int | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool | None = None
-    logprobs: int | None = None
-    logit_bias: Mapping[int, float] | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    num_beams: int | None = None
-    length_penalty: float | None = None
-    early_stopping: bool | Literal["never"] | None = None
-    no_repeat_ngram_size: int | None = None
-    forced_bos_token_id: int | None = None
-    forced_eos_token_id: int | None = None
-    response_format: Mapping[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        for name, check in _CHECKS.items():
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, check(name, value))
-        if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
-            raise ManyLoraError(f"min_tokens is {self.min_tokens}; expected at most max_tokens, {self.max_tokens}")
+def _checked(check: Callable[..., object], **limits: Any) -> Any:
+    return field(default=None, metadata={"check": partial(check, **limits)})
 
 
-Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
-Messages = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams | None] | None
-Adapters = str | Mapping[str, float] | Sequence[str | Mapping[str, float] | None] | None
+def _early_stopping(name: str, value: Any) -> object:
+    return choice(name, value, ["never"]) if isinstance(value, str) else flag(name, value)
 
 
 def _strings(name: str, value: Any) -> tuple[str, ...]:
@@ -68,7 +35,7 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise ManyLoraError(f"{name} is {show(value)}; expected a dict from token id to bias")
     return {
-        token: bias if bias == float("-inf") else number(f"{name}[{token}]", bias)
+        token: float(bias) if isinstance(bias, Real) and bias == float("-inf") else number(f"{name}[{token}]", bias)
         for token, bias in zip(_token_ids(name, value), value.values(), strict=True)
     }
 
@@ -90,33 +57,47 @@ def _response_format(name: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-_CHECKS: dict[str, Callable[[str, Any], object]] = {
-    "max_tokens": integer,
-    "min_tokens": partial(integer, low=0),
-    "temperature": partial(number, low=0, high=1e6),
-    "top_p": partial(number, low=0, high=1, above=True),
-    "top_k": partial(integer, low=-1),
-    "min_p": partial(number, low=0, high=1),
-    "seed": partial(integer, low=-(2**63), high=2**64 - 1),
-    "n": partial(integer, high=16384),
-    "stop": _strings,
-    "stop_token_ids": _token_ids,
-    "ignore_eos": flag,
-    "logprobs": partial(integer, low=0),
-    "logit_bias": _biases,
-    "repetition_penalty": partial(number, low=1e-6, high=1e6),
-    "presence_penalty": partial(number, low=-1e6, high=1e6),
-    "frequency_penalty": partial(number, low=-1e6, high=1e6),
-    "num_beams": integer,
-    "length_penalty": number,
-    "early_stopping": lambda name, value: (
-        choice(name, value, ["never"]) if isinstance(value, str) else flag(name, value)
-    ),
-    "no_repeat_ngram_size": partial(integer, low=0),
-    "forced_bos_token_id": partial(integer, low=0),
-    "forced_eos_token_id": partial(integer, low=0),
-    "response_format": _response_format,
-}
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate. A field left as None comes from the model's generation config, or as docs/python.md lists."""
+
+    max_tokens: int | None = _checked(integer)
+    min_tokens: int | None = _checked(integer, low=0)
+    temperature: float | None = _checked(number, low=0, high=1e6)
+    top_p: float | None = _checked(number, low=0, high=1, above=True)
+    top_k: int | None = _checked(integer, low=-1)
+    min_p: float | None = _checked(number, low=0, high=1)
+    seed: int | None = _checked(integer, low=-(2**63), high=2**64 - 1)
+    n: int | None = _checked(integer, high=16384)
+    stop: str | Sequence[str] | None = _checked(_strings)
+    stop_token_ids: Sequence[int] | None = _checked(_token_ids)
+    ignore_eos: bool | None = _checked(flag)
+    logprobs: int | None = _checked(integer, low=0)
+    logit_bias: Mapping[int, float] | None = _checked(_biases)
+    repetition_penalty: float | None = _checked(number, low=1e-6, high=1e6)
+    presence_penalty: float | None = _checked(number, low=-1e6, high=1e6)
+    frequency_penalty: float | None = _checked(number, low=-1e6, high=1e6)
+    num_beams: int | None = _checked(integer)
+    length_penalty: float | None = _checked(number)
+    early_stopping: bool | Literal["never"] | None = _checked(_early_stopping)
+    no_repeat_ngram_size: int | None = _checked(integer, low=0)
+    forced_bos_token_id: int | None = _checked(integer, low=0)
+    forced_eos_token_id: int | None = _checked(integer, low=0)
+    response_format: Mapping[str, Any] | None = _checked(_response_format)
+
+    def __post_init__(self) -> None:
+        for each in fields(SamplingParams):
+            if (value := getattr(self, each.name)) is not None:
+                object.__setattr__(self, each.name, each.metadata["check"](each.name, value))
+        if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
+            raise ManyLoraError(f"min_tokens is {self.min_tokens}; expected at most max_tokens, {self.max_tokens}")
+
+
+Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+Adapters = str | Mapping[str, float] | Sequence[str | Mapping[str, float] | None] | None
+
 
 DEFAULT_MAX_TOKENS = 256
 
@@ -135,7 +116,7 @@ def with_defaults(
     params: SamplingParams, defaults: SamplingParams, prompt_length: int, *, has_encoder: bool
 ) -> SamplingParams:
     """Returns `params` with unset fields filled from the model's defaults. In a clash, what the user set wins."""
-    chosen = {name: value for name in _CHECKS if (value := getattr(params, name)) is not None}
+    chosen = {each.name: value for each in fields(SamplingParams) if (value := getattr(params, each.name)) is not None}
     shortest, longest = defaults.min_tokens, defaults.max_tokens
     if isinstance(defaults, ModelDefaults):
         shortest = max(defaults.min_length - prompt_length, 0) if shortest is None else shortest

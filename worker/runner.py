@@ -146,23 +146,22 @@ class Runner:
         tokens = spread(lengths.cumsum() - counts, counts)
         rows = np.repeat(rows, counts)
         positions = spread(starts + lengths - counts, counts)
-        waits = {}
+        waits = []
         for first in range(0, len(rows), self._max_outputs):
             span = slice(first, first + self._max_outputs)
             hidden = self._decoder.residual.index_select(0, self._kernels.stream.upload(tokens[span]))
             logits, vocab_size = self._ends.logits(hidden, self._inputs.slots[rows[span]])
             masks = {index - first: mask for index, mask in step.masks.items()}
-            waits[span.start, span.stop] = self._sampler.sample(
-                logits, vocab_size, rows[span], positions[span], step.targets[span], masks
-            )
+            wait = self._sampler.sample(logits, vocab_size, rows[span], positions[span], step.targets[span], masks)
+            waits.append((span, wait))
 
         def outputs() -> Outputs:
             joined = Outputs(
                 tokens=np.empty(len(rows), np.int32), logprobs=np.empty(len(rows), np.float32), top_logprobs={}
             )
-            for (first, end), wait in waits.items():
-                some = wait()
-                joined.tokens[first:end], joined.logprobs[first:end] = some.tokens, some.logprobs
+            for span, wait in waits:
+                some, first = wait(), span.start
+                joined.tokens[span], joined.logprobs[span] = some.tokens, some.logprobs
                 joined.top_logprobs.update({first + index: top for index, top in some.top_logprobs.items()})
                 joined.candidates.update({first + index: best for index, best in some.candidates.items()})
             return joined

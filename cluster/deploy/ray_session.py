@@ -61,7 +61,9 @@ def _connect(address: str | None) -> None:
             address = services.get_ray_address_from_environment(address, None)  # type: ignore[arg-type]
         except ConnectionError:
             raise ManyLoraError('address is "auto", but no Ray runs on this machine; run `ray start` first') from None
-        if address and not is_chosen and not _is_listening(address):
+        try:
+            _reach(None if is_chosen else address)
+        except OSError:
             address = None  # a head that ended without `ray stop` has left its address file behind
     settings = {}
     if address in (None, "local"):
@@ -74,8 +76,7 @@ def _connect(address: str | None) -> None:
     handler = signal.getsignal(signal.SIGTERM)
     _connection.callback(ray.shutdown)
     try:
-        if address:
-            _reach(address)  # where nothing listens, Ray would try for many minutes
+        _reach(address)  # where nothing listens, Ray would try for many minutes
         ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **settings)
     except Exception as error:
         target = f"reach the Ray cluster at {address}" if address else "start a local Ray cluster"
@@ -85,18 +86,10 @@ def _connect(address: str | None) -> None:
             signal.signal(signal.SIGTERM, handler)  # the program's own, which Ray has replaced
 
 
-def _reach(address: str) -> None:
+def _reach(address: str | None) -> None:
     """Raises OSError if nothing listens at the address."""
-    if peer := _host_and_port(address):
+    if address and (peer := _host_and_port(address)):
         socket.create_connection(peer, _REACH_SECONDS).close()
-
-
-def _is_listening(address: str) -> bool:
-    try:
-        _reach(address)
-    except OSError:
-        return False
-    return True
 
 
 def _host_and_port(address: str) -> tuple[str, int] | None:
@@ -133,14 +126,11 @@ def without_cloud_lookup() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="manylora-home-", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         Path(home, ".ray").symlink_to(os.path.expanduser("~/.ray"))  # noqa: PTH111 (Ray's token, if there is one)
+        variables = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
 
         def start_process(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
             if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
-                options["env_updates"] = {
-                    "HOME": home,
-                    "PYTHONUSERBASE": site.getuserbase(),
-                    "RAY_USAGE_STATS_ENABLED": "0",
-                }
+                options["env_updates"] = variables
             return start(command, process_type, *arguments, **options)
 
         services.start_ray_process = start_process

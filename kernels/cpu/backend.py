@@ -11,19 +11,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import (
-    ROW_ALIGNMENT,
-    Attention,
-    Batch,
-    Cell,
-    Dispatch,
-    Kernels,
-    Linear,
-    Norm,
-    Routing,
-    Tables,
-    Weight,
-)
+from manylora.kernels import interface
+from manylora.kernels.interface import Attention, Batch, Cell, Dispatch, Kernels, Linear, Norm, Routing, Tables, Weight
 from manylora.kernels.stream import Stream
 from manylora.model.spec import ACTIVATIONS
 from manylora.protocol.commands import BLOCK_TOKENS
@@ -157,7 +146,7 @@ class CpuKernels(Kernels):
 
     def _routing_fields(self, x: Tensor, cell: Cell, bounds: tuple[int, ...], routing: Routing) -> tuple[Argument, ...]:
         parts = len(bounds) - 1
-        stride = bounds[-1] + parts * ROW_ALIGNMENT
+        stride = bounds[-1] + parts * interface.ROW_ALIGNMENT
         if self._deltas.shape[0] < x.shape[0] * stride:
             self._deltas = torch.empty(2 * x.shape[0] * stride, dtype=torch.float32)
         chunks = (routing.order, routing.chunks, routing.chunks.shape[0])

@@ -6,16 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manylora.bench.dataset import read_dataset
-from manylora.bench.workload import (
-    BASE,
-    FROM_DATASET,
-    Case,
-    Length,
-    Request,
-    arriving,
-    mixed,
-    random_requests,
-)
+from manylora.bench.workload import BASE, FROM_DATASET, Case, Length, Request, arriving, mixed, random_requests
 from manylora.errors import ManyLoraError, show, some
 
 DEFAULT_ADAPTERS, DEFAULT_MIX, DEFAULT_REQUESTS = 32, "distinct", 32

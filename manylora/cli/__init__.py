@@ -13,18 +13,8 @@ from manylora.cli.console import report
 from manylora.errors import ManyLoraError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (
-    generate.generate,
-    batch.batch,
-    serve.serve,
-    inspect.inspect,
-    convert.convert,
-    merge.merge,
-    plan.plan,
-    bench.bench,
-    doctor.doctor,
-):
-    app.command()(_command)
+for _module in (generate, batch, serve, inspect, convert, merge, plan, bench, doctor):
+    app.command()(getattr(_module, _module.__name__.rpartition(".")[2]))  # each has a function of its own name
 
 
 def _print_version(wanted: bool) -> None:

@@ -7,6 +7,7 @@ from rich.console import Console
 
 from manylora.cli.console import plain
 from manylora.cli.flags import with_flags
+from manylora.protocol.options import Options
 
 
 @with_flags
@@ -21,7 +22,6 @@ def doctor(
 ) -> None:
     """Check the machines: their software, their kernels, and a tiny model at this TP x PP."""
     from manylora.doctor import examine
-    from manylora.protocol.options import Options
 
     options = Options(tp=tp, pp=pp, backend=backend, network_interface=network_interface, launcher=launcher)
     console, place, faults = Console(highlight=False, soft_wrap=True), None, 0

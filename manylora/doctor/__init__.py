@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from manylora.cluster.deploy.launcher import forwarded_environment, uses_ray
-from manylora.doctor.finding import Finding
-from manylora.doctor.node import examine_node
+from manylora.doctor.node import Finding, examine_node
 from manylora.doctor.ranks import examine_ranks
 from manylora.errors import ManyLoraError
 from manylora.protocol.options import Options

@@ -8,10 +8,10 @@ import sysconfig
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from manylora.doctor.finding import Finding
 from manylora.errors import ManyLoraError
 from manylora.kernels.checks import CASES, check
 from manylora.kernels.select import may_use_gpus, select_kernels
@@ -20,11 +20,17 @@ from manylora.worker.comm.network import address_of
 from manylora.worker.host import free_bytes, usable_cores
 
 
+class Finding(NamedTuple):
+    place: str
+    subject: str
+    detail: str
+    is_fine: bool = True
+
+
 def examine_node(backend: str, interface: str | None) -> Iterator[Finding]:
     has_gpus = may_use_gpus(backend) and torch.cuda.is_available()
     device = torch.device("cuda", 0) if has_gpus else torch.device("cpu")
-    for subject, detail, is_fine in (*_facts(device, interface), _kernels(backend, device)):
-        yield Finding(socket.gethostname(), subject, detail, is_fine)
+    return (Finding(socket.gethostname(), *each) for each in (*_facts(device, interface), _kernels(backend, device)))
 
 
 def _facts(device: torch.device, interface: str | None) -> Iterator[tuple[str, str, bool]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from manylora.cluster.deploy.startup import deploy
-from manylora.doctor.finding import Finding
+from manylora.doctor.node import Finding
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Term
 from manylora.llm import LLM
 from manylora.model.families import parse_config
@@ -37,11 +37,7 @@ def tiny_model(tp: int, pp: int) -> tuple[Checkpoint, Adapter]:
         return LazyTensor.holding(secrets.token_hex(8), "the tiny model", values + (len(shape) == 1))
 
     tensors = {key: random(*spec.shape(axes)) for key, axes in spec.tensors().items()}
-    linears = {
-        module: spec.shape(axes)
-        for module, axes in modules_of(spec).items()
-        if len(axes) == 2 and module[0] is not None
-    }
+    linears = {key: spec.shape(axes) for key, axes in modules_of(spec).items() if len(axes) == 2 and key[0] is not None}
     loras = tuple(
         Lora(module, (Term(random(5, inputs), random(outputs, 5), 0.5),))
         for module, (outputs, inputs) in linears.items()
@@ -51,13 +47,9 @@ def tiny_model(tp: int, pp: int) -> tuple[Checkpoint, Adapter]:
 
 
 def examine_ranks(options: Options) -> Iterator[Finding]:
-    small: dict[str, Any] = {
-        "max_batch_size": 2,
-        "max_model_len": 64,
-        "max_num_batched_tokens": 32,
-        "kv_cache_bytes": 1 << 24,
-    }
-    options = replace(options, dtype="float32", **small)
+    options = replace(
+        options, dtype="float32", max_batch_size=2, max_model_len=64, max_num_batched_tokens=32, kv_cache_bytes=1 << 24
+    )
     model, adapter = tiny_model(options.tp, options.pp)
     if options.world_size > 1:
         yield from _paths(model, options)

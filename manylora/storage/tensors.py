@@ -34,18 +34,12 @@ class File:
         return cls(str(path), (status.st_size, status.st_mtime_ns))
 
     def own(self, descriptor: int) -> None:
-        """Reads through `descriptor` from now on, whatever happens to the path.
-
-        It is closed when this File is freed.
-        """
+        """Reads through `descriptor` from now on, whatever happens to the path. It is closed with this File."""
         _descriptors[key := id(self)] = descriptor
         weakref.finalize(self, lambda: os.close(_descriptors.pop(key)))
 
     def keep_open(self) -> None:
-        """Keeps this version readable after the file is deleted or replaced.
-
-        Uses up to a quarter of all descriptors.
-        """
+        """Keeps this version readable after the file is deleted or replaced, within a quarter of all descriptors."""
         if id(self) not in _descriptors and len(_descriptors) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
             with reading(self.path):
                 self.own(os.open(self.path, os.O_RDONLY))
@@ -235,10 +229,7 @@ class LazyTensor:
         return replace(self, offset=offset, shape=(count, *self.shape[1:]), strides=strides)
 
     def unfuse(self, sizes: list[int], groups: int) -> list["LazyTensor"]:
-        """Cuts the rows into parts of `sizes`.
-
-        The rows are `groups` groups, each with a share of every part in turn.
-        """
+        """Cuts the rows into parts of `sizes`. They lie in `groups` groups, each with a share of every part."""
         parts = [self.rows(sum(sizes[:index]) // groups, size) for index, size in enumerate(sizes)]
         if groups == 1 or len(sizes) == 1:
             return parts
