@@ -5,24 +5,19 @@ import contextlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Self
 
-from manylora.formats.canonical import Checkpoint
-from manylora.frontend.engine import Engine, load_off_loop, off_loop
+from manylora.frontend.engine import load_off_loop, off_loop
 from manylora.frontend.prompts import as_conversations, as_prompts
+from manylora.llm import BaseLLM
 from manylora.params import Adapters, Messages, Params, Prompts
-from manylora.results import Piece, RankInfo, Result
+from manylora.results import Piece, Result
 from manylora.storage.files import Source
 
 
-class AsyncLLM:
+class AsyncLLM(BaseLLM):
     """Takes LLM's arguments, and has its methods as coroutines. Cancelling one cancels its requests.
 
     Making one waits for the model to load; inside a running loop, use `await asyncio.to_thread(AsyncLLM, ...)`.
     """
-
-    def __init__(self, model: Source | Checkpoint, *arguments: Any, **options: Any) -> None:
-        self._engine = Engine.from_arguments(model, *arguments, **options)
-        self.max_model_len: int = self._engine.max_model_len
-        self.kv_cache_tokens: int = self._engine.kv_cache_tokens
 
     async def generate(
         self,
@@ -64,18 +59,6 @@ class AsyncLLM:
 
     async def remove_adapter(self, name: str) -> None:
         await asyncio.to_thread(self._engine.remove_adapter, name)
-
-    @property
-    def ranks(self) -> list[RankInfo]:
-        return self._engine.ranks
-
-    @property
-    def adapters(self) -> list[str]:
-        return self._engine.adapters
-
-    @property
-    def has_chat_template(self) -> bool:
-        return self._engine.has_chat_template
 
     async def close(self) -> None:
         await asyncio.to_thread(self._engine.close)

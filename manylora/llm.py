@@ -24,11 +24,8 @@ def _showing_options(init: T) -> T:
     return init
 
 
-class LLM:
-    """One base model and its adapters. Threads may share it, and their requests share batches.
-
-    The arguments after `adapters` are the fields of `Options`. docs/python.md explains each.
-    """
+class BaseLLM:
+    """The constructor and the properties that LLM and AsyncLLM share."""
 
     @_showing_options
     def __init__(
@@ -39,9 +36,25 @@ class LLM:
         on_progress: Callable[[int, int], None] | None = None,
         **options: Any,
     ) -> None:
-        self._engine = Engine.from_arguments(model, adapters, *arguments, on_progress=on_progress, **options)
+        self._engine = Engine(model, adapters, Options(*arguments, **options), on_progress)
         self.max_model_len: int = self._engine.max_model_len
         self.kv_cache_tokens: int = self._engine.kv_cache_tokens
+
+    @property
+    def ranks(self) -> list[RankInfo]:
+        return self._engine.ranks
+
+    @property
+    def adapters(self) -> list[str]:
+        return self._engine.adapters
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._engine.has_chat_template
+
+
+class LLM(BaseLLM):
+    """One base model and its adapters, as docs/python.md explains. Threads may share it, and so share batches."""
 
     def generate(
         self,
@@ -86,18 +99,6 @@ class LLM:
     def remove_adapter(self, name: str) -> None:
         """Frees an adapter. Requests under way finish with it."""
         self._engine.remove_adapter(name)
-
-    @property
-    def ranks(self) -> list[RankInfo]:
-        return self._engine.ranks
-
-    @property
-    def adapters(self) -> list[str]:
-        return self._engine.adapters
-
-    @property
-    def has_chat_template(self) -> bool:
-        return self._engine.has_chat_template
 
     def close(self) -> None:
         """Ends the ranks, and the local Ray cluster if one was started for them."""

@@ -4,31 +4,31 @@ import asyncio
 import contextlib
 import queue
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from typing import TYPE_CHECKING
 
 from manylora.frontend.requests import Event, Request
 from manylora.results import Piece
 
 if TYPE_CHECKING:
-    from manylora.frontend.engine import Engine
+    from manylora.frontend.core_client import CoreClient
 
 
-class Call:
+class Call(contextlib.AbstractContextManager["Call"]):
     """One caller's requests. However its `with` block ends, Ctrl-C included, none of them goes on."""
 
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(self, core: "CoreClient", engine: object) -> None:
+        self._core = core
+        self._engine = engine  # which would close if a stream outlived every other reference to it
         self.events = deque[Event]()  # the engine's output thread adds to these
-        self.bell: queue.SimpleQueue[None] | asyncio.Future[None] | None = None  # what the caller last waited on
+        self.bell: queue.SimpleQueue[None] | asyncio.Future[None] | None = None  # what the caller waits on
         self.unfinished: set[Request] = set()  # those whose end the caller has not yet taken
-
-    def __enter__(self) -> Self:
-        return self
+        # Runs on the event loop while `run_async` waits. If it takes all the events, the caller's task is not woken.
+        self.shortcut: Callable[[deque[Event]], None] = lambda _: None
 
     def __exit__(self, *_: object) -> None:
         if self.unfinished:
-            self._engine.cancel(list(self.unfinished))
+            self._core.cancel(list(self.unfinished))
         self.unfinished.clear()  # each refers to this call, and the cycle would keep the engine alive
         self.events.clear()
 
@@ -37,7 +37,7 @@ class Call:
             request.call = self
         self.unfinished.update(requests)  # first, so that Ctrl-C cannot leave one running
         try:
-            self._engine.submit(requests)
+            self._core.submit(requests)
         except Exception:
             self.unfinished.difference_update(requests)
             raise
@@ -66,6 +66,7 @@ class Call:
                 bell = self.bell = loop.create_future()
                 if not self.events:
                     await bell
+                self.bell = None
                 if pieces := _pieces(self._take()):
                     yield pieces
 
@@ -96,20 +97,26 @@ def _pieces(events: list[Event]) -> list[Piece]:
     return [event for event in events if isinstance(event, Piece)]
 
 
-def wake(calls: Iterable[Call]) -> None:
-    """Wakes the callers that have new events. An event loop is interrupted once, for all of its calls together."""
-    by_loop = defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]](list)
-    for call in calls:
+def wake(calls: set[Call]) -> None:
+    """Wakes these callers, and empties the set. An event loop is interrupted once, for all of its calls together."""
+    by_loop = defaultdict[asyncio.AbstractEventLoop, list[Call]](list)
+    while calls:
+        call = calls.pop()
         if isinstance(bell := call.events and call.bell, queue.SimpleQueue):
             bell.put(None)
         elif isinstance(bell, asyncio.Future):
-            by_loop[bell.get_loop()].append(bell)
-    for loop, bells in by_loop.items():
+            by_loop[bell.get_loop()].append(call)
+    for loop, waiting in by_loop.items():
         with contextlib.suppress(RuntimeError):  # the loop has been closed, so nobody is waiting
-            loop.call_soon_threadsafe(_resolve, bells)
+            loop.call_soon_threadsafe(_resume, waiting)
 
 
-def _resolve(bells: list[asyncio.Future[None]]) -> None:
-    for bell in bells:
-        if not bell.done():
-            bell.set_result(None)
+def _resume(calls: list[Call]) -> None:
+    for call in calls:
+        if isinstance(bell := call.bell, asyncio.Future) and not bell.done():
+            try:
+                call.shortcut(call.events)
+                if call.events:
+                    bell.set_result(None)
+            except Exception as error:
+                bell.set_exception(error)

@@ -4,10 +4,11 @@ import asyncio
 import atexit
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from manylora.adapters.registry import Registration, Registry
 from manylora.cluster.deploy.startup import OnProgress, deploy
@@ -20,7 +21,7 @@ from manylora.frontend.core_client import CoreClient
 from manylora.frontend.lookups import Lookups
 from manylora.frontend.preparation import Find, RequestMaker, adapter_names
 from manylora.frontend.prompts import about_prompt
-from manylora.frontend.requests import Generation, Loading, Request, Scoring
+from manylora.frontend.requests import Generation, Loading, Scoring
 from manylora.frontend.text import Tokenizers
 from manylora.model.layout import Layout
 from manylora.params import Adapters
@@ -48,7 +49,7 @@ async def load_off_loop(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(_load_threads.submit(work))
 
 
-class Engine:
+class Engine(AbstractContextManager["Engine"]):
     """Makes requests, which checks and tokenises them, and runs them through a `Call`. Threads may share it."""
 
     def __init__(
@@ -96,18 +97,6 @@ class Engine:
             self.close()
             raise
 
-    @classmethod
-    def from_arguments(
-        cls,
-        model: Source | Checkpoint,
-        adapters: AdapterSources = None,
-        *arguments: Any,
-        on_progress: OnProgress | None = None,
-        **options: Any,
-    ) -> Self:
-        """Starts an engine from `LLM`'s arguments."""
-        return cls(model, adapters, Options(*arguments, **options), on_progress)
-
     def generations(self, prompts: list[Any], params: Any, adapters: Any, *, streamed: bool) -> list[Generation]:
         """A request for each prompt. `params` and `adapters` are one for all, or a list with one per prompt."""
         requests = self._maker.generations(prompts, params, adapters, self._registry.find, streamed=streamed)
@@ -140,15 +129,7 @@ class Engine:
         return self._maker.choose(adapters, language_task_uids)
 
     def call(self) -> Call:
-        return Call(self)
-
-    def submit(self, requests: Sequence[Request]) -> None:
-        """For a `Call`."""
-        self._core.submit(requests)
-
-    def cancel(self, requests: Sequence[Request]) -> None:
-        """For a `Call`."""
-        self._core.cancel(requests)
+        return Call(self._core, self)
 
     def add_adapter(
         self, name: str, source: Source | Mapping[str, Any], config: Any = None, alpha: float | None = None
@@ -202,15 +183,11 @@ class Engine:
         self._close()
         atexit.unregister(self._close)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
     async def _look_up(self, adapters: Any, count: int) -> Find:
-        found = {name: await self._lookups.find(name) for name in adapter_names(adapters, count)}
-        return found.__getitem__
+        return {name: await self._lookups.find(name) for name in adapter_names(adapters, count)}.__getitem__
 
     def _install(self, adapters: list[Registration]) -> None:
         """Makes their names lead to them, once every rank holds them."""

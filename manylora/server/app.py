@@ -1,6 +1,8 @@
 """The routes."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -11,9 +13,10 @@ from manylora.errors import ManyLoraError, UnknownAdapterError, show
 from manylora.frontend.openai import Completion, error_body, parse_request
 from manylora.frontend.openai.errors import Refusal
 from manylora.frontend.openai.request import ChatBody, CompletionBody
+from manylora.results import Piece
 from manylora.server.adapters import adapter_routes
 from manylora.server.calls import Answering, Service, Work
-from manylora.server.gate import Gate, Visit, json_response
+from manylora.server.gate import Gate, Visit, as_json, event, json_response
 from manylora.server.metrics import label
 from manylora.server.native import native_routes
 
@@ -31,6 +34,21 @@ def make_app(service: Service) -> FastAPI:
         return json_response(error_body(refusal), error.status_code, error.headers)
 
     return app
+
+
+def _event_maker(completion: Completion) -> Callable[[Piece], bytes]:
+    """Most of an answer's events differ only in their text, so the bytes around that are made once."""
+    frames: dict[tuple[int, int], list[bytes]] = {}
+
+    def make(piece: Piece) -> bytes:
+        if not piece.finish_reason and (frame := frames.get((piece.prompt_index, piece.index))):
+            return as_json(piece.text).join(frame)
+        made = event(completion.chunk(piece))
+        if not piece.finish_reason and piece.logprobs is None and not completion.request.return_token_ids:
+            frames[piece.prompt_index, piece.index] = event(completion.chunk(replace(piece, text=""))).rsplit(b'""', 1)
+        return made
+
+    return make
 
 
 def _openai_routes(service: Service) -> APIRouter:
@@ -54,9 +72,7 @@ def _openai_routes(service: Service) -> APIRouter:
                 if not isinstance(request.adapter, str) or request.adapter in await asyncio.to_thread(names):
                     visit.labels, visit.fields["adapter"] = {label(request.adapter)}, label(request.adapter)
                 raise
-            return Work(
-                made.requests, made.body, made.chunk, lambda: [made.usage_chunk()] if request.include_usage else []
-            )
+            return Work(made.requests, made.body, _event_maker(made), made.last_chunks)
 
         return Answering(service, len(request.prompts) * (request.params.n or 1), prepare, is_streamed=request.stream)
 

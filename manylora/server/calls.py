@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from manylora.frontend.engine import Engine
 from manylora.frontend.openai.errors import Refusal
-from manylora.frontend.requests import Generation, Request, Scoring
+from manylora.frontend.requests import Event, Generation, Request, Scoring
 from manylora.results import Piece
 from manylora.server.gate import Visit, event, json_response
 from manylora.server.metrics import Metrics, label
@@ -46,11 +46,11 @@ class Service:
 
 @dataclass(frozen=True)
 class Work:
-    """The engine's requests for one HTTP request, and how to make JSON values of their results."""
+    """The engine's requests for one HTTP request, and how to make a body or server-sent events of them."""
 
     requests: Sequence[Request]
     body: Callable[[], object]  # once the requests have ended
-    chunk: Callable[[Piece], object]
+    event: Callable[[Piece], bytes] = lambda piece: event(vars(piece))
     last_chunks: Callable[[], list[object]] = list
 
 
@@ -72,8 +72,7 @@ class Answering(Response):
             work = await self._prepare()
             try:
                 if self._is_streamed:
-                    # In a task of its own, or each token would resume every middleware's frame.
-                    await asyncio.create_task(self._stream(work, send, visit))
+                    await self._stream(work, scope, send)
                     return
                 await self._service.engine.call().finish_async(work.requests)
             finally:
@@ -81,15 +80,28 @@ class Answering(Response):
         response = await asyncio.to_thread(lambda: json_response(work.body()))
         await response(scope, receive, send)
 
-    async def _stream(self, work: Work, send: Send, visit: Visit) -> None:
+    async def _stream(self, work: Work, scope: Scope, send: Send) -> None:
         """Sends server-sent events. The status waits for the first piece, so that it can report a failed load."""
         start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-        async with contextlib.aclosing(self._service.engine.call().run_async(work.requests)) as batches:
+        call, visit, transport = self._service.engine.call(), scope["state"]["visit"], scope["state"]["transport"]
+
+        def write_chunk(events: deque[Event]) -> None:
+            """Writes pieces straight to a client that keeps up. Going through ASGI would cost half as much again."""
+            parts = []
+            if not transport.get_write_buffer_size() and not transport.is_closing():
+                while events and isinstance(piece := events[0], Piece):
+                    parts.append(work.event(piece))
+                    events.popleft()
+            if body := b"".join(parts):
+                transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+
+        async with contextlib.aclosing(call.run_async(work.requests)) as batches:
             async for pieces in batches:
                 if visit.status is None:
                     await send(start)
-                body = b"".join([event(work.chunk(piece)) for piece in pieces])
-                await visit.send_directly({"type": "http.response.body", "body": body, "more_body": True})
+                await send({"type": "http.response.body", "body": b"".join(map(work.event, pieces)), "more_body": True})
+                if scope["http_version"] == "1.1":  # HTTP/1.0 has no chunks
+                    call.shortcut = write_chunk
         if visit.status is None:
             await send(start)
         body = b"".join(map(event, work.last_chunks())) + b"data: [DONE]\n\n"

@@ -33,7 +33,6 @@ class Visit:
     """One request. Its handler finds this in `request.state.visit`, and adds what it learns."""
 
     id: str
-    send_directly: Send  # past all middleware, for the middle of a stream
     arrived: float = field(default_factory=time.monotonic)
     body: bytes = b""
     status: int | None = None  # once the response has begun
@@ -72,7 +71,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         given_id = headers.get("x-request-id", "")
-        visit = Visit(given_id if _REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex, send)
+        visit = Visit(given_id if _REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex)
         scope.setdefault("state", {})["visit"] = visit
 
         async def send_with_id(message: Message) -> None:

@@ -73,7 +73,7 @@ def native_routes(service: Service) -> APIRouter:
                 results = [each.result() for each in made]
                 return {"results": [vars(each) | {"outputs": list(map(vars, each.outputs))} for each in results]}
 
-            return Work(made, body, vars)
+            return Work(made, body)
 
         return Answering(service, answers, prepare, is_streamed=is_streamed)
 
@@ -84,7 +84,7 @@ def native_routes(service: Service) -> APIRouter:
 
         async def prepare() -> Work:
             made = await engine.scorings_async(prompts, body.adapter, body.targets)
-            return Work(made, lambda: {"logprobs": [each.logprobs for each in made]}, vars)
+            return Work(made, lambda: {"logprobs": [each.logprobs for each in made]})
 
         return Answering(service, len(prompts), prepare, is_streamed=False)
 

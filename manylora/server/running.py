@@ -13,6 +13,7 @@ from pathlib import Path
 from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from manylora.errors import ManyLoraError, show
 from manylora.frontend.engine import Engine
@@ -78,6 +79,12 @@ def url_writer(path: Path | None) -> Iterator[Callable[[str], None]]:
         path.unlink(missing_ok=True)
 
 
+class _Connection(H11Protocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.app_state = {"transport": transport}  # each request's state starts as a copy; streams write to it
+        super().connection_made(transport)
+
+
 class Server(uvicorn.Server):
     """A signal makes it drain, and a second one ends what is left. It also stops if the engine does."""
 
@@ -94,6 +101,7 @@ class Server(uvicorn.Server):
         self._deadline: float | None = None
         config = uvicorn.Config(
             make_app(self.service),
+            http=_Connection,
             lifespan="off",
             ws="none",
             log_config=None,

@@ -1,6 +1,8 @@
 """OpenAI's own client against the server. transformers and PEFT give the expected numbers."""
 
 import json
+import socket
+from http.client import HTTPResponse
 from typing import Literal
 
 import jsonschema
@@ -11,7 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from schemas import SCHEMA, as_format
-from serving import http, serving
+from serving import http, serving, wait_until
 from tiny import EOS, TOLERANCE, expected_distributions, expected_scores, prompts, reference
 
 from manylora import SamplingParams
@@ -137,6 +139,30 @@ def test_streamed_pieces_join_to_the_unstreamed_answer(zoo, client):
         assert [entry for piece in pieces for entry in piece.logprobs.content] == choice.logprobs.content
         data = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes)
         assert data.decode(errors="replace") == choice.message.content
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+def test_plain_events_are_framed_rightly_and_reach_a_slow_reader_in_order(llm, version):
+    """The tokens include quotes and backslashes. The small buffers fill while the client does not read."""
+    ask = {"model": "tiny", "n": 64, "seed": 3, "max_tokens": 60, "ignore_eos": True, "messages": QUESTION}
+    with serving(llm) as server, socket.socket() as reader:
+        whole = http.post(f"{server.url}/v1/chat/completions", json=ask).json()["choices"]
+        server._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        reader.connect(server._listener.getsockname())
+        body = json.dumps(ask | {"stream": True})
+        head = f"POST /v1/chat/completions HTTP/{version}\r\nHost: here\r\nContent-Length: {len(body)}\r\n\r\n"
+        reader.sendall((head + body).encode())
+        (response := HTTPResponse(reader)).begin()
+        data = response.read(60_000)
+        wait_until(lambda: not llm._engine.stats().running)
+        *events, done, _ = (data + response.read()).split(b"\n\n")
+    chunks = [json.loads(each.removeprefix(b"data: "))["choices"][0] for each in events]
+    assert (done, len(chunks)) == (b"data: [DONE]", 64 * 60)
+    for choice in whole:
+        deltas = [chunk["delta"] for chunk in chunks if chunk["index"] == choice["index"]]
+        assert "".join(delta["content"] for delta in deltas) == choice["message"]["content"]
+        assert ["role" in delta for delta in deltas] == [True] + [False] * 59
 
 
 def test_stop_strings_and_echo_whole_and_streamed(client):

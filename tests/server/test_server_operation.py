@@ -197,7 +197,7 @@ def test_health_and_the_log_say_what_became_of_the_ranks(zoo, llm, monkeypatch, 
         raise EngineError(f"{Layout(open_model(zoo.model).spec, 2, 2, 3).describe()} died")
 
     monkeypatch.setattr(engine, "stats", lambda: recovering)
-    monkeypatch.setattr(engine, "submit", fail)
+    monkeypatch.setattr(engine._core, "submit", fail)
     with serving(llm) as server:
         health = http.get(f"{server.url}/health")
         assert (health.status_code, health.json()) == (503, {"status": "recovering"})
@@ -297,6 +297,7 @@ def test_bad_flags_are_refused(zoo, run, tmp_path):
 @pytest.mark.parametrize("victim", [pytest.param("server", marks=pytest.mark.thorough), "core"])
 def test_the_core_has_a_light_process_of_its_own_and_neither_outlives_the_other(zoo, tmp_path, victim):
     command = [sys.executable, "-m", "manylora", "serve", zoo.model, "--port=0", "--url-file", tmp_path / "url"]
+    command.append("--served-model-name=tiny")
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             wait_until((tmp_path / "url").exists)

@@ -174,8 +174,8 @@ def test_an_empty_input_needs_no_engine(on_own_engine, source, target):
 
 def test_a_kill_at_any_byte_loses_and_doubles_nothing(batch, llm, target, monkeypatch):
     batch()
-    whole, submit, submitted = target.read_bytes(), llm._engine.submit, []
-    monkeypatch.setattr(llm._engine, "submit", lambda jobs: (submitted.extend(jobs), submit(jobs)))
+    whole, submit, submitted = target.read_bytes(), llm._engine._core.submit, []
+    monkeypatch.setattr(llm._engine._core, "submit", lambda jobs: (submitted.extend(jobs), submit(jobs)))
     first = whole.index(b"\n")
     for left in (b"", whole[:9], whole[:first], whole[: first + 1], whole[: first + 9] + bytes(99), whole[:-1], whole):
         target.write_bytes(left)

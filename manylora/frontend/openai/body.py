@@ -125,7 +125,6 @@ def count_answers(params: Sequence[SamplingParams]) -> int:
     return count
 
 
-def _int_if_whole(value: object) -> object:
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**64:  # no field takes a larger int
-        return int(value)
-    return value
+def _int_if_whole(value: Any) -> object:
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**64  # no field takes a larger int
+    return int(value) if is_whole else value

@@ -60,8 +60,8 @@ class Completion:
         choice = self._choice(piece.prompt_index, piece, self._streams[index], "delta", is_first=is_first)
         return self._chunk_head | {"choices": [choice]}
 
-    def usage_chunk(self) -> dict[str, Any]:
-        return self._chunk_head | {"choices": [], "usage": self._usage()}
+    def last_chunks(self) -> list[object]:
+        return [self._chunk_head | {"choices": [], "usage": self._usage()}] if self.request.include_usage else []
 
     def _outputs(self, prompt: int) -> list[Output]:
         if self.request.generates:
