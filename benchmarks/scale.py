@@ -19,7 +19,7 @@ from manylora.cluster.loop import CoreLoop
 from manylora.model.families import parse_config
 from manylora.model.layout import Layout
 from manylora.protocol import messages
-from manylora.protocol.commands import Outputs, Prepare, Prepared, Sampling, Step
+from manylora.protocol.commands import Commit, Outputs, Prepare, Prepared, Sampling, Step
 from manylora.protocol.fields import Fields
 from manylora.protocol.wire import Channel
 
@@ -101,9 +101,8 @@ class Simulation:
             tokens=self.rng.integers(1, SPEC.vocab_size, length, np.int32),
             source=np.zeros(0, np.int32),
             max_length=length + about(self.options.output_len),
-            sampling=Sampling(prompt_length=length),
+            sampling=Sampling(prompt_length=length, stop_token_ids=(0,)),  # which is looked for, and never comes
             seeds=(0,),
-            stop_token_ids=(0,),  # which is looked for, and never comes
             forced={},
             mask=None,
             beams=None,
@@ -131,7 +130,7 @@ class Simulation:
         for command in available(self.ranks[0]):
             if isinstance(command, Step):
                 self.run_step(command)
-            elif isinstance(command, Prepare):
+            elif isinstance(command, Prepare | Commit):
                 for channel in self.ranks:
                     channel.send(Prepared(command.adapter_id, None))
 

@@ -17,7 +17,7 @@ from manylora.cluster.quarantine import MAX_FAULTS, Quarantine
 from manylora.cluster.scheduling.adapter_cache import AdapterCache, CachedAdapter
 from manylora.cluster.scheduling.adapter_queue import AdapterClaim, AdapterQueue
 from manylora.cluster.scheduling.scheduler import Scheduler
-from manylora.cluster.scheduling.sequence import NO_ROW, Sequence, SequenceGroup
+from manylora.cluster.scheduling.sequence import NO_ROW, SequenceGroup
 from manylora.errors import ManyLoraError, show
 from manylora.protocol import messages
 from manylora.protocol.commands import Busy, Outputs, Prepared, Progress, Trace, Traced
@@ -193,9 +193,10 @@ class Core:
         is_last = step.output_positions[live] + 2 >= table.max_length[rows]
         if stopped := table.append(rows[is_sampled], tokens[is_sampled]):
             is_last |= np.isin(rows, stopped)
-        is_broken = np.isnan(logprobs)
+        is_broken = np.isnan(logprobs)  # only the front end knows whether that answer had already met a stop string
+        is_last |= is_broken
 
-        if len(shown := (~(table.is_beam[rows] | is_broken)).nonzero()[0]):
+        if len(shown := (~table.is_beam[rows] | is_broken).nonzero()[0]):
             top = outputs.top_logprobs
             places = enumerate(live[shown].tolist()) if top else ()
             self.to_front_end.append(
@@ -208,7 +209,7 @@ class Core:
                 )
             )
 
-        notable = (table.is_watched[rows] | is_last | is_broken).nonzero()[0]
+        notable = (table.is_watched[rows] | is_last).nonzero()[0]
         for place, sequence in zip(notable.tolist(), table.sequences[rows[notable]].tolist(), strict=True):
             index = int(live[place])
             sample = Sample(
@@ -219,21 +220,13 @@ class Core:
                 candidates=outputs.candidates.get(index),
                 is_last=bool(is_last[place]),
             )
-            if sequence.row != NO_ROW:  # an earlier output of this step may have ended it
-                self._take_sample(sequence, sample, is_broken[place])
-
-    def _take_sample(self, sequence: Sequence, sample: Sample, is_broken: bool) -> None:
-        group = sequence.group
-        if is_broken:
-            suspect = f"the model or adapter {group.adapter.name!r}" if group.adapter else "the model"
-            self._end(
-                group.request,
-                f"no token has a finite score: {suspect} gave NaN or overflowed (try dtype bfloat16 or float32), "
-                "or logit_bias, min_tokens and the like ban every token",
-            )
-        else:
-            self._requests[group.request].take(sequence, sample)
-            self._remove_if_empty(group)
+            if sequence.row == NO_ROW:  # an earlier output of this step has ended it
+                continue
+            if sequence.is_beam and is_broken[place]:
+                self._end(sequence.group.request)
+            else:
+                self._requests[sequence.group.request].take(sequence, sample)
+                self._remove_if_empty(sequence.group)
 
     def _ask(self, question: messages.NeedMasks | messages.CheckStops) -> None:
         self.to_front_end.append(question)

@@ -11,22 +11,7 @@ from manylora.errors import ManyLoraError
 from manylora.kernels.interface import Kernels
 from manylora.kernels.select import select_kernels
 from manylora.model.layout import Layout
-from manylora.protocol.commands import (
-    Allocate,
-    Busy,
-    Commit,
-    Evict,
-    Load,
-    Loaded,
-    Measure,
-    Prepare,
-    Prepared,
-    Progress,
-    Ready,
-    Step,
-    Trace,
-    Traced,
-)
+from manylora.protocol import commands
 from manylora.worker.adapters.host_cache import HostCache
 from manylora.worker.adapters.loading import AdapterSlice, read_slice
 from manylora.worker.comm.groups import Communicator
@@ -42,10 +27,10 @@ _REPORT_SECONDS = 0.25
 
 
 class Rank:
-    def __init__(self, session: Session, connect: Callable[[Load, Layout, Kernels], Communicator]) -> None:
+    def __init__(self, session: Session, connect: Callable[[commands.Load, Layout, Kernels], Communicator]) -> None:
         self._session, self._connect = session, connect
         self._loader = ThreadPoolExecutor(1, "manylora-adapters")
-        self._replier = ThreadPoolExecutor(1, "manylora-outputs")  # waits for a step while the next is being queued
+        self._replier = ThreadPoolExecutor(1, "manylora-replies")  # waits for a step while the next is being queued
         self._prepared: dict[int, AdapterSlice] = {}
         self._slots: dict[int, int] = {}
         self._timeline = Timeline()
@@ -63,33 +48,34 @@ class Rank:
 
     def _handle(self, command: object) -> None:
         match command:
-            case Step():
+            case commands.Step():
                 self._step(command)
-            case Prepare():
+            case commands.Prepare():
                 self._loader.submit(self._prepare, command)
-            case Commit(adapter_id, slot):
+            case commands.Commit(adapter_id, slot):
                 with self._timeline.span("commit", adapter=adapter_id, slot=slot):
                     self._prepared[adapter_id].finish(self._peers.group)
                     self._runner.tables.install(slot, self._prepared.pop(adapter_id))
                 self._slots[adapter_id] = slot
-            case Evict():
+                self._session.tell_core(commands.Prepared(adapter_id, None))
+            case commands.Evict():
                 self._evict(command)
-            case Load():
+            case commands.Load():
                 self._load(command)
-            case Allocate():
+            case commands.Allocate():
                 self._runner.allocate(command)
                 self._host_cache = HostCache(command.host_bytes)
                 if self._stream.is_asynchronous:
                     self._runner.warm_up(self._report_starting, record=True)
-                self._session.tell_supervisor(Ready())
-            case Measure(floats):
+                self._session.tell_supervisor(commands.Ready())
+            case commands.Measure(floats):
                 self._session.tell_supervisor(measure(floats, self._layout, self._peers, self._stream))
-            case Trace(is_on):
-                self._session.tell_core(Traced(self._session.rank, self._timeline.switch(is_on)))
+            case commands.Trace(is_on):
+                self._session.tell_core(commands.Traced(self._session.rank, self._timeline.switch(is_on)))
             case _:
                 raise TypeError(f"unknown command {command!r}")
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: commands.Step) -> None:
         self._watch.begin_step()
         rows, tokens = len(step.segments), len(step.tokens) + len(step.source_tokens)
         with self._timeline.span("decode" if rows == tokens else "prefill", rows=rows, tokens=tokens):
@@ -98,7 +84,7 @@ class Rank:
         replies: list[Callable[[], object]] = [outputs] if outputs else []
         if time.monotonic() > self._busy_due:
             self._busy_due, spans, self._watch.spans = time.monotonic() + _REPORT_SECONDS, self._watch.spans, []
-            replies.append(lambda: Busy(self._layout.stage, sum(span() for span in spans)))
+            replies.append(lambda: commands.Busy(self._layout.stage, sum(span() for span in spans)))
         for reply in replies if self._layout.tp_rank == 0 else ():
             self._replier.submit(self._reply, reply) if self._stream.is_asynchronous else self._reply(reply)
 
@@ -112,9 +98,9 @@ class Rank:
         """Says, at intervals, that a long task is not stuck."""
         if time.monotonic() > self._life_due:
             self._life_due = time.monotonic() + _REPORT_SECONDS
-            tell(Progress(len(self._layout.layers)))
+            tell(commands.Progress(len(self._layout.layers)))
 
-    def _load(self, load: Load) -> None:
+    def _load(self, load: commands.Load) -> None:
         options, rank = load.options, self._session.rank
         self._layout = layout = Layout(load.spec, options.tp, options.pp, rank, options.layer_split)
         device, threads = torch.device(load.devices[rank]), min(load.threads[rank], usable_cores())
@@ -124,14 +110,14 @@ class Rank:
         self._loader_kernels = self._loader.submit(kernels.in_background)
         self._session.last_collective = self._watch.last_collective
         self._weights = WeightReader(load.tensors, layout, kernels).read(
-            lambda done: self._session.tell_supervisor(Progress(done))
+            lambda done: self._session.tell_supervisor(commands.Progress(done))
         )
         self._runner = Runner(self._weights, layout, options, kernels, self._watch.around(self._peers))
         if self._stream.is_asynchronous:  # what is free after this is free for good: torch keeps the scratch memory
-            self._runner.allocate(Allocate(1, options.max_model_len or load.spec.max_positions))
+            self._runner.allocate(commands.Allocate(1, options.max_model_len or load.spec.max_positions))
             self._runner.warm_up(self._report_starting, record=False)
         self._session.tell_supervisor(
-            Loaded(
+            commands.Loaded(
                 backend=kernels.name,
                 is_asynchronous=self._stream.is_asynchronous,
                 block_bytes=self._runner.block_bytes,
@@ -141,7 +127,7 @@ class Rank:
             )
         )
 
-    def _prepare(self, command: Prepare) -> None:
+    def _prepare(self, command: commands.Prepare) -> None:
         """Reads an adapter on the loader's thread, so that steps never wait for a disk. A fault fails it alone."""
         error = None
         try:
@@ -161,9 +147,9 @@ class Rank:
             self._prepared[command.adapter_id] = adapter
         except Exception as fault:
             error = str(fault) if isinstance(fault, ManyLoraError) else f"{self._layout.describe()}: {fault!r}"
-        self._session.tell_core(Prepared(command.adapter_id, error))
+        self._session.tell_core(commands.Prepared(command.adapter_id, error))
 
-    def _evict(self, command: Evict) -> None:
+    def _evict(self, command: commands.Evict) -> None:
         self._prepared.pop(adapter_id := command.adapter_id, None)
         if not command.may_return:
             self._loader.submit(self._host_cache.drop, adapter_id)

@@ -42,7 +42,8 @@ class Session:
 
     def tell_core(self, message: object) -> None:
         with contextlib.suppress(OSError):  # the core has given these ranks up, and the supervisor will end them
-            self._core.send(message)
+            if not self._lost.is_set():  # or a load that this cut short would be blamed on its adapter
+                self._core.send(message)
 
     def report(self, error: Exception) -> None:
         is_foreseen = isinstance(error, ManyLoraError)

@@ -68,9 +68,8 @@ class BeamSearch(GeneratingRequest):
         self._unchecked = []
         going_on, ended = self._choose()
         if self._unchecked:  # the choice assumed that these go on, so it is made again with the front end's reply
-            first = max(len(self._prompt), len(self._prompt) + self._length - self._options.stop_window)
-            tails = tuple((*parent.tokens[first:], token) for parent, token in self._unchecked)
-            self._ask(CheckStops(self._request.id, tails))
+            answers = tuple((*parent.tokens[len(self._prompt) :], token) for parent, token in self._unchecked)
+            self._ask(CheckStops(self._request.id, answers))
             return
         self._finished += [(self._score(path.total, self._length), path) for path in ended]
         self._finished = sorted(self._finished, key=itemgetter(0), reverse=True)[: self._options.width]
@@ -109,7 +108,7 @@ class BeamSearch(GeneratingRequest):
         """Whether this continuation ends its answer. One that may hold a stop string is noted as unchecked."""
         if token in self._stop_token_ids or self._length >= self._max_tokens:
             return True
-        if not self._options.stop_window or self._length < self._sampling.min_tokens:
+        if not self._options.has_stop_strings or self._length < self._sampling.min_tokens:
             return False
         if (parent, token) not in self._has_stop:
             self._unchecked.append((parent, token))

@@ -54,7 +54,7 @@ class GeneratingRequest(CoreRequest):
         self._adapter = adapter
         self._ask = ask
         self._prompt = array("i", request.tokens.tobytes())
-        self._stop_token_ids = frozenset(request.stop_token_ids)
+        self._stop_token_ids = frozenset(request.sampling.stop_token_ids)
         self._widest = scheduler.widest_group(request.max_length, len(request.source))
         self.sequences: dict[int, Sequence] = {}  # those that have begun and not finished, by index
         self._start()

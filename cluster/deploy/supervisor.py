@@ -26,7 +26,7 @@ class Supervisor:
         self.restarts = 0
         self._attempts = deque[float]()  # the times of the restarts that count toward the limit
         self._is_closed = threading.Event()
-        self._is_restarting = False
+        self.is_restarting = False
         self._thread: threading.Thread | None = None
 
     def start(
@@ -75,7 +75,7 @@ class Supervisor:
         self.stop()
         if self._thread and self._thread is not threading.current_thread():
             # A restart may be inside a call to a Ray cluster that has died, and such a call never returns.
-            self._thread.join(_CLOSING_SECONDS if self._is_restarting else None)
+            self._thread.join(_CLOSING_SECONDS if self.is_restarting else None)
 
     def _count_attempt(self, cause: str) -> None:
         """Raises EngineError if there have been too many."""
@@ -90,7 +90,7 @@ class Supervisor:
         _log.error("%s\nStarting new ranks", cause)
 
     def _restart(self) -> None:
-        self._is_restarting = True
+        self.is_restarting = True
         old, pause, started = self.deployment, 1.0, time.monotonic()
         with hold_cluster(old.options):
             old.ranks.close()
@@ -104,7 +104,7 @@ class Supervisor:
                     self._count_attempt(f"the ranks did not start again: {error}")
                     self._is_closed.wait(pause)  # a node may be on its way
                     pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-        self._is_restarting = False
+        self.is_restarting = False
         self._require_open()
         _log.warning("new ranks are ready after %.1f s", time.monotonic() - started)
 

@@ -1,6 +1,7 @@
 """Which adapters are on the ranks: a budget in bytes, pins, and eviction of the least recently used.
 
 Loading is a Prepare, which the ranks carry out in the background, and then a Commit once all have answered.
+Steps may follow the Commit at once. Until it has been answered too, a rank's fault counts against the adapter.
 Throughout, an adapter of None is the base model, which takes no room and is always ready.
 """
 
@@ -23,7 +24,7 @@ class CachedAdapter:
     is_retired: bool = False  # no new request will name it
     users: int = 0  # claims, whether they run or wait
     pins: int = 0  # claims that have been promised its room
-    ranks_preparing: int = 0
+    replies_owed: int = 0  # by the ranks: each answers the Prepare, and then the Commit
     slot: int | None = None  # its column in the pointer tables, once it has been committed
     error: str | None = None  # of its load
     faults: int = 0  # how often in a row the ranks have failed while loading it
@@ -94,13 +95,15 @@ class AdapterCache:
     def prepared(self, reply: Prepared) -> str | None:
         """Takes one rank's answer. After the last, returns an error if the load failed, which must end its users."""
         adapter = self.known[reply.adapter_id]
-        adapter.ranks_preparing -= 1
+        adapter.replies_owed -= 1
         error = adapter.error = adapter.error or reply.error
-        if adapter.ranks_preparing:
+        if adapter.replies_owed:
             return None
-        del self.loading[adapter]
-        if error is None:
+        if error or adapter.slot is not None:
+            del self.loading[adapter]
             adapter.faults = 0
+        else:
+            adapter.replies_owed = self._num_ranks
             adapter.slot = heapq.heappop(self._free_slots) if self._free_slots else self._num_slots
             self._num_slots = max(self._num_slots, adapter.slot + 1)
             self.commands.append(Commit(adapter.id, adapter.slot))
@@ -118,14 +121,14 @@ class AdapterCache:
             self._load(adapter)
 
     def _load(self, adapter: CachedAdapter) -> None:
-        adapter.ranks_preparing = self._num_ranks
+        adapter.replies_owed = self._num_ranks
         adapter.slot = adapter.error = None
         self.loading[adapter] = None
         self.commands.append(Prepare(adapter.id, adapter.changes))
 
     def _settle(self, adapter: CachedAdapter) -> None:
         """Makes an adapter idle once nothing pins it, or drops it if it is of no more use."""
-        if adapter.pins or adapter.ranks_preparing:
+        if adapter.pins or adapter.replies_owed:
             return
         is_finished = adapter.is_retired and not adapter.users
         if adapter not in self._held:
@@ -149,7 +152,7 @@ class AdapterCache:
         if adapter.slot is not None:
             heapq.heappush(self._free_slots, adapter.slot)
         adapter.slot = adapter.error = None
-        adapter.ranks_preparing = adapter.faults = 0
+        adapter.replies_owed = adapter.faults = 0
         self.commands.append(Evict(adapter.id, may_return=not adapter.is_retired))
         self._to_front_end.append(AdapterState(adapter.id, "evicted"))
         self._settle(adapter)

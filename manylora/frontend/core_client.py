@@ -1,5 +1,6 @@
 """The front end's side of the border: it starts the core, sends it messages, and hands out what comes back."""
 
+import math
 import os
 import queue
 import socket
@@ -7,7 +8,7 @@ import subprocess
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from manylora.adapters.registry import Registration
@@ -24,12 +25,6 @@ from manylora.protocol.processes import describe_exit, next_batch, start_child
 from manylora.protocol.session import Failed
 from manylora.protocol.wire import Channel, pack
 from manylora.results import RankInfo
-
-
-@dataclass(frozen=True)
-class _NewRanks:
-    restarts: int
-    sockets: list[socket.socket]
 
 
 class CoreClient:
@@ -103,7 +98,7 @@ class CoreClient:
         return self._supervisor.deployment.infos
 
     def stats(self) -> messages.Stats:
-        state = "stopped" if self.error else self._stats.state
+        state = "stopped" if self.error else "recovering" if self._supervisor.is_restarting else self._stats.state
         return replace(self._stats, state=state, restarts=self._supervisor.restarts)
 
     def trace(self, *, is_on: bool) -> list[tuple[Span, ...]]:
@@ -129,7 +124,7 @@ class CoreClient:
         self._channel.shut_down()
 
     def _attach(self, deployment: Deployment, restarts: int) -> None:
-        self._outbox.put(_NewRanks(restarts, deployment.ranks.take_core_sockets()))
+        self._outbox.put((messages.Attach(restarts), deployment.ranks.take_core_sockets()))
 
     def _fail(self, request: Request, error: ManyLoraError) -> None:
         """Ends a request with this error, once the core has confirmed its cancellation."""
@@ -151,12 +146,12 @@ class CoreClient:
             return False
         self._channel.send([message for item in items for message in self._messages_for(item)])
         for item in items:
-            for connection in item.sockets if isinstance(item, _NewRanks) else ():
+            for connection in item[1] if isinstance(item, tuple) else ():
                 self._channel.send_socket(connection)
         return True
 
     def _messages_for(self, item: object) -> Iterator[object]:
-        """The core's messages for an item of the outbox: a list of requests, new ranks, or a message as it is."""
+        """The messages for an item of the outbox: a list of requests, a message, or a message and its sockets."""
         if isinstance(item, list):
             new = {each.adapter.id: each.adapter for each in item if each.adapter}
             new = {key: adapter for key, adapter in new.items() if key not in self._adapters}
@@ -168,21 +163,19 @@ class CoreClient:
             for adapter in new.values():
                 if adapter.is_retired:  # it lost its name after these requests had looked it up
                     yield from self._messages_for(messages.RetireAdapter(adapter.id))
-        elif isinstance(item, _NewRanks):
-            yield messages.Attach(item.restarts)
         elif isinstance(item, messages.RetireAdapter):
             if item.id in self._adapters:
                 del self._adapters[item.id]
                 yield item
         else:
-            yield item
+            yield item[0] if isinstance(item, tuple) else item
 
     def _read(self) -> None:
         try:
             while True:
                 for message in self._channel.receive():
                     self._handle(message)
-                self._wake_callers()  # only now, or they would contend with this thread for the interpreter
+                wake(self._calls)  # only now, or they would contend with this thread for the interpreter
         except OSError:
             ending = f" ({describe_exit(self._process)})" if self._process and not self.error else ""
             self._stop(EngineError(f"the engine's core has ended{ending}"))
@@ -192,7 +185,7 @@ class CoreClient:
             if request := self._requests.pop(request_id, None):
                 request.error = self.error
                 self._report_end(request)
-        self._wake_callers()
+        wake(self._calls)
         self._outbox.put(None)
         self._threads[0].join()
         self._channel.close()
@@ -216,9 +209,9 @@ class CoreClient:
             case messages.NeedMasks(request_id, moves):
                 if isinstance(request := self._requests.get(request_id), Generation):
                     self.grammars.advance(request, moves)
-            case messages.CheckStops(request_id, tails):
+            case messages.CheckStops(request_id, answers):
                 if isinstance(request := self._requests.get(request_id), Generation):
-                    self._outbox.put(messages.StopsFound(request_id, tuple(map(request.completes_stop_string, tails))))
+                    self._outbox.put(messages.StopsFound(request_id, tuple(map(request.ends_in_stop, answers))))
             case messages.AdapterState(adapter_id, state):
                 if adapter := self._adapters.get(adapter_id):
                     adapter.is_resident = state == "resident"
@@ -238,16 +231,15 @@ class CoreClient:
         for entry, (request_id, index, token, logprob) in enumerate(zip(*columns, strict=True)):
             if request := self._requests.get(request_id):
                 self._calls.add(request.call)
-                if request.take(index, token, logprob, step.top_logprobs.get(entry)):
+                if math.isnan(logprob):
+                    if error := request.error_for_nan(index):
+                        self._fail(request, error)
+                elif request.take(index, token, logprob, step.top_logprobs.get(entry)):
                     self._outbox.put(messages.StopAnswer(request_id, index))
 
     def _report_end(self, request: Request) -> None:
         request.call.events.append(request)
         self._calls.add(request.call)
-
-    def _wake_callers(self) -> None:
-        wake(self._calls)
-        self._calls.clear()
 
 
 def _config_of(deployment: Deployment) -> messages.CoreConfig:

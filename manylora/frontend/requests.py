@@ -44,9 +44,15 @@ class Request(ABC):
         """Takes the next token of answer `index`. Returns True if the core must be told to stop that answer."""
         raise NotImplementedError
 
+    def error_for_nan(self, index: int) -> ManyLoraError | None:
+        suspect = f"the model or adapter {self.adapter.name!r}" if self.adapter else "the model"
+        return ManyLoraError(
+            f"no token has a finite score: {suspect} gave NaN or overflowed (try dtype bfloat16 or float32), "
+            "or logit_bias, min_tokens and the like ban every token"
+        )
+
     def finish(self, finished: messages.Finished) -> None:
-        if finished.error:
-            self.error = ManyLoraError(finished.error)
+        self.error = ManyLoraError(finished.error) if finished.error else None
 
 
 class Loading(Request):
@@ -106,16 +112,12 @@ class Generation(Request):
         adapter: Registration | None,
         *,
         tokenizer: Tokenizer | None,
-        start_token: int | None,
+        start_token: int | None,  # the decoder begins from this, and the prompt then goes to the encoder
         stop_token_ids: frozenset[int],
         max_tokens: int,
         grammar: "Grammar | None",
-        stream_as: int | None,
+        stream_as: int | None,  # it reports a Piece for each token, under this prompt index
     ) -> None:
-        """With a `start_token`, the decoder begins from that, and the prompt goes to the encoder.
-
-        With `stream_as`, it reports a Piece for each token, under that prompt index.
-        """
         super().__init__(adapter)
         self.prompt = prompt
         self.params = params
@@ -127,8 +129,6 @@ class Generation(Request):
         self._max_tokens = max_tokens
         self._stream_as = stream_as
         self._adapter_version = adapter.version if adapter else None
-        # A token has at least a byte, so a stop string lies within this many tokens. Some more give them context.
-        self._stop_span = max((len(stop.encode(errors="replace")) for stop in params.stop or ()), default=0)
         needs_text = stream_as is not None or bool(params.stop)
         self.answers = [
             Answer(index, self._new_stream(self._start) if needs_text else None) for index in range(params.n or 1)
@@ -147,7 +147,6 @@ class Generation(Request):
             max_length=max_length,
             sampling=self._sampling(),
             seeds=tuple(int.from_bytes(digest.digest()) for digest in digests),
-            stop_token_ids=tuple(self._stop_token_ids),
             forced={position: token for position, token in forced if token is not None},
             mask=self.grammar.first_mask.result() if self.grammar else None,
             beams=self._beam_options(),
@@ -161,11 +160,15 @@ class Generation(Request):
         self._send(answer, text, -1)
         return answer.stream is not None and answer.stream.has_stopped
 
+    def error_for_nan(self, index: int) -> ManyLoraError | None:
+        has_stopped = index < len(self.answers) and self.answers[index].finish_reason
+        return None if has_stopped else super().error_for_nan(index)
+
     def finish(self, finished: messages.Finished) -> None:
         if not all(answer.finish_reason for answer in self.answers):  # or the fault came after a stop string
             super().finish(finished)
         self.num_cached_tokens = 0 if self._source else finished.num_cached_tokens
-        if self._beam_options():  # the best answers are not known before the end, so each is streamed in one piece
+        if finished.beams:  # the best answers are not known before the end, so each is streamed in one piece
             del self.answers[len(finished.beams) :]
             for answer, beam in zip(self.answers, finished.beams, strict=True):
                 answer.score = beam.score
@@ -174,15 +177,17 @@ class Generation(Request):
                 answer.last_token_at = answer.first_token_at
                 self._send(answer, answer.text, 0)
 
-    def completes_stop_string(self, tail: tuple[int, ...]) -> bool:
-        """Whether the last of these tokens, which are the end of a beam's answer, completes a stop string."""
-        *before, last = [*self._start[-CONTEXT_TOKENS:], *tail]
-        first = len(before) - min(len(tail) - 1, self._stop_span)
-        stream = self._new_stream(before[:first])
-        assert stream is not None
-        stream.add(before[first:], is_last=False, may_stop=False)
-        stream.add([last], is_last=False)
-        return stream.has_stopped
+    def ends_in_stop(self, answer: tuple[int, ...]) -> bool:
+        """Whether the last token of this beam completes a stop string."""
+        *before, last = answer
+        span = longest = max(map(len, self.params.stop or ()))
+        while True:  # it reads only the answer's end, but a token may have half a character, or no text at all
+            span *= 2
+            stream = self._new_stream([*self._start[-CONTEXT_TOKENS:], *before[:-span]])
+            assert stream is not None
+            if len(stream.add(before[-span:], is_last=False, may_stop=False)) >= longest or span >= len(before):
+                stream.add([last], is_last=False)
+                return stream.has_stopped
 
     def result(self) -> Result:
         """Once it has ended. This may decode the answers' texts."""
@@ -209,7 +214,7 @@ class Generation(Request):
             presence_penalty=params.presence_penalty or 0,
             frequency_penalty=params.frequency_penalty or 0,
             min_tokens=params.min_tokens or 0,
-            stop_token_ids=tuple(self._stop_token_ids) if params.min_tokens else (),
+            stop_token_ids=tuple(self._stop_token_ids),
             no_repeat_ngram_size=params.no_repeat_ngram_size or 0,
         )
 
@@ -222,7 +227,7 @@ class Generation(Request):
             num_answers=params.n or 1,
             length_penalty=1 if params.length_penalty is None else params.length_penalty,
             early_stopping=params.early_stopping or False,
-            stop_window=self._stop_span + CONTEXT_TOKENS + 1 if params.stop else 0,
+            has_stop_strings=bool(params.stop),
         )
 
     def _new_stream(self, before: list[int]) -> TextStream | None:

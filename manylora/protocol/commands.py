@@ -70,7 +70,7 @@ class Allocate:
 
 @record()
 class Ready:
-    pass
+    """The rank can take steps."""
 
 
 @record()
@@ -129,7 +129,7 @@ class Prepared:
 
 @record()
 class Commit:
-    """Fill a column of the pointer tables with a prepared adapter."""
+    """Fill a column of the pointer tables with a prepared adapter, and answer with a second Prepared."""
 
     adapter_id: int
     slot: int
@@ -159,7 +159,7 @@ class Sampling:
     presence_penalty: float = 0
     frequency_penalty: float = 0
     min_tokens: int = 0
-    stop_token_ids: tuple[int, ...] = ()  # banned until there are min_tokens
+    stop_token_ids: tuple[int, ...] = ()  # they end the sequence, and are banned until there are min_tokens
     no_repeat_ngram_size: int = 0
     candidates: int = 0  # a beam's output also lists so many of its best continuations
 

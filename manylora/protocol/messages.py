@@ -66,7 +66,7 @@ class BeamOptions:
     num_answers: int
     length_penalty: float
     early_stopping: bool | Literal["never"]
-    stop_window: int  # how many of a beam's last tokens a CheckStops needs; 0 if there are no stop strings
+    has_stop_strings: bool
 
 
 @record(kw_only=True)
@@ -80,7 +80,6 @@ class Generate:
     max_length: int  # of the tokens and an answer together
     sampling: Sampling
     seeds: tuple[int, ...]
-    stop_token_ids: tuple[int, ...]
     forced: dict[int, int]  # tokens by position
     mask: bytes | None  # with a grammar: the tokens that an answer may begin with
     beams: BeamOptions | None
@@ -138,7 +137,7 @@ class Masks:
 
 @record()
 class StopsFound:
-    """The reply to a CheckStops: for each tail, whether its last token completes a stop string."""
+    """The reply to a CheckStops: for each answer, whether its last token completes a stop string."""
 
     request: int
     found: tuple[bool, ...]
@@ -154,7 +153,7 @@ class StepOutputs:
     requests: NDArray[np.int64]
     answers: Ints  # the index of the answer within its request
     tokens: Ints
-    logprobs: NDArray[np.float32]
+    logprobs: NDArray[np.float32]  # NaN where no token had a finite score, which ends that answer
     top_logprobs: dict[int, dict[int, float]]  # by entry, for the requests that asked
 
 
@@ -171,10 +170,10 @@ class NeedMasks:
 
 @record()
 class CheckStops:
-    """A beam search asks which of these continuations end in a stop string. Each is the tail of an answer."""
+    """A beam search asks which of these answers end in a stop string."""
 
     request: int
-    tails: tuple[tuple[int, ...], ...]
+    answers: tuple[tuple[int, ...], ...]
 
 
 @record()

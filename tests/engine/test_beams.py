@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from seq2seq import assert_generates, params_of
-from tiny import TOLERANCE, assert_matches, prompts, reference
+from tiny import TOLERANCE, VOCAB, assert_matches, prompts, reference
 
 from manylora import ManyLoraError, SamplingParams
 from manylora.worker.sampling.sampler import _top_k
@@ -49,6 +49,14 @@ def test_a_stream_gets_each_beam_whole_and_stop_strings_end_beams(llm):
     outputs, pieces = llm.generate("abc", params)[0].outputs, list(llm.stream("abc", params))
     assert (outputs[0].finish_reason, any(stop in output.text for output in outputs)) == ("stop", False)
     assert [(p.text, p.token_ids, p.score) for p in pieces] == [(o.text, o.token_ids, o.score) for o in outputs]
+
+
+def test_a_stop_string_ends_a_beam_across_tokens_that_have_no_text(zoo, llm):
+    a, b = zoo.tokenizer.encode("ab")
+    (request,) = llm._engine.generations([[1]], SamplingParams(num_beams=2, stop="ab"), None, streamed=False)
+    for gap in (0, 1, 5, 70):
+        assert request.ends_in_stop((b, b, b, a, *[VOCAB + 9] * gap, b))  # an id that the tokenizer lacks
+        assert not request.ends_in_stop((a, a, a, b, *[VOCAB + 9] * gap, b))
 
 
 @pytest.mark.parametrize("options", [{"n": 3, "seed": 1}, {"n": 3, "num_beams": 3}], ids=str)

@@ -12,6 +12,7 @@ from manylora import ManyLoraError, SamplingParams
 from manylora.cluster.deploy import ranks, supervisor
 from manylora.protocol.commands import Prepare
 from manylora.worker import rank
+from manylora.worker.adapters.loading import AdapterSlice
 from manylora.worker.runner import Runner
 
 POISON = 299
@@ -80,6 +81,18 @@ def test_an_adapter_whose_load_keeps_killing_ranks_fails_alone(zoo, llm, monkeyp
             with pytest.raises(ManyLoraError, match="'five': the ranks failed 3 times while loading it"):
                 engine.generate(prompts(5), sampled(), "five")
             assert answers(engine.generate(prompts(5), sampled(), "one")) == expected
+
+
+def test_an_adapter_whose_commit_keeps_killing_ranks_takes_no_other_request_with_it(zoo, llm, monkeypatch):
+    expected, finish = answers(llm.generate(prompts(5), sampled(60))), AdapterSlice.finish
+    monkeypatch.setattr(AdapterSlice, "finish", lambda own, group: 1 / 0 if own.entries else finish(own, group))
+    with zoo.engine() as engine, engine._engine.call() as call:
+        plain, poison = engine._engine.generations(prompts(5) * 2, sampled(60), [None, "five"], streamed=False)
+        call.submit([plain, poison])
+        while call.unfinished:
+            call.wait()
+        assert "'five': the ranks failed 3 times while loading it" in str(poison.error)
+        assert (plain.error, answers([plain.result()])) == (None, expected)
 
 
 def test_the_garbage_collector_may_close_an_engine_during_its_recovery(zoo, monkeypatch):

@@ -1,13 +1,16 @@
 """SamplingParams, against transformers' logits processors where it has them."""
 
 from collections import Counter
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from tiny import EOS, TOLERANCE, VOCAB, assert_matches, edit_json, expected_distributions, prompts, reference, sampled
 
 from manylora import LLM, ManyLoraError, ManyLoraWarning, SamplingParams
+from manylora.cluster.core import Core
 
 (PROMPT,) = prompts(21)
 
@@ -152,3 +155,15 @@ def test_a_bad_field_is_refused_by_name(llm, field, value):
     with pytest.raises(ManyLoraError, match=field):
         answer(llm, sampled(**{field: value}))
     assert len(answer(llm, sampled()).token_ids) == 12
+
+
+def test_a_token_after_a_stop_string_cannot_fail_the_other_answers(zoo, monkeypatch):
+    """Only "a" is allowed, and only once. The core never hears of the stop string, so it asks for a second token."""
+    monkeypatch.setattr(Core, "_steer", lambda *_: None)
+    bans = {token: np.float32("-inf") for token in range(VOCAB) if [token] != zoo.tokenizer.encode("a")}
+    params = SamplingParams(n=3, stop="a", no_repeat_ngram_size=1, logit_bias=bans)
+    with zoo.engine(max_batch_size=2) as llm:
+        assert [each.finish_reason for each in llm.generate([1, 2], params)[0].outputs] == ["stop"] * 3
+        for failing in (replace(params, stop=None), replace(params, stop=None, n=1, num_beams=2)):
+            with pytest.raises(ManyLoraError, match="no token has a finite score"):
+                llm.generate([1, 2], failing)

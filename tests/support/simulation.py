@@ -148,16 +148,15 @@ class Simulation:
         return adapter
 
     def generate(self, prompt, new_tokens, adapter=0, n=1, source=(), beams=0, grammar=False, stops=False, eos=False):
-        options = {"length_penalty": 1, "early_stopping": False, "stop_window": 2 if stops else 0}
+        options = {"length_penalty": 1, "early_stopping": False, "has_stop_strings": stops}
         message = messages.Generate(
             id=next(self.ids),
             adapter=adapter,
             tokens=np.array(prompt, np.int32),
             source=np.array(source, np.int32),
             max_length=len(prompt) + new_tokens,
-            sampling=Sampling(prompt_length=len(prompt)),
+            sampling=Sampling(prompt_length=len(prompt), stop_token_ids=(STOP,) if eos else ()),
             seeds=tuple(range(n)),
-            stop_token_ids=(STOP,) if eos else (),
             forced={},
             mask=mask_after([]) if grammar else None,
             beams=messages.BeamOptions(width=beams, num_answers=beams, **options) if beams else None,
@@ -187,6 +186,7 @@ class Simulation:
             else:
                 self.rank.command(command)
                 self.loading += [command.adapter_id] if isinstance(command, Prepare) else []
+                self.replies += [Prepared(command.adapter_id, None)] if isinstance(command, Commit) else []
         assert self.core.stats().adapter_bytes_used <= self.config.adapter_bytes
         for message in self.core.to_front_end:
             self.hear(message)

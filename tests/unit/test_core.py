@@ -15,7 +15,7 @@ def expected_answer(request, seed):
     prompt, source = message.tokens.tolist(), message.source.tolist()
     while len(prompt) + len(answer) < message.max_length and not request.is_stopped(answer):
         text = [token for token, _ in answer]
-        if text and text[-1] in message.stop_token_ids:
+        if text and text[-1] in message.sampling.stop_token_ids:
             break
         answer.append(ranking(message.adapter, source, seed, prompt + text, message.mask and mask_after(text))[0][::-1])
     return answer
