@@ -1,7 +1,8 @@
 """Opens a model or an adapter in any format. A file is recognised by its first bytes, a folder by its files."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -28,6 +29,11 @@ _MARKS = (*_CONFIGS, *nemo.CONFIG_FILES, trtllm.CONFIG_FILE, trtllm.WEIGHTS_FILE
 RESULTS = ("params.p", "params-last.p", peft.WEIGHTS_FILE, "adapter_model.bin")  # of a training run, best first
 _PICKLE_MAGIC = b"\x80"
 _ADAPTER_SUFFIXES = (".gguf", ".nemo", ".p")
+# A file in a checkpoint of transformers' Trainer, of torchtune or of verl.
+_IN_CHECKPOINT = re.compile(
+    r"(?P<folder>(checkpoint-|epoch_|step_|global_step_)(?P<step>[0-9]{1,18})(/actor/lora_adapter)?)/(?P<file>[^/]+)"
+)
+_SETTINGS_FILE, _STATE_FILE = "training_args.bin", "trainer_state.json"
 
 
 def open_model(source: Source, revision: str | None = None, tokenizer: Source | None = None) -> Checkpoint:
@@ -62,6 +68,31 @@ def is_one_adapter(folder: Source) -> bool:
     """Whether a folder is itself an adapter, and not a folder of adapters. Opens no file."""
     candidate = Candidate(Path(folder), described(folder))
     return candidate.has(peft.CONFIG_FILE) or (candidate.has(*_MARKS) and not candidate.has(*_CONFIGS))
+
+
+def last_checkpoint(names: Iterable[str]) -> str | None:
+    """Returns the subfolder that a training run's output is served from, given the relative paths of its files.
+
+    That is the finished checkpoint of the highest step. Returns None if there is none, or if the folder itself holds
+    weights. The paths use "/", and the result may have several parts, as verl's "global_step_9/actor/lora_adapter".
+    """
+    held: dict[tuple[int, str], set[str]] = {}
+    for name in names:
+        if "/" not in name and name.endswith(WEIGHT_SUFFIXES) and name != _SETTINGS_FILE:
+            return None
+        if found := _IN_CHECKPOINT.fullmatch(name):
+            held.setdefault((int(found["step"]), found["folder"]), set()).add(found["file"])
+    saved = [checkpoint for checkpoint, files in held.items() if _holds_adapter(files)]
+    # A Trainer writes its state last. If no checkpoint has that file, the run is another trainer's or was tidied.
+    finished = [checkpoint for checkpoint in saved if _STATE_FILE in held[checkpoint]] or saved
+    return max(finished)[1] if finished else None
+
+
+def _holds_adapter(files: set[str]) -> bool:
+    """Whether a checkpoint has PEFT's weights and the config that is written after them, or a wrapped model's."""
+    if files & {peft.WEIGHTS_FILE, "adapter_model.bin"}:
+        return peft.CONFIG_FILE in files
+    return any(re.fullmatch(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?", file) for file in files)
 
 
 def find_source(source: Source, what: str, revision: str | None = None) -> tuple[Path, Described]:
@@ -140,7 +171,7 @@ _FORMATS: tuple[tuple[Callable[[Candidate], bool], Callable[[Candidate], Checkpo
     (nemo.is_archive, nemo.open_nemo),
     (_holds_no_tensors, _refuse_unknown),
     # A pickle or a safetensors file, by its name and the files beside it.
-    (lambda each: each.path.name == "training_args.bin", _refuse_settings),
+    (lambda each: each.path.name == _SETTINGS_FILE, _refuse_settings),
     (meta.is_shard, meta.open_meta),
     (lambda each: nemo.is_weights_file(each) and not each.lies_beside(*_CONFIGS), nemo.open_nemo),
     (peft.is_weights_file, peft.open_peft),
