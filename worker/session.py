@@ -23,8 +23,7 @@ class Session:
 
     def __init__(self, to_supervisor: socket.socket, to_core: socket.socket, token: str, rank: int) -> None:
         self.rank = rank
-        self._stand_ins = {"File": lambda file: ReachableFile(file, self._fetch)}
-        self._supervisor = Channel(to_supervisor, self._stand_ins)
+        self._supervisor = Channel(to_supervisor, {"File": lambda file: ReachableFile(file, self._fetch, True)})
         self._core = Channel(to_core)
         self._commands = queue.SimpleQueue[Any]()
         self._parcels = queue.SimpleQueue[Parcel]()
@@ -50,8 +49,8 @@ class Session:
         self.tell_supervisor(Failed(str(error) if is_foreseen else "".join(traceback.format_exception(error))))
 
     def unpack(self, packed: bytes) -> Any:
-        """Opens records that the core has only passed on."""
-        return unpack(packed, self._stand_ins)
+        """Opens an adapter's changes, which the core has only passed on."""
+        return unpack(packed, {"File": lambda file: ReachableFile(file, self._fetch)})
 
     def run(self, handle: Callable[[Any], None], on_lost: Callable[[], None]) -> None:
         """Handles commands in order until the supervisor goes. `on_lost` must end any wait for a peer."""

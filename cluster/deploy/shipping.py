@@ -9,7 +9,7 @@ import weakref
 from manylora.errors import ManyLoraError, show
 from manylora.protocol.session import Fetch, Parcel
 from manylora.protocol.wire import Channel
-from manylora.storage.tensors import File
+from manylora.storage.identity import File
 
 
 class Shipper:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,15 @@ class TableField(IntEnum):
     A, B, GAIN, OFFSET, WEIGHTS = range(5)
 
 
+class Block(NamedTuple):
+    """Rows and columns of a stored matrix."""
+
+    tensor: LazyTensor
+    rows: range | None
+    columns: range | None
+    is_transposed: bool
+
+
 @dataclass(frozen=True)
 class PackedTensor:
     """A matrix's place in the slice's memory, and how to read its values."""
@@ -36,6 +46,7 @@ class PackedTensor:
     stride: int
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    block: Block | None = None  # where `read` gives just this, it can be read together with others like it
 
     def within(self, memory: Tensor) -> Tensor:
         return memory[self.start :].view(self.dtype).as_strided(self.shape, (self.stride, 1))
@@ -51,10 +62,14 @@ class TableEntry:
     tensors: dict[TableField, PackedTensor] = field(default_factory=dict)
 
 
+def is_finite_in(dtype: torch.dtype, values: Tensor) -> bool:
+    return all(abs(extreme.item()) <= torch.finfo(dtype).max for extreme in values.aminmax())
+
+
 def read_checked(tensor: LazyTensor, dtype: torch.dtype, *spans: range | None) -> Tensor:
     """Reads these rows and columns of a tensor, and refuses values that are not finite in `dtype`."""
     values = tensor.read(*spans)
-    if not all(abs(extreme.item()) <= torch.finfo(dtype).max for extreme in values.aminmax()):
+    if not is_finite_in(dtype, values):
         fault = f"values too large for {dtype}" if values.isfinite().all() else "NaN or infinite values"
         raise ManyLoraError(f"{tensor.label} holds {fault}; did its training diverge?")
     return values
@@ -64,8 +79,9 @@ def _read_floats(tensor: LazyTensor, span: range | None = None) -> Tensor:
     return read_checked(tensor, torch.float32, span).float()
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def _read_blocks(blocks: list[Block], dtype: torch.dtype) -> Tensor:
+    parts = [read_checked(block.tensor, dtype, block.rows, block.columns) for block in blocks]
+    return torch.cat([part.T if block.is_transposed else part for block, part in zip(blocks, parts, strict=True)])
 
 
 class SlicePacking:
@@ -109,13 +125,23 @@ class SlicePacking:
         return None if cell is None else self.entries.setdefault(cell, TableEntry(module))
 
     def _tensor(
-        self, shape: tuple[int, int], dtype: torch.dtype, read: Callable[[], Tensor], unit: int = ROW_ALIGNMENT
+        self,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        read: Callable[[], Tensor],
+        unit: int = ROW_ALIGNMENT,
+        block: Block | None = None,
     ) -> PackedTensor:
         """Reserves room for a matrix whose rows are padded to a multiple of `unit` elements."""
-        self.tensors.append(PackedTensor(self.size, shape, shape[1] + -shape[1] % unit, dtype, read))
+        self.tensors.append(PackedTensor(self.size, shape, shape[1] + -shape[1] % unit, dtype, read, block))
         self.size += shape[0] * self.tensors[-1].stride * dtype.itemsize
         self.size += -self.size % 32
         return self.tensors[-1]
+
+    def _factor(self, shape: tuple[int, int], blocks: list[Block]) -> PackedTensor:
+        """Reserves room for these blocks, one below the other."""
+        read = partial(_read_blocks, blocks, self._dtype)
+        return self._tensor(shape, self._dtype, read, block=blocks[0] if len(blocks) == 1 else None)
 
     def _vector(self, size: int, read: Callable[[], Tensor]) -> PackedTensor:
         return self._tensor((1, size), torch.float32, read)
@@ -128,21 +154,17 @@ class SlicePacking:
         outputs, inputs = (self._axes[axis] for axis in self._modules[lora.module][:: -1 if is_embedding else 1])
         entry.rank = sum(term.rank for term in terms)
         entry.scale = max((term.scale for term in terms), key=abs)
-
-        def read_a() -> Tensor:
-            return _joined([read_checked(term.a, dtype, None, inputs) for term in terms])
-
-        def read_b() -> Tensor:
-            return _joined([read_checked(term.b, dtype, outputs).T for term in terms])
-
+        a = [Block(term.a, None, inputs, is_transposed=False) for term in terms]
+        b = [Block(term.b, outputs, None, is_transposed=True) for term in terms]
         if is_embedding:
-            entry.tensors[TableField.A] = self._tensor((len(inputs), entry.rank), dtype, lambda: read_a().T, unit=1)
+            shape = (len(inputs), entry.rank)
+            entry.tensors[TableField.A] = self._tensor(shape, dtype, lambda: _read_blocks(a, dtype).T, unit=1)
         else:  # the parts of a module that was fused in training have one A
             key = (inputs, *((term.a.source.path, term.a.name, term.a.offset, term.a.shape) for term in terms))
             if key not in self._shared_a:
-                self._shared_a[key] = self._tensor((entry.rank, len(inputs)), dtype, read_a)
+                self._shared_a[key] = self._factor((entry.rank, len(inputs)), a)
             entry.tensors[TableField.A] = self._shared_a[key]
-        entry.tensors[TableField.B] = self._tensor((entry.rank, len(outputs)), dtype, read_b)
+        entry.tensors[TableField.B] = self._factor((entry.rank, len(outputs)), b)
         if any(term.scale != entry.scale for term in terms):
             weights = [term.scale / entry.scale for term in terms for _ in range(term.rank)]
             entry.tensors[TableField.WEIGHTS] = self._vector(entry.rank, lambda: torch.FloatTensor(weights))

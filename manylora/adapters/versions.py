@@ -8,7 +8,8 @@ from dataclasses import is_dataclass
 import torch
 
 from manylora.formats.canonical import Adapter
-from manylora.storage.tensors import File, LazyTensor
+from manylora.storage.identity import File, holding_what_is_read
+from manylora.storage.tensors import LazyTensor
 
 _BUFFER_BYTES = 4 << 20
 
@@ -18,7 +19,7 @@ def digest_of(*parts: object) -> str:
 
 
 def version_of(adapter: Adapter) -> str:
-    """Digests every tensor of the adapter. Keeps their files open, so that this version can be read again."""
+    """Digests every tensor of the adapter. Holds their files, so that only these bytes can be read again."""
     changes, tensors, digest = adapter.changes, list[LazyTensor](), hashlib.sha256()
 
     def outline(value: object) -> object:
@@ -32,11 +33,9 @@ def version_of(adapter: Adapter) -> str:
     kinds = (changes.loras, changes.offsets, changes.replacements, changes.bottlenecks)
     by_module = [sorted(kind, key=lambda change: repr(next(iter(vars(change).values())))) for kind in kinds]
     shape = outline((*map(tuple, by_module), changes.rows, changes.vocab_size))
-    for tensor in tensors:
-        if isinstance(tensor.source, File):
-            tensor.source.keep_open()
-    for data in _values(tensors):
-        digest.update(data)
+    with holding_what_is_read():
+        for data in _values(tensors):
+            digest.update(data)
     for _, contents in sorted(adapter.tokenizer.contents.items()) if adapter.tokenizer else ():
         digest.update(contents)
     return digest_of(shape, adapter.chat_template, digest.digest())

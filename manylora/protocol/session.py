@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from manylora.protocol.wire import record
 
 if TYPE_CHECKING:
-    from manylora.storage.tensors import File
+    from manylora.storage.identity import File
 
 
 @functools.cache

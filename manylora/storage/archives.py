@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 from manylora.errors import ManyLoraError, show
 from manylora.storage.files import reading, refuse_pointer
-from manylora.storage.tensors import File
+from manylora.storage.identity import File
 
 MAX_MEMBERS = 1_000_000
 MAX_SMALL_FILE_BYTES = 256 << 20
@@ -41,7 +41,7 @@ class Member:
             with path.open("rb") as handle:
                 file = File.opened_as(path, handle.fileno())
                 refuse_pointer(handle.read(32), path)
-        return cls(str(path), file, 0, file.version[0])
+        return cls(str(path), file, 0, file.size)
 
     def part(self, offset: int, size: int) -> "Member":
         if min(offset, size) < 0 or offset + size > self.size:
@@ -110,9 +110,9 @@ def _in_folder(folder: Path) -> dict[str, Member]:
     with reading(folder):
         for path in folder.rglob("*"):
             if path.is_file():
-                status = path.stat()
-                file = File(str(path), (status.st_size, status.st_mtime_ns))
-                members[path.relative_to(folder).as_posix()] = Member(str(path), file, 0, status.st_size)
+                with path.open("rb", buffering=0) as handle:
+                    file = File.opened_as(path, handle.fileno())
+                members[path.relative_to(folder).as_posix()] = Member(str(path), file, 0, file.size)
             if len(members) > MAX_MEMBERS:
                 raise ManyLoraError(f"{folder} holds over {MAX_MEMBERS:,} files")
     return members

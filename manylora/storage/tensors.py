@@ -2,60 +2,20 @@
 
 import functools
 import math
-import os
-import resource
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from manylora.errors import ManyLoraError, show
 from manylora.protocol.wire import record
-from manylora.storage.files import reading
+from manylora.storage.identity import File
 
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
-_descriptors: dict[int, int] = {}  # by id() of a File, since a descriptor cannot be sent to another process
 _BAND_ELEMENTS = 1 << 22
 _NOISE_PERIOD = 1_000_003  # a prime, so that the rows of a matrix differ
 _PAGE_BYTES = 4096  # a smaller gap between two rows costs the disk nothing, so it is read too
-
-
-@record()
-class File:
-    path: str
-    version: tuple[int, int]  # its size and modification time when its header was read
-
-    @classmethod
-    def opened_as(cls, path: Path | str, descriptor: int) -> "File":
-        status = os.fstat(descriptor)
-        return cls(str(path), (status.st_size, status.st_mtime_ns))
-
-    def own(self, descriptor: int) -> None:
-        """Reads through `descriptor` from now on, whatever happens to the path. It is closed with this File."""
-        _descriptors[key := id(self)] = descriptor
-        weakref.finalize(self, lambda: os.close(_descriptors.pop(key)))
-
-    def keep_open(self) -> None:
-        """Keeps this version readable after the file is deleted or replaced, within a quarter of all descriptors."""
-        if id(self) not in _descriptors and len(_descriptors) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
-            with reading(self.path):
-                self.own(os.open(self.path, os.O_RDONLY))
-
-    def read_into(self, reads: Iterable[tuple[memoryview, int]]) -> None:
-        """Fills each (buffer, offset). There is no mmap, so a file that shrinks gives an error and not a crash."""
-        kept = _descriptors.get(id(self))
-        with reading(self.path), open(kept or self.path, "rb", buffering=0, closefd=not kept) as file:
-            missing = 0
-            for target, offset in reads:
-                done = 0
-                while done < len(target) and (count := os.preadv(file.fileno(), [target[done:]], offset + done)):
-                    done += count
-                missing += len(target) - done
-            if missing or File.opened_as(self.path, file.fileno()) != self:
-                raise ManyLoraError(f"{self.path} has changed since it was opened; load it again")
 
 
 @record()
@@ -237,34 +197,38 @@ class LazyTensor:
 
     def read(self, rows: range | None = None, columns: range | None = None) -> Tensor:
         """Reads rows and columns of a vector or a matrix. None means the whole axis."""
+        return self.read_at([self.offset], rows, columns)[0]
+
+    def read_at(self, offsets: list[int], rows: range | None, columns: range | None) -> Tensor:
+        """Like `read`, for several tensors that differ from this one only in their offsets. Returns them stacked."""
         rows = range(self.shape[0]) if rows is None else rows
         if self.runs and rows:
             (length, period), plain = self.runs, replace(self, runs=None)
             parts = []
             for run in range(rows.start // length, (rows.stop - 1) // length + 1):
                 first, end = max(rows.start - run * length, 0), min(rows.stop - run * length, length)
-                parts.append(plain.read(range(run * period + first, run * period + end), columns))
-            return torch.cat(parts)
+                parts.append(plain.read_at(offsets, range(run * period + first, run * period + end), columns))
+            return torch.cat(parts, 1)
         if len(self.shape) == 1:
-            return self._read((rows, self.strides[0]), (range(1), 1))[:, 0]
+            return self._read(offsets, (rows, self.strides[0]), (range(1), 1))[:, :, 0]
         axes = (rows, self.strides[0]), (range(self.shape[1]) if columns is None else columns, self.strides[1])
-        return self._read(*axes) if self.strides[0] >= self.strides[1] else self._read(*axes[::-1]).T
+        return self._read(offsets, *axes) if self.strides[0] >= self.strides[1] else self._read(offsets, *axes[::-1]).mT
 
-    def _read(self, outer_axis: tuple[range, int], inner_axis: tuple[range, int]) -> Tensor:
+    def _read(self, offsets: list[int], outer_axis: tuple[range, int], inner_axis: tuple[range, int]) -> Tensor:
         (outer, outer_stride), (inner, inner_stride), size = outer_axis, inner_axis, self.itemsize
         dtype: torch.dtype = getattr(torch, self.dtype)
         if not outer or not inner:
-            return torch.empty(len(outer), len(inner), dtype=dtype)
-        start = self.offset + (outer.start * outer_stride + inner.start * inner_stride) * size
+            return torch.empty(len(offsets), len(outer), len(inner), dtype=dtype)
         span = (len(inner) - 1) * inner_stride + 1
         at_once = (outer_stride - span) * size < _PAGE_BYTES
         stride = outer_stride if at_once else span
-        values = torch.empty((len(outer) - 1) * stride + span, dtype=dtype)
-        target = values.view(torch.uint8).numpy().data
-        length = span * size
-        by_row = ((target[i * length : (i + 1) * length], start + i * outer_stride * size) for i in range(len(outer)))
-        self.source.read_into([(target, start)] if at_once else by_row)
-        return values.as_strided((len(outer), len(inner)), (stride, inner_stride))
+        count = (len(outer) - 1) * stride + span
+        values = torch.empty(len(offsets) * count, dtype=dtype)
+        target, length = values.view(torch.uint8).numpy().data, (count if at_once else span) * size
+        rows = outer[:1] if at_once else outer
+        starts = (at + (row * outer_stride + inner.start * inner_stride) * size for at in offsets for row in rows)
+        self.source.read_into((target[i * length : (i + 1) * length], start) for i, start in enumerate(starts))
+        return values.as_strided((len(offsets), len(outer), len(inner)), (count, stride, inner_stride))
 
 
 def bands(rows: range, width: int) -> list[range]:

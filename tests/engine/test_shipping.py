@@ -2,7 +2,9 @@
 
 import os
 import queue
+import shutil
 import socket
+import struct
 import threading
 
 import pytest
@@ -13,7 +15,7 @@ from tiny import prompts, sampled
 from manylora import ManyLoraError
 from manylora.cluster.deploy.shipping import Shipper
 from manylora.protocol.wire import Channel
-from manylora.storage.tensors import File
+from manylora.storage.identity import File
 from manylora.worker.comm import shipping
 
 
@@ -66,14 +68,81 @@ def test_an_adapter_that_changed_or_is_slow_harms_no_other_request(zoo, hidden, 
         waiting.join()
 
 
-def test_only_the_named_version_of_a_file_counts_as_here(tmp_path):
+def read_on_a_rank(file, **options):
+    """What a rank reads of the whole file, if the front end answers every fetch with question marks."""
+    target = bytearray(file.size)
+    reachable = shipping.ReachableFile(file, lambda _: shipping.Parcel(b"?" * file.size), **options)
+    reachable.read_into([(memoryview(target), 0)])
+    return target
+
+
+def test_a_rank_reads_only_the_named_version_of_a_file_itself(tmp_path):
     (path := tmp_path / "weights").write_bytes(b"old")
     file = opened(path)
-    assert shipping.is_here(file)
-    os.utime(path, (1, 1))
-    assert not shipping.is_here(file)
+    assert read_on_a_rank(file) == b"old"
+    for contents, of_a_model in ((b"old", b"old"), (b"new", b"???")):  # as on a node with a copy of its own
+        (copy := tmp_path / "copy").write_bytes(contents)
+        shutil.copystat(path, copy)
+        copy.replace(path)
+        assert (read_on_a_rank(file), read_on_a_rank(file, may_be_a_copy=True)) == (b"???", of_a_model)
     path.unlink()
-    assert not shipping.is_here(file)
+    assert read_on_a_rank(file, may_be_a_copy=True) == b"???"
+
+
+def overwrite(weights, other):
+    shutil.copy2(other, weights)
+
+
+def rename_over(weights, other):
+    other.replace(weights)
+
+
+def overwrite_and_delete(weights, other):
+    overwrite(weights, other)
+    weights.unlink()
+
+
+def only_touch_the_inode(weights, other):
+    weights.chmod(0o400)
+    other.with_name("link").hardlink_to(weights)
+
+
+@pytest.mark.parametrize(
+    ("change", "keeps_open", "goes_on"),
+    [
+        (overwrite, True, False),
+        (overwrite_and_delete, True, False),
+        (rename_over, True, True),
+        (rename_over, False, False),
+        (only_touch_the_inode, True, True),
+        (only_touch_the_inode, False, True),
+    ],
+)
+def test_a_versions_bytes_never_change(zoo, tmp_path, monkeypatch, change, keeps_open, goes_on):
+    """The other file has the same size and time, and differs in one number, which no sample would find."""
+    weights, other = zoo.copy("wide", tmp_path) / "adapter_model.safetensors", tmp_path / "other"
+    shutil.copy(weights, other)
+    with other.open("r+b") as file:
+        file.seek(-8192, os.SEEK_END)
+        file.write(struct.pack("f", 9))
+    shutil.copystat(weights, other)
+    assert opened(weights).sample == opened(other).sample
+    if not keeps_open:
+        monkeypatch.setattr("resource.getrlimit", lambda _: (0, 0))
+    size = weights.stat().st_size
+    with zoo.engine(
+        adapters={"own": weights.parent, "next": zoo.adapters["wide"]}, adapter_cache_bytes=2 * size
+    ) as llm:
+        expected = llm.generate(prompts(9), sampled(), "own")
+        llm.generate(prompts(9), sampled(), "next")
+        evictions = llm._engine.stats().adapter_evictions
+        change(weights, other)
+        if goes_on:
+            assert llm.generate(prompts(9), sampled(), "own") == expected
+        else:
+            with pytest.raises(ManyLoraError, match="has changed since it was opened"):
+                llm.generate(prompts(9), sampled(), "own")
+        assert llm._engine.stats().adapter_evictions == evictions + 1
 
 
 def test_a_file_that_no_command_named_is_not_sent(tmp_path):

@@ -51,7 +51,9 @@ def as_none_if_default(facts, value):
 def test_python_names_and_their_arguments(path):
     released = INTERFACE["names"][path]
     current = describe_name(path)
-    if path == "manylora.LLM":
+    if path == "manylora.AsyncLLM":  # it was released as taking *arguments and **options, which it passed to LLM
+        released = released | {"arguments": INTERFACE["names"]["manylora.LLM"]["arguments"]}
+    if path in ("manylora.LLM", "manylora.AsyncLLM"):
         for name, value in REAL_DEFAULTS.items():
             current["arguments"][name] = as_none_if_default(current["arguments"][name], value)
     assert differences(released, current) == []

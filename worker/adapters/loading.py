@@ -1,13 +1,15 @@
 """Reads a rank's slice of an adapter onto its device. This runs on the loader's thread, with no collective."""
 
-from collections.abc import Callable
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.adapters.slices import SlicePacking, TableEntry, TableField, read_checked
+from manylora.adapters.slices import PackedTensor, SlicePacking, TableEntry, TableField, is_finite_in, read_checked
 from manylora.formats.canonical import Changes, Rows
 from manylora.kernels.interface import Cell, Kernels, Weight
 from manylora.model.layout import Layout
@@ -15,6 +17,8 @@ from manylora.model.spec import modules_of
 from manylora.worker.adapters.host_cache import HostCache
 from manylora.worker.comm.groups import TPGroup
 from manylora.worker.model.weights import Weights, bands
+
+_GROUP_ELEMENTS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,9 @@ def read_slice(
         if (kept := cache.find(adapter_id)) is not None:
             host.copy_(kept)
         else:
-            for tensor in packing.tensors:
-                tensor.within(host).copy_(tensor.read())
+            for alike in _in_groups(packing.tensors):
+                for tensor, values in zip(alike, _read_alike(alike), strict=True):
+                    tensor.within(host).copy_(values)
                 report()
             cache.keep(adapter_id, host)
     for rows, span in packing.rows:
@@ -78,6 +83,30 @@ def read_slice(
     if doras := [entry for entry in packing.entries.values() if TableField.GAIN in entry.tensors]:
         adapter.norms = _row_norms(adapter, doras, layout, kernels, base)
     return adapter
+
+
+def _in_groups(tensors: list[PackedTensor]) -> Iterator[list[PackedTensor]]:
+    """Groups the factors that differ only in their offsets in one file, as one module's do from layer to layer."""
+    groups = defaultdict[object, list[PackedTensor]](list)
+    for packed in tensors:
+        if packed.block:
+            stored, *spans = packed.block.tensor, *packed.block[1:]
+            groups[stored.source, stored.dtype, stored.shape, stored.strides, stored.runs, *spans].append(packed)
+        else:
+            yield [packed]
+    for group in groups.values():
+        count = max(1, _GROUP_ELEMENTS // math.prod(group[0].shape))
+        yield from (group[first : first + count] for first in range(0, len(group), count))
+
+
+def _read_alike(group: list[PackedTensor]) -> Iterable[Tensor]:
+    """Reads a group with one call and one check, which for small tensors cost far more than their bytes."""
+    if blocks := [packed.block for packed in group if packed.block]:
+        tensor, rows, columns, is_transposed = blocks[0]
+        values = tensor.read_at([block.tensor.offset for block in blocks], rows, columns)
+        if is_finite_in(group[0].dtype, values):  # or else the plain way names the tensor at fault
+            return (values.mT if is_transposed else values).unbind()
+    return (packed.read() for packed in group)
 
 
 def _read_patch(rows: Rows, span: range, kernels: Kernels, report: Callable[[], None]) -> Patch:

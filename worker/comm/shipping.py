@@ -1,6 +1,6 @@
 """Reading a file that only the front end's node can see. cluster/deploy/shipping.py is the other end."""
 
-import os
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from manylora.errors import ManyLoraError
 from manylora.protocol.session import Fetch, Parcel
 
 if TYPE_CHECKING:
-    from manylora.storage.tensors import File
+    from manylora.storage.identity import File
 
 PARCEL_BYTES = 2 << 20  # bounds the memory that the front end needs for each rank
 
@@ -22,15 +22,21 @@ class ReachableFile:
 
     file: "File"
     fetch: Callable[[Fetch], Parcel]
+    # A model is too large to digest, so a copy with its size, time and sample will do. An adapter's version must be
+    # proved by checksums, which only the front end has.
+    may_be_a_copy: bool = False
 
     @property
     def path(self) -> str:
         return self.file.path
 
     def read_into(self, pieces: Pieces) -> None:
-        if is_here(self.file):
-            self.file.read_into(pieces)
-            return
+        pieces = list(pieces)
+        if is_here(self):
+            with contextlib.suppress(ManyLoraError):
+                self.file.read_into(pieces)
+                if is_here(self):
+                    return
         for wanted in _by_parcel(pieces):
             parcel = self.fetch(Fetch(self.file, tuple((offset, len(target)) for target, offset in wanted)))
             if parcel.error:
@@ -40,12 +46,8 @@ class ReachableFile:
                 target[:], left = left[: len(target)], left[len(target) :]
 
 
-def is_here(file: "File") -> bool:
-    try:
-        status = os.stat(file.path)  # noqa: PTH116 (a Path costs more than the call)
-        return (status.st_size, status.st_mtime_ns) == file.version and os.access(file.path, os.R_OK)
-    except OSError:
-        return False
+def is_here(reachable: ReachableFile) -> bool:
+    return reachable.file.is_at_its_path(or_a_copy=reachable.may_be_a_copy)
 
 
 def _by_parcel(pieces: Pieces) -> Iterator[list[tuple[memoryview, int]]]:

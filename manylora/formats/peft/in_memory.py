@@ -12,7 +12,8 @@ from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.peft.reader import make_adapter
 from manylora.protocol.fields import Fields
-from manylora.storage.tensors import File, LazyTensor, dtype_name
+from manylora.storage.identity import File
+from manylora.storage.tensors import LazyTensor, dtype_name
 
 
 def open_tensors_in_memory(tensors: Mapping[str, Any], config: Any, model: Checkpoint) -> Adapter:
