@@ -1,5 +1,6 @@
 """Opens a model or an adapter in any format. A file is recognised by its first bytes, a folder by its files."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from manylora.errors import ManyLoraError, some, warn
-from manylora.formats import adapterhub, fairseq, raw
+from manylora.formats import adapterhub, fairseq, mlx, raw, torchtune
 from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.described import Described, described
@@ -17,6 +18,7 @@ from manylora.formats.hf import reader as hf
 from manylora.formats.meta import reader as meta
 from manylora.formats.nemo import reader as nemo
 from manylora.formats.peft import reader as peft
+from manylora.formats.peft.alpha import open_with_stated_alpha
 from manylora.formats.stored import Stored
 from manylora.formats.trtllm import reader as trtllm
 from manylora.formats.vocabularies import holds_tokenizer, open_tokenizer
@@ -29,11 +31,13 @@ _MARKS = (*_CONFIGS, *nemo.CONFIG_FILES, trtllm.CONFIG_FILE, trtllm.WEIGHTS_FILE
 RESULTS = ("params.p", "params-last.p", peft.WEIGHTS_FILE, "adapter_model.bin")  # of a training run, best first
 _PICKLE_MAGIC = b"\x80"
 _ADAPTER_SUFFIXES = (".gguf", ".nemo", ".p")
-# A file in a checkpoint of transformers' Trainer, of torchtune or of verl.
-_IN_CHECKPOINT = re.compile(
-    r"(?P<folder>(checkpoint-|epoch_|step_|global_step_)(?P<step>[0-9]{1,18})(/actor/lora_adapter)?)/(?P<file>[^/]+)"
-)
+# A checkpoint of transformers' Trainer, of torchtune or of verl.
+_CHECKPOINT = re.compile(r"(checkpoint-|epoch_|step_|global_step_)(?P<step>[0-9]{1,18})")
+_VERL_FOLDER = "lora_adapter"
+_IN_CHECKPOINT = re.compile(rf"(?P<folder>{_CHECKPOINT.pattern}(/actor/{_VERL_FOLDER})?)/(?P<file>[^/]+)")
 _SETTINGS_FILE, _STATE_FILE = "training_args.bin", "trainer_state.json"
+_VERL_SHARDS = f"holds verl's shards; `python -m verl.model_merger merge` makes a {_VERL_FOLDER} folder of them"
+_log = logging.getLogger("manylora")
 
 
 def open_model(source: Source, revision: str | None = None, tokenizer: Source | None = None) -> Checkpoint:
@@ -43,6 +47,8 @@ def open_model(source: Source, revision: str | None = None, tokenizer: Source | 
     opened = open_path(path, facts, prefers_model=True)
     if isinstance(opened, Stored):
         raise ManyLoraError(f"{path} holds an adapter, not a model; give its base as the model")
+    if (path / _VERL_FOLDER / peft.CONFIG_FILE).exists():
+        warn(f"{path} also holds an adapter in {_VERL_FOLDER}, which verl does not merge; add that folder to apply it")
     return opened
 
 
@@ -52,8 +58,10 @@ def open_adapter(source: Source, model: Checkpoint) -> Adapter:
 
 def open_stored(source: Source) -> Stored:
     path, facts = find_source(source, "adapter")
+    path = served_path(path)
     if isinstance(opened := open_path(path, facts), Checkpoint):
-        raise ManyLoraError(f"{path} holds a whole model, not an adapter")
+        advice = f"; give {path / _VERL_FOLDER}" if (path / _VERL_FOLDER).exists() else ""
+        raise ManyLoraError(f"{path} holds a whole model, not an adapter{advice}")
     if facts.alpha is not None and opened.records_scale:
         warn(f"{path} records its own scale, so the alpha that was given is not used")
     return opened
@@ -68,6 +76,22 @@ def is_one_adapter(folder: Source) -> bool:
     """Whether a folder is itself an adapter, and not a folder of adapters. Opens no file."""
     candidate = Candidate(Path(folder), described(folder))
     return candidate.has(peft.CONFIG_FILE) or (candidate.has(*_MARKS) and not candidate.has(*_CONFIGS))
+
+
+def served_path(path: Path) -> Path:
+    """Returns the last checkpoint of a training run that has no final result, and any other path as it is."""
+    with reading(path):
+        entries = list(path.iterdir()) if path.is_dir() else []
+        steps = {entry: int(found["step"]) for entry in entries if (found := _CHECKPOINT.fullmatch(entry.name))}
+        places = [place for entry in steps for place in (entry, entry / "actor" / _VERL_FOLDER)]
+        files = [*entries, *(file for place in places for file in place.glob("*"))]
+    if not (chosen := last_checkpoint(file.relative_to(path).as_posix() for file in files)):
+        return path
+    step = steps[path / chosen.partition("/")[0]]
+    later = sorted(entry.name for entry, own in steps.items() if own > step)
+    skipped = f"; {some(later)} is not completely written" if later else ""
+    _log.warning("%s has no final adapter, so its last checkpoint is used: %s%s", path, chosen, skipped)
+    return path / chosen
 
 
 def last_checkpoint(names: Iterable[str]) -> str | None:
@@ -89,10 +113,12 @@ def last_checkpoint(names: Iterable[str]) -> str | None:
 
 
 def _holds_adapter(files: set[str]) -> bool:
-    """Whether a checkpoint has PEFT's weights and the config that is written after them, or a wrapped model's."""
+    """Whether a checkpoint has PEFT's weights and the config that is written after them, or other trained weights."""
     if files & {peft.WEIGHTS_FILE, "adapter_model.bin"}:
         return peft.CONFIG_FILE in files
-    return any(re.fullmatch(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?", file) for file in files)
+    whole = (re.fullmatch(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?", file) for file in files)
+    # torchtune copies the base's config last, and for some families it exports nothing for PEFT.
+    return any(whole) or {torchtune.OWN_FILE, hf.CONFIG_FILE} <= files
 
 
 def find_source(source: Source, what: str, revision: str | None = None) -> tuple[Path, Described]:
@@ -117,11 +143,20 @@ def _lone_file(folder: Path) -> Path:
     """Returns a training run's result file, or else the folder's only file of weights."""
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     weights = [entry for entry in entries if entry.is_dir() or entry.suffix in WEIGHT_SUFFIXES]
+    if any(entry.name.startswith("model_world_size_") for entry in entries):
+        raise NothingToOpenError(f"{folder} {_VERL_SHARDS}")
     results = [folder / name for name in RESULTS] + (weights if len(weights) == 1 else [])
     if found := next((file for file in results if file.is_file()), None):
         return found
     if not entries:
         raise ManyLoraError(f"{folder} is empty; expected a model or an adapter")
+    if shard := next(folder.glob("global_step_*/actor/model_world_size_*"), None):
+        raise NothingToOpenError(f"{shard.parent} {_VERL_SHARDS}")
+    if unfinished := [entry.name for entry in entries if _CHECKPOINT.fullmatch(entry.name)]:
+        raise NothingToOpenError(
+            f"{folder} is a training run's output, not one model or adapter: it has no final result. Give one of its "
+            f"checkpoints that is completely written; it holds {some(unfinished, 4)}"
+        )
     raise NothingToOpenError(
         f"{folder} is not one model or adapter: it holds {some((entry.name for entry in entries), 4)}. "
         "`manylora inspect` says what each of them is"
@@ -130,6 +165,12 @@ def _lone_file(folder: Path) -> Path:
 
 class NothingToOpenError(ManyLoraError):
     """The folder is not one model or adapter, though some of its entries may be."""
+
+
+def _is_torchtune_folder(candidate: Candidate) -> bool:
+    """Whether it holds torchtune's own file, and is not to be read as the merged model that may lie beside that."""
+    file = Candidate(candidate.path / torchtune.OWN_FILE, candidate.facts)
+    return candidate.has(torchtune.OWN_FILE) and not candidate.prefers_model and torchtune.is_own_file(file)
 
 
 def _holds_no_tensors(candidate: Candidate) -> bool:
@@ -152,9 +193,12 @@ def _refuse_settings(candidate: Candidate) -> NoReturn:
 _FORMATS: tuple[tuple[Callable[[Candidate], bool], Callable[[Candidate], Checkpoint | Stored]], ...] = (
     # A folder with a config.
     (adapterhub.recognises, adapterhub.open_adapterhub),
-    (peft.has_config_and_weights, peft.open_peft),
+    (torchtune.is_export, torchtune.open_export),  # also its file
+    (peft.has_config_and_weights, open_with_stated_alpha),
+    (mlx.is_folder, mlx.open_mlx),
     (raw.is_trainer_folder_with_config, raw.open_raw),
     (peft.has_config, peft.open_peft),
+    (_is_torchtune_folder, lambda each: torchtune.open_own_file(Candidate(each.path / torchtune.OWN_FILE, each.facts))),
     (hf.has_config, hf.open_hf),
     (meta.has_params, meta.open_meta),
     (nemo.has_config, nemo.open_nemo),
@@ -174,7 +218,9 @@ _FORMATS: tuple[tuple[Callable[[Candidate], bool], Callable[[Candidate], Checkpo
     (lambda each: each.path.name == _SETTINGS_FILE, _refuse_settings),
     (meta.is_shard, meta.open_meta),
     (lambda each: nemo.is_weights_file(each) and not each.lies_beside(*_CONFIGS), nemo.open_nemo),
-    (peft.is_weights_file, peft.open_peft),
+    (peft.is_weights_file, open_with_stated_alpha),
+    (mlx.is_weights_file, mlx.open_mlx),
+    (torchtune.is_own_file, torchtune.open_own_file),
     (hf.is_weights_file, hf.open_hf),
     (lambda _: True, raw.open_raw),
 )

@@ -16,8 +16,8 @@ from manylora.formats.hf import reader as hf
 from manylora.formats.peft.config import LoraConfig
 from manylora.formats.peft.keys import split_key
 from manylora.formats.peft.reader import CONFIG_FILE, bind_state
-from manylora.formats.peft.survey import entries_of, model_path, survey
-from manylora.formats.sites import sites_of, unwrapped
+from manylora.formats.peft.survey import entries_of, survey
+from manylora.formats.sites import model_path, sites_of, unwrapped
 from manylora.formats.stored import PeftState, Stored
 from manylora.model.families import FAMILIES
 from manylora.protocol.fields import Fields
@@ -54,7 +54,8 @@ def open_raw(candidate: Candidate) -> Stored:
     trained, frozen = _sort(path, in_file)
     pairs, others = survey(trained)
     config_file = path.with_name(CONFIG_FILE)
-    recorded = read_json(config_file) if config_file.exists() else None
+    config = LoraConfig(read_json(config_file)) if config_file.exists() else None
+    recorded = config.with_alpha(facts.alpha).fields if config else None
 
     def as_peft(model: Checkpoint | None) -> PeftState:
         if recorded is None and facts.alpha is None:
@@ -64,6 +65,8 @@ def open_raw(candidate: Candidate) -> Stored:
                 "alpha=...)). The scripts that write params.p, minimal-llama and llama-peft-tuner, used 32",
                 "--alpha 32",
             )
+        if recorded and pairs:
+            LoraConfig(recorded).require_alpha()
         kept = trained | (_changed(path, frozen, model) if model and model.tensors else {})
         copies = [split_key(name)[0] for name, tensor in kept.items() if ".modules_to_save." in tensor.name]
         return PeftState(kept, recorded or Fields(_config(kept, copies, facts.alpha), str(path)))
@@ -82,7 +85,7 @@ def open_raw(candidate: Candidate) -> Stored:
         notes=(_TRAINER_NOTE,) if frozen else (),
         bind=lambda model: bind_state(as_peft(model), model, path.parent),
         as_peft=as_peft,
-        records_scale=recorded is not None,
+        records_scale=config is not None and config.records_alpha,
     )
 
 

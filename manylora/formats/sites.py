@@ -9,11 +9,22 @@ from manylora.model.spec import ENCODER, Axes, ModelSpec, Module, modules_of
 from manylora.storage.tensors import LazyTensor
 
 # These prefixes are ignored, since trainers wrap models to different depths and some checkpoints omit the outermost.
-_WRAPPERS = re.compile(r"((base_model|model|transformer|module|_orig_mod)\.)*")
+_WRAPPERS = re.compile(r"((base_model|model|transformer|module|language_model|text_model)\.)*")
+# torch.compile, FSDP and activation checkpointing may wrap any module. A config's patterns may escape the dot.
+_INNER_WRAPPERS = re.compile(r"(?<![^.^(|])_(orig_mod|(fsdp|checkpoint)_wrapped_module)\\?\.(?![*+?{])")
+
+
+def without_inner_wrappers(name: str) -> str:
+    return _INNER_WRAPPERS.sub("", name) if "_mod" in name else name
 
 
 def unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", name, count=1)
+    return _WRAPPERS.sub("", without_inner_wrappers(name), count=1)
+
+
+def model_path(path: str) -> str:
+    """Strips the names of the wrappers that training put around transformers' model and its modules."""
+    return re.sub(r"(module\.|base_model\.model\.)*", "", without_inner_wrappers(path), count=1)
 
 
 @dataclass(frozen=True)

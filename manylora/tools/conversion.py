@@ -8,10 +8,11 @@ from pathlib import Path
 from manylora.errors import ManyLoraError, some
 from manylora.formats.canonical import Changes, Checkpoint, Lora
 from manylora.formats.described import Described
-from manylora.formats.detect import find_source, open_path, open_stored
+from manylora.formats.detect import find_source, open_path, open_stored, served_path
 from manylora.formats.gguf import writer as gguf_writer
 from manylora.formats.peft import reader as peft
 from manylora.formats.peft import writer as peft_writer
+from manylora.formats.peft.keys import tower_of
 from manylora.formats.peft.survey import END_NAMES
 from manylora.formats.sites import sites_of
 from manylora.formats.stored import PeftState, Stored
@@ -69,6 +70,7 @@ def convert(
     if shards is not None:
         raise ManyLoraError(f"--shards is for whole models, and {to} is a format for adapters")
 
+    path = served_path(path)
     stored, model = open_stored(replace(facts, path=path)), open_base(base) if base else None
     qkv_order = None if stored.format == "trtllm" else facts.qkv_order  # there, the order describes the input
     export = _prepare(stored, path, model, to, dtype, words, qkv_order)
@@ -110,6 +112,12 @@ def _prepare(
     else:
         raise ManyLoraError(f"converting {path} to {to} needs the base model's sizes; give --base")
     state = peft_writer.without(state, drop) if drop else state
+    towers = [(tensor, tower) for name, tensor in state.tensors.items() if (tower := tower_of(name))]
+    if towers and (model or to != "peft"):
+        raise ManyLoraError(
+            f"an adapter for the text model cannot hold {some((tensor.name for tensor, _ in towers), 2)}. To leave out "
+            f"what is for images or sound, give --drop {','.join(sorted({tower for _, tower in towers}))}"
+        )
     if drop or not changes:
         changes = peft.make_adapter(state.tensors, state.config, model).changes if model else None
     if to == "peft":
@@ -187,7 +195,7 @@ def _to_trtllm_without_base(state: PeftState, dtype: str) -> _Export:
     if "attn_qkv" in names:
         notes.append("attn_qkv keeps the source's order of rows. With --base it is put in TensorRT-LLM's.")
     if "mlp_gate" in names and "mlp_h_to_4h" not in names:
-        notes.append("up_proj was taken for a gated MLP's. For Nemotron, give --base.")
+        notes.append("up_proj was taken for a gated MLP's. For Nemotron in TensorRT-LLM, give --base.")
 
     def write(folder: Path, progress: Progress) -> None:
         trtllm_writer.write_trtllm(folder, trtllm_writer.rows_without_base(loras), dtype, progress)

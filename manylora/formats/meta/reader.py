@@ -33,6 +33,7 @@ _NAMES = {
     "head": "output",
 }
 _WITHOUT_EFFECT = {"max_seq_len", "max_batch_size"}
+NO_THETA_NOTE = "params.json has no rope_theta. It is taken as 10,000, as in LLaMA 1 and 2; Meta's newer code needs it."
 _BY_PARAMS = "params.json calls for {}"
 
 
@@ -105,11 +106,12 @@ def open_meta(candidate: Candidate) -> Checkpoint:
         config=config,
         tokenizer=tokenizer,
         format="meta",
+        notes=() if params.get("rope_theta") else (NO_THETA_NOTE,),
     )
     if facts.context_length or params.get("max_seq_len"):
         return checkpoint
     note = f"params.json has no context length. It is taken as {spec.max_positions:,}; --context-length gives another."
-    return replace(checkpoint, notes=(note,))
+    return replace(checkpoint, notes=(note, *checkpoint.notes))
 
 
 def _tokenizer(folder: Path) -> TokenizerFiles | None:

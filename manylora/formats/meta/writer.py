@@ -49,6 +49,10 @@ class MetaWriter:
             shutil.rmtree(place)
         factor, context = self._params.get("rope_scaling_factor", 8), self._merged.spec.max_positions
         notes = [f"Meta's format has no context length; this model's is {context} (--context-length)."]
+        if "rope_theta" not in self._params:
+            notes.append(f"As in the source, {reader.NO_THETA_NOTE}")
+        elif self._params["rope_theta"] == 1e4:
+            notes.append("For LLaMA 1's or 2's code, such as pyllama, delete rope_theta from params.json.")
         if factor != 8:
             notes.append(f"Its rotary scaling factor is {factor:g}. Meta's own code ignores that, and uses 8.")
         return notes
@@ -100,8 +104,9 @@ def _params(merged: Merged) -> dict[str, Any]:
     params |= _ffn_fields(spec.hidden_size, spec.ffn_size)
     if spec.num_kv_heads != spec.num_heads:
         params["n_kv_heads"] = spec.num_kv_heads
-    if (theta := scaling.get("rope_theta", config.get("rope_theta", 1e4))) != 1e4:
-        params["rope_theta"] = float(theta)
+    # Meta's newer code assumes 500,000, and its older code refuses the field. A source without it ran in the older.
+    if reader.NO_THETA_NOTE not in merged.model.notes:
+        params["rope_theta"] = float(scaling.get("rope_theta", config.get("rope_theta", 1e4)))
     if scaling.get("rope_type") == "llama3":
         params |= {"use_scaled_rope": True, "rope_scaling_factor": scaling.get("factor")}
 

@@ -8,14 +8,15 @@ from typing import Any
 import regex
 
 from manylora.errors import ManyLoraError, show
-from manylora.formats.sites import Site
+from manylora.formats.described import UnrecordedError
+from manylora.formats.sites import Site, without_inner_wrappers
 from manylora.protocol.fields import Fields, integer, number
 
 _APPLIED = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights", "bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "base_model_name_or_path"),
     *("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "target_parameters"),
-    "ensure_weight_tying",
+    *("ensure_weight_tying", "lora_B_layout", "unsloth_fused_expert_lora"),
 }
 # These describe training or the base's storage. Any other field that is set may change the arithmetic.
 _WITHOUT_EFFECT = {
@@ -23,7 +24,12 @@ _WITHOUT_EFFECT = {
     *("megatron_core", "megatron_config", "qalora_group_size", "eva_config", "merge_weights", "runtime_config"),
     *("modules_to_tie", "target_modules_to_tie"),
     *("corda_config", "astra_config", "lora_ga_config", "loftq_config"),  # init_lora_weights is checked instead
+    *("velora_config", "monteclora_config"),  # they change only the backward pass, or add noise while training
+    *("unsloth_training_method", "unsloth_load_in_4bit"),  # Unsloth Studio's
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # ms-swift's
 }
+_SELECTIONS = ("target_modules", "exclude_modules", "modules_to_save", "target_parameters")
+_PATTERNS = ("rank_pattern", "alpha_pattern")
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 _INITS_THAT_CAN_BE_REBUILT = ("pissa", "olora")
 _PATTERN_SECONDS = 1
@@ -31,7 +37,9 @@ _PATTERN_SECONDS = 1
 
 class LoraConfig:
     def __init__(self, fields: Fields) -> None:
-        self.fields = fields
+        self.fields = fields = _without_inner_wrappers(fields)
+        # The path of the text model in the multimodal class that was trained, which the config's patterns refer to.
+        self.text_model = ""
         fields.choice("peft_type", None, ["LORA"])
         fields.choice("bias", "none", ["none", "all", "lora_only"])
         for key, value in fields.values.items():
@@ -49,13 +57,43 @@ class LoraConfig:
         self._ranks, self._alphas = self._patterns("rank_pattern"), self._patterns("alpha_pattern")
         layers_label = fields.label("layers_to_transform")
         self._layers = [integer(layers_label, layer, 0) for layer in fields.listed("layers_to_transform")]
-        for key in ("target_modules", "exclude_modules", "modules_to_save", "target_parameters"):
+        for key in _SELECTIONS:
             if not all(isinstance(entry, str) for entry in fields.listed(key)):
                 raise fields.refuse(key, "expected a regular expression or a list of module names")
 
     @property
     def base_name(self) -> str | None:
         return str(self.fields.get("base_model_name_or_path", "")) or None
+
+    @property
+    def records_alpha(self) -> bool:
+        """False if alpha is 0 for every module, which is a placeholder. PEFT would then serve the base."""
+        return bool(self._alpha or any(alpha for _, alpha in self._alphas))
+
+    def with_alpha(self, alpha: float | None) -> "LoraConfig":
+        """Returns the config with the user's alpha, if it records none."""
+        if self.records_alpha or alpha is None:
+            return self
+        return LoraConfig(Fields({**self.fields.values, "lora_alpha": alpha}, self.fields.origin))
+
+    def require_alpha(self) -> None:
+        if not self.records_alpha:
+            raise UnrecordedError(
+                f"{self.fields.label('lora_alpha')} is 0, so LoRA would have no effect. verl's model merger writes 0 "
+                "when it does not know the value. Put the lora_alpha of the training run there, or give it as --alpha "
+                "(in Python, Described(path, alpha=...))",
+                "--alpha ALPHA",
+            )
+
+    def groups_b_by_expert(self, parameter: str) -> bool:
+        """Whether each expert's columns of a stacked B are neighbours, as Unsloth long had them. PEFT's alternate."""
+        marks = self.fields.section("auto_mapping")
+        for source in (self.fields, marks):
+            detail = source.section("unsloth_fused_expert_lora").section("parameters").section(parameter)
+            for own in (detail, source):
+                if own.get("lora_B_layout"):
+                    return own.choice("lora_B_layout", None, ["rank_major", "grouped_by_expert"]) != "rank_major"
+        return bool(marks.get("unsloth_fixed"))  # saved before Unsloth recorded the layout, as its own loader assumes
 
     def refuse_init(self, reason: str) -> ManyLoraError:
         return self.fields.refuse(
@@ -75,7 +113,7 @@ class LoraConfig:
             return False
         if isinstance(targets, str):
             return site.layer is not None if targets.lower() == "all-linear" else self._selects("target_modules", path)
-        in_layers = path in targets or not self._layers or site.number in self._layers
+        in_layers = self._as_trained(path) in targets or not self._layers or site.number in self._layers
         return in_layers and self._selects("target_modules", path)
 
     def may_target(self, site: Site) -> bool:
@@ -87,13 +125,13 @@ class LoraConfig:
 
     def saves_whole(self, path: str) -> bool:
         """Whether modules_to_save names this module, or a module that holds it."""
-        return any(f".{entry}." in f".{path}." for entry in self.fields.listed("modules_to_save"))
+        return any(f".{entry}." in f".{self._as_trained(path)}." for entry in self.fields.listed("modules_to_save"))
 
     def trainable_tokens(self, path: str, *, is_input: bool) -> list[int]:
         """Returns the tokens trained in this module. A list applies to the input embedding; a dict names modules."""
         key = "trainable_token_indices"
         if isinstance(self.fields.get(key), dict):
-            by_module = self.fields.section(key)
+            by_module, path = self.fields.section(key), self._as_trained(path)
             tokens = next((by_module.listed(name) for name in by_module.values if path.endswith(name)), [])
         else:
             tokens = self.fields.listed(key) if is_input else []
@@ -101,6 +139,7 @@ class LoraConfig:
 
     def scale(self, path: str, rank: int) -> float:
         """Returns the module's scale. Refuses if `rank`, which is the tensors', differs from the config's."""
+        self.require_alpha()
         stated = self._look_up("rank_pattern", self._ranks, path, self._rank)
         if stated != rank or isinstance(stated, bool):
             raise ManyLoraError(
@@ -110,8 +149,17 @@ class LoraConfig:
         alpha = number(self.fields.label("alpha_pattern"), stated_alpha)
         return alpha / (math.sqrt(rank) if self._rank_stabilised else rank)
 
+    def _as_trained(self, path: str) -> str:
+        """Returns the path that a module of the text model had in the class that was trained."""
+        if not self.text_model:
+            return path
+        if path.startswith("model."):
+            return self.text_model + path.removeprefix("model.")
+        # Before transformers 4.52, a multimodal class held the whole text model, and so its head.
+        return self.text_model.removesuffix("model.") + path if self.text_model.endswith(".model.") else path
+
     def _selects(self, key: str, path: str) -> bool:
-        selection = self.fields.get(key, [])
+        selection, path = self.fields.get(key, []), self._as_trained(path)
         if isinstance(selection, str):
             with self._matching(key):
                 return bool(regex.fullmatch(selection, path, timeout=_PATTERN_SECONDS))
@@ -123,6 +171,7 @@ class LoraConfig:
             return [(regex.compile(rf"(.*\.)?({tail})"), value) for tail, value in by_tail.items()]
 
     def _look_up(self, key: str, patterns: list[tuple[regex.Pattern[str], Any]], path: str, default: Any) -> Any:
+        path = self._as_trained(path)
         with self._matching(key):
             return next((value for tail, value in patterns if tail.fullmatch(path, timeout=_PATTERN_SECONDS)), default)
 
@@ -132,3 +181,18 @@ class LoraConfig:
             yield
         except (regex.error, TimeoutError, RecursionError) as error:
             raise self.fields.refuse(key, f"not a usable regular expression ({error})") from None
+
+
+def _without_inner_wrappers(fields: Fields) -> Fields:
+    """Removes names such as _orig_mod from the config's paths, as they are removed from the tensors' keys."""
+
+    def plain(value: Any) -> Any:
+        return without_inner_wrappers(value) if isinstance(value, str) else value
+
+    values = dict(fields.values)
+    for key in values.keys() & {*_SELECTIONS, *_PATTERNS}:
+        if isinstance(value := values[key], dict):
+            values[key] = {plain(path): each for path, each in value.items()}
+        else:
+            values[key] = list(map(plain, value)) if isinstance(value, list) else plain(value)
+    return Fields(values, fields.origin)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from manylora.errors import ManyLoraError
 from manylora.formats.peft.keys import split_key
-from manylora.formats.sites import unwrapped
+from manylora.formats.sites import model_path, unwrapped
 from manylora.formats.stored import Entry
 from manylora.model.spec import Module
 from manylora.storage.tensors import LazyTensor
@@ -44,11 +44,6 @@ class SavedPair:
     module: Module
     a: LazyTensor
     b: LazyTensor
-
-
-def model_path(path: str) -> str:
-    """Strips the prefixes of the wrappers that training put around transformers' model."""
-    return re.sub(r"((module|_orig_mod)\.)*(base_model\.model\.)*", "", path, count=1)
 
 
 def _module(path: str) -> Module:

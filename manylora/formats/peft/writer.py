@@ -12,9 +12,10 @@ from manylora.errors import ManyLoraError, some, warn
 from manylora.formats.canonical import Changes, Checkpoint
 from manylora.formats.factors import fused, interleaved, magnitudes
 from manylora.formats.peft import reader
-from manylora.formats.peft.keys import split_key
-from manylora.formats.peft.survey import model_path, survey
-from manylora.formats.sites import sites_of, unwrapped
+from manylora.formats.peft.config import LoraConfig
+from manylora.formats.peft.keys import split_key, text_model_of
+from manylora.formats.peft.survey import survey
+from manylora.formats.sites import model_path, sites_of, unwrapped
 from manylora.formats.stored import PeftState
 from manylora.model.families import FAMILIES
 from manylora.protocol.fields import Fields
@@ -115,8 +116,52 @@ def as_saved(state: PeftState, model: Checkpoint | None) -> PeftState:
         if tensors.setdefault(_PREFIX + key, tensor) is not tensor:
             raise ManyLoraError(f"{tensor.label} repeats another tensor of the file")
     task = "SEQ_2_SEQ_LM" if model and model.spec.encoder_layers else "CAUSAL_LM"
-    config = {"task_type": task, "inference_mode": True, **state.config.values}
-    return PeftState(tensors, Fields(config, state.config.origin))
+    config = {"task_type": task, "inference_mode": True, **LoraConfig(state.config).fields.values}
+    if model and text_model_of(state.tensors):
+        config |= _for_text_model(state, model)
+    return _with_pefts_experts(PeftState(tensors, Fields(config, state.config.origin)), model)
+
+
+def _for_text_model(state: PeftState, model: Checkpoint) -> dict[str, Any]:
+    """Returns the fields that name modules, rewritten from a multimodal class's paths to the text model's."""
+    config, sites, pairs = LoraConfig(state.config), sites_of(model.spec), survey(state.tensors)[0]
+    on_parameters = config.fields.get("target_parameters") or any(unwrapped(pair.path) not in sites for pair in pairs)
+    if on_parameters or "_model" in str(config.fields.get("trainable_token_indices")):
+        raise ManyLoraError(
+            f"{state.config.origin} names a multimodal class's parameters or tokens, which cannot be rewritten for the "
+            "text model; convert it without --base"
+        )
+    ranks, alphas = {}, {}
+    for pair in pairs:
+        path, rank = sites[unwrapped(pair.path)].path, pair.a.shape[0]
+        ranks[path], alphas[path] = rank, config.scale(pair.path, rank) * rank
+    config.text_model = text_model_of(state.tensors)
+    return {
+        "target_modules": _shortened(list(ranks), [site.path for site in sites.values()]),
+        "rank_pattern": {re.escape(path): rank for path, rank in ranks.items()},
+        "alpha_pattern": {re.escape(path): alpha for path, alpha in alphas.items()},
+        "modules_to_save": [site.path for site in sites.values() if config.saves_whole(site.path)] or None,
+        "use_rslora": False,
+        **dict.fromkeys(("exclude_modules", "layers_to_transform", "layers_pattern", "auto_mapping")),
+    }
+
+
+def _with_pefts_experts(state: PeftState, model: Checkpoint | None) -> PeftState:
+    """Reorders the columns of stacked experts' B that Unsloth grouped by expert, since PEFT would misread them."""
+    config, tensors = LoraConfig(state.config), dict(state.tensors)
+    stacks = [name for name in tensors if re.search(r"\.experts(\.base_layer)?\.lora_B", name)]
+    layouts = {config.groups_b_by_expert(name) for name in ("gate_up_proj", "down_proj")} if stacks else set()
+    if True not in layouts:
+        return state
+    if not model or len(layouts) > 1:
+        need = "its two stacks differ in it" if model else "reordering it needs --base"
+        raise ManyLoraError(f"{tensors[stacks[0]].label} has Unsloth's order of columns, and {need}")
+    for name in stacks:
+        values = tensors[name].read().unflatten(1, (model.spec.num_experts, -1))
+        tensors[name] = tensors[name].with_values(values.transpose(1, 2).flatten(1))
+    marks = ("lora_B_layout", "unsloth_fused_expert_lora", "auto_mapping")
+    unmarked = {key: value for key, value in state.config.values.items() if key not in marks}
+    return PeftState(tensors, Fields(unmarked, state.config.origin))
 
 
 def write_peft(folder: Path, state: PeftState, dtype: str | None, progress: Progress) -> None:

@@ -140,13 +140,15 @@ def cut(row: Row, module: Module, outputs: int, inputs: int, experts: int = 0) -
 def _bind(rows: list[Row], model: Checkpoint, facts: Described) -> Adapter:
     spec, loras = model.spec, []
     unfused = {row.layer for row in rows if row.id == SECOND_MLP_INPUT}
+    # TensorRT-LLM's converter goes by name, so it puts Nemotron's up_proj in module 7 though that MLP has no gate.
+    is_up_by_name = spec.family == "nemotron" and all(row.id != FIRST_MLP_INPUT for row in rows)
     if spec.encoder_layers:
         raise ManyLoraError(f"{facts} does not say which of an encoder-decoder model's stacks it is for; use PEFT's")
     for row in rows:
         name = MODULES[row.id][1]
         if row.id == FIRST_MLP_INPUT and (not spec.gated or ("gate" in fused_names(spec) and row.layer not in unfused)):
             name = "gate_up"
-        elif row.id == SECOND_MLP_INPUT and not spec.gated:
+        elif row.id == SECOND_MLP_INPUT and not (spec.gated or is_up_by_name):
             name = "gate"  # the model has no gate, so shape_of refuses the row
         sizes, inputs = shape_of((row.layer, name), spec, row.weights.label)
         own = cut(row, (row.layer, name), sum(sizes), inputs, spec.num_experts if "." in name else 0)
