@@ -362,3 +362,15 @@ def test_nemotrons_up_proj_in_trtllms_module_7(tmp_path):
             assert_scores(llm, name, model, adapter)
         with pytest.raises(ManyLoraError, match="another model"):  # modules 5 and 7 together are a gated MLP's
             llm.add_adapter("gated", write_trtllm(tmp_path / "gated", rows | {(5, 0): rows[7, 0]}))
+
+
+def test_torchtunes_merged_model_beside_its_adapter(scores, copy, tmp_path):
+    """A recipe saves both, unless save_adapter_weights_only is set."""
+    for name, model in (("torchtune/qwen2_lora", "qwen2"), (PHI, "phi3")):
+        folder, shard = copy(f"{name}/epoch_0", model), "model-00001-of-00001.safetensors"
+        merged = merge(ROOT / "models" / model, source_of(name), tmp_path / f"merged_{model}").path
+        index = {
+            "weight_map": dict.fromkeys(load_file(shutil.copy(merged / "model.safetensors", folder / shard)), shard)
+        }
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        assert scores(Described(folder, alpha=6) if name == PHI else folder, model) == recorded(name)

@@ -60,7 +60,9 @@ def tower_of(name: str) -> str | None:
 def text_model_of(names: Iterable[str]) -> str:
     """Returns the path of the text model's layers in the multimodal class that these keys are from, or else ""."""
     for name in names:
-        if found := _TEXT_MODEL.match(path := model_path(name)):
+        if ("language_model." in name or "text_model." in name) and (
+            found := _TEXT_MODEL.match(path := model_path(name))
+        ):
             return found[0] + ("model." if path.startswith("lm_head", found.end()) else "")
     return ""
 
