@@ -25,7 +25,8 @@ def mix(parts: Sequence[tuple[str, Adapter, float]], vocab_size: int) -> Adapter
         for lora in changes.loras:
             terms.setdefault(lora.module, []).extend(replace(term, scale=term.scale * weight) for term in lora.terms)
     loras = tuple(Lora(module, tuple(own)) for module, own in terms.items())
-    return Adapter(changes=Changes(vocab_size=vocab_size, loras=loras))
+    used = tuple((name, adapter) for name, adapter, weight in parts if weight)
+    return Adapter(changes=Changes(vocab_size=vocab_size, loras=loras), parts=used)
 
 
 def stack(parts: list[tuple[str, Adapter]]) -> Adapter:
@@ -39,4 +40,4 @@ def stack(parts: list[tuple[str, Adapter]]) -> Adapter:
     (_, first), (_, second) = parts
     above = [replace(each, module=(each.module[0], each.module[1][:-1] + "1")) for each in second.changes.bottlenecks]
     headed = second.changes if second.has_head else first.changes
-    return Adapter(changes=replace(headed, bottlenecks=(*first.changes.bottlenecks, *above)))
+    return Adapter(changes=replace(headed, bottlenecks=(*first.changes.bottlenecks, *above)), parts=tuple(parts))

@@ -8,6 +8,7 @@ from manylora.storage.files import WEIGHT_SUFFIXES
 
 Kind = Literal["adapter", "weights", "config", "tokenizer", "inert"]
 
+CHECKPOINT, OTHER_FOLDER = "a checkpoint of the training run", "a folder of other files"
 _RESUMING = "needed only to resume training"
 _WEIGHTS = "|".join(map(re.escape, (*WEIGHT_SUFFIXES, ".npz")))
 # The first row whose pattern matches the whole name describes it. A folder's name ends in a slash.
@@ -26,7 +27,7 @@ _NAMES: tuple[tuple[str, Kind, str], ...] = (
     (r"trainer_state\.json", "inert", "the log of the training run"),
     (r"training_args\.bin", "inert", "the Trainer's settings, without LoRA's. It holds code, and is never opened"),
     (r"runs/|events\.out\..*", "inert", "TensorBoard's logs"),
-    (r"(tmp-)?checkpoint-\d+/|\d+_adapters\.safetensors", "inert", "a checkpoint of the training run"),
+    (r"(tmp-)?checkpoint-\d+/|\d+_adapters\.safetensors", "inert", CHECKPOINT),
     (r"(adapter|head)_config\.json|model_config\.yaml|context/", "adapter", "the adapter's settings"),
     (
         r"adapter(s|_model|_\d+)?\.(safetensors|bin|pt)|pytorch_adapter\.bin|model\.lora_(config|weights)\.npy"
@@ -44,18 +45,18 @@ _NAMES: tuple[tuple[str, Kind, str], ...] = (
         "tokenizer",
         "part of the tokenizer",
     ),
-    (r".*/", "inert", "a folder of other files"),
+    (r".*/", "inert", OTHER_FOLDER),
 )
 
 
 @functools.lru_cache(1024)
-def kind_of(entry: str) -> tuple[Kind, str]:
-    """Returns the kind and a description of an entry of an adapter's folder. A subfolder's name ends in a slash."""
+def kind_of(name: str) -> tuple[Kind, str]:
+    """Returns the kind and a description of a path inside an adapter's folder. A subfolder decides for its files."""
+    entry = "".join(name.partition("/")[:2])
     rows = ((kind, text) for pattern, kind, text in _NAMES if re.fullmatch(pattern, entry, re.DOTALL))
     return next(rows, ("inert", "not weights"))
 
 
 def can_matter(name: str) -> bool:
     """Whether a file could change an adapter's answers. `name` is its path inside the adapter's folder."""
-    entry, slash, _ = name.partition("/")
-    return kind_of(entry + slash)[0] != "inert"
+    return kind_of(name)[0] != "inert"

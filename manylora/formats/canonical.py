@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from manylora.formats.tokenizer_files import TokenizerFiles
+from manylora.formats.tokenizer_files import TokenizerFiles, read_tokenizer_files
 from manylora.model.spec import ModelSpec, Module, TensorKey
 from manylora.params import SamplingParams
 from manylora.protocol.wire import record
@@ -24,11 +24,15 @@ class Checkpoint:
     eos_token_ids: tuple[int, ...] = ()
     defaults: SamplingParams = field(default_factory=SamplingParams)
     config: Mapping[str, Any] | None = None  # transformers' config.json for this model, if one can describe it
+    generation: Mapping[str, Any] = field(default_factory=dict)  # the fields that `defaults` was read from
     tokenizer: TokenizerFiles | None = None  # set where `folder` does not hold transformers' tokenizer files
     tokenizer_name: str | None = None  # the hub id that the files give in place of a tokenizer
     languages: Mapping[str, "Adapter"] = field(default_factory=dict)  # built-in adapters, in the order of their ids
     format: str = "hf"
     notes: tuple[str, ...] = ()  # what was assumed where the files are silent
+
+    def tokenizer_files(self) -> TokenizerFiles | None:
+        return self.tokenizer or read_tokenizer_files(self.folder)
 
 
 @record()
@@ -110,3 +114,20 @@ class Adapter:
     has_head: bool = False  # AdapterHub saved a head with the adapter, even if it equals the base's
     tokenizer: TokenizerFiles | None = None
     chat_template: str | None = None
+    end_tokens: tuple[int, ...] = ()  # those that its folder names, other than the model's and `tokenizer`'s
+    parts: tuple[tuple[str, "Adapter"], ...] = ()  # of a mix or a stack, by name; they decide how it handles text
+
+
+# A file is "unneeded" if it cannot change the answers, and "unchecked" if only a comparison with the base would tell.
+# One that could, but is "ignored" or whose use is "partial", is named in a warning.
+FileAction = Literal["applied", "partial", "ignored", "unneeded", "unchecked"]
+
+
+@dataclass(frozen=True)
+class FileUse:
+    """What is done with one file of an adapter's folder."""
+
+    folder: Path
+    name: str  # inside the folder; a subfolder's ends in a slash
+    action: FileAction
+    description: str

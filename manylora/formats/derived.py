@@ -43,6 +43,17 @@ def changed_rows(module: str, saved: LazyTensor, base: LazyTensor, *, has_lora: 
     return [Rows(module, tuple(sorted(tokens)), LazyTensor.holding(saved.name, saved.source.path, values))]
 
 
+def is_copy(saved: LazyTensor, base: LazyTensor, rows: int) -> bool:
+    """Whether the first `rows` rows are equal, allowing that training may have loaded the base in another type."""
+    every = range(min(rows, base.shape[0]))
+    for first in every[::_BAND_ROWS]:
+        own, theirs = (tensor.read(every[first : first + _BAND_ROWS]) for tensor in (saved, base))
+        casts = (theirs.to(dtype).to(own.dtype) for dtype in (own.dtype, torch.float16, torch.bfloat16))
+        if not torch.equal(own.to(theirs.dtype), theirs) and not any(torch.equal(own, cast) for cast in casts):
+            return False
+    return True
+
+
 def shifted(gain: LazyTensor, by: float) -> LazyTensor:
     """Adds `by` to a norm's gain, since some formats store the gain minus 1. Uses float32 if its type would round."""
     if not by:

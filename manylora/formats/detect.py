@@ -13,6 +13,7 @@ from manylora.formats import adapterhub, fairseq, mlx, raw, torchtune
 from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.described import Described, described
+from manylora.formats.folder import with_folder
 from manylora.formats.gguf import reader as gguf
 from manylora.formats.hf import reader as hf
 from manylora.formats.meta import reader as meta
@@ -136,7 +137,8 @@ def open_path(path: Path, facts: Described, *, prefers_model: bool = False) -> C
 
 def _open(candidate: Candidate) -> Checkpoint | Stored:
     read = next(read for recognises, read in _FORMATS if recognises(candidate))
-    return read(candidate)
+    opened = read(candidate)
+    return with_folder(opened, candidate) if isinstance(opened, Stored) and not opened.files else opened
 
 
 def _lone_file(folder: Path) -> Path:

@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from manylora.errors import ManyLoraError, show, some
 from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Checkpoint
+from manylora.formats.derived import is_copy
 from manylora.formats.described import UnrecordedError
 from manylora.formats.hf import reader as hf
 from manylora.formats.peft.config import LoraConfig
@@ -29,7 +28,7 @@ _ADAPTER_NAME = re.compile(
 )
 _QUANTISED = re.compile(r".*\.(SCB|weight\.(SCB|(nested_)?(absmax|quant_map)|quant_state\..*))")
 _BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)")
-_SAMPLED_ROWS, _BAND_ROWS = 8, 4096
+_SAMPLED_ROWS = 8
 _TRAINER_NOTE = "Only the adapter is taken from it. Its copy of the base is used to check the base that you give."
 
 
@@ -83,7 +82,7 @@ def open_raw(candidate: Candidate) -> Stored:
         entries=entries_of(pairs, scale),
         others=tuple(tensor.name for tensor in others),
         notes=(_TRAINER_NOTE,) if frozen else (),
-        bind=lambda model: bind_state(as_peft(model), model, path.parent),
+        bind=lambda model: bind_state(as_peft(model), model),
         as_peft=as_peft,
         records_scale=config is not None and config.records_alpha,
     )
@@ -132,7 +131,7 @@ def _changed(path: Path, frozen: dict[str, LazyTensor], model: Checkpoint) -> di
         is_matrix = site.layer is not None and kind == "weight" and bool(site.columns)
         values = tensor.transposed() if is_matrix and FAMILIES[model.spec.family].transposed else tensor
         is_same = values.shape == (site.shape if kind == "weight" else site.shape[:1]) and all(
-            _is_copy(part, model.tensors[*module, kind], _SAMPLED_ROWS if is_matrix else part.shape[0])
+            is_copy(part, model.tensors[*module, kind], _SAMPLED_ROWS if is_matrix else part.shape[0])
             for module, part in site.unfuse(values)
         )
         if is_matrix or (kind == "weight" and not site.columns):
@@ -146,17 +145,6 @@ def _changed(path: Path, frozen: dict[str, LazyTensor], model: Checkpoint) -> di
             "differs. Give the original base; or, to use only its LoRA, convert it to peft without --base"
         )
     return changed
-
-
-def _is_copy(saved: LazyTensor, base: LazyTensor, rows: int) -> bool:
-    """Whether the first `rows` rows are equal, allowing that training may have loaded the base in another type."""
-    every = range(min(rows, base.shape[0]))
-    for first in every[::_BAND_ROWS]:
-        own, theirs = (tensor.read(every[first : first + _BAND_ROWS]) for tensor in (saved, base))
-        casts = (theirs.to(dtype).to(own.dtype) for dtype in (own.dtype, torch.float16, torch.bfloat16))
-        if not torch.equal(own.to(theirs.dtype), theirs) and not any(torch.equal(own, cast) for cast in casts):
-            return False
-    return True
 
 
 def _config(tensors: dict[str, LazyTensor], copies: list[str], alpha: float | None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from manylora.errors import ManyLoraError, show
-from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Term
+from manylora.formats.canonical import Adapter, Changes, Checkpoint, FileUse, Lora, Term
 from manylora.formats.sites import sites_of
 from manylora.model.spec import ModelSpec, Module, modules_of
 from manylora.protocol.fields import Fields
@@ -45,6 +45,8 @@ class Stored:
     # Either allows converting without the base. `as_peft` gives PEFT's keys; `outline` gives a base with no weights.
     as_peft: Callable[[Checkpoint | None], PeftState] | None = None
     outline: Callable[[], Checkpoint] | None = None
+    # Says what is done with each file of its folder, given a base and what binding to that base made.
+    files: Callable[[Checkpoint | None, Changes | None], list[FileUse]] | None = None
 
 
 @functools.lru_cache(8)

@@ -1,19 +1,33 @@
 """Copies a folder's tokenizer and chat template into memory, because the folder may later change or vanish."""
 
-import hashlib
+import functools
+import json
 import os
 import weakref
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from manylora.errors import ManyLoraError, show
-from manylora.storage.files import Source, reading
+from manylora.storage.files import Source, parse_json, reading
 
 MAX_FILE_BYTES = 256 << 20
-TEMPLATE_FILE = "chat_template.jinja"
+TEMPLATE_FILE, SETTINGS_FILE = "chat_template.jinja", "tokenizer_config.json"
+_ADDED_FILE, _SPECIAL_FILE = "added_tokens.json", "special_tokens_map.json"
+SETTINGS_FILES = (SETTINGS_FILE, _ADDED_FILE, _SPECIAL_FILE)
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
-_SETTINGS = ("tokenizer_config.json", "merges.txt", "added_tokens.json", "special_tokens_map.json", TEMPLATE_FILE)
-TOKENIZER_PATTERNS = ["config.json", *_VOCABULARIES, *_SETTINGS]
+TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", *SETTINGS_FILES, TEMPLATE_FILE)
+TOKENIZER_PATTERNS = ["config.json", *TOKENIZER_FILES]
+_NOT_FOR_ENCODING = ("chat_template", "padding_side", "truncation_side", "model_max_length")
+
+
+@dataclass(eq=False)
+class _Shared:
+    """Holds a file's bytes, which cannot have a weak reference themselves."""
+
+    data: bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +37,45 @@ class TokenizerFiles:
     folder: Path
     contents: dict[str, bytes]
     model_config: bytes | None = None  # config.json of the model that the tokenizer was taken from
+    _holders: tuple[_Shared, ...] = field(default=(), repr=False)
+
+    def settings(self) -> Mapping[str, Any]:
+        """Parses tokenizer_config.json. A damaged one counts as empty here, and is reported when it is loaded."""
+        with suppress(ManyLoraError):
+            return parse_json(self.contents.get(SETTINGS_FILE, b"{}"), SETTINGS_FILE).values
+        return {}
+
+    @functools.cached_property
+    def chat_template(self) -> str | None:
+        if TEMPLATE_FILE in self.contents:
+            return self.contents[TEMPLATE_FILE].decode("utf-8-sig", "replace")
+        return templates_in(self.settings()).get("default")
+
+    @property
+    def plain(self) -> "TokenizerFiles":
+        """These files without the chat template. Tokenizers that differ only in that share this object."""
+        return self._stripped or self
+
+    @functools.cached_property
+    def _stripped(self) -> "TokenizerFiles | None":
+        """None stands for these files themselves, because a reference to itself would delay freeing them."""
+        contents = {name: data for name, data in self.contents.items() if name != TEMPLATE_FILE}
+        if settings := self.settings():
+            kept = {key: value for key, value in settings.items() if key not in _NOT_FOR_ENCODING}
+            contents[SETTINGS_FILE] = json.dumps(kept).encode()
+        return None if (files := _shared(self.folder, contents, self.model_config)) is self else files
 
 
-_known: weakref.WeakValueDictionary[bytes, TokenizerFiles] = weakref.WeakValueDictionary()
+_known_bytes = weakref.WeakValueDictionary[bytes, _Shared]()
+_known_files = weakref.WeakValueDictionary[object, TokenizerFiles]()
+
+
+def _shared(folder: Path, contents: dict[str, bytes], model_config: bytes | None = None) -> TokenizerFiles:
+    """Returns files with these contents, reusing each file's bytes, or the whole object, if they are in memory."""
+    holders = tuple(_known_bytes.setdefault(data, _Shared(data)) for data in contents.values())
+    contents = {name: holder.data for name, holder in zip(contents, holders, strict=True)}
+    key = frozenset(contents.items()), model_config
+    return _known_files.setdefault(key, TokenizerFiles(folder, contents, model_config, holders))
 
 
 def _read(file: Path) -> bytes:
@@ -39,9 +89,43 @@ def read_tokenizer_files(folder: Path | None) -> TokenizerFiles | None:
     """Returns the folder's tokenizer files, or None if it has no vocabulary."""
     if folder is None or not any((folder / name).exists() for name in _VOCABULARIES):
         return None
-    contents = {name: _read(folder / name) for name in (*_VOCABULARIES, *_SETTINGS) if (folder / name).exists()}
-    digest = b"".join(name.encode() + hashlib.sha256(data).digest() for name, data in contents.items())
-    return _known.setdefault(digest, TokenizerFiles(folder, contents))
+    return _shared(folder, {name: _read(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()})
+
+
+def with_settings_from(folder: Path, base: TokenizerFiles) -> TokenizerFiles:
+    """Returns the base's vocabulary, with the settings that `folder` holds in place of the base's."""
+
+    def parsed(contents: Mapping[str, bytes], name: str) -> dict[str, Any]:
+        return dict(parse_json(contents.get(name, b"{}"), name).values)
+
+    own = {name: _read(folder / name) for name in SETTINGS_FILES if (folder / name).exists()}
+    # All go into one file, because transformers skips the two older files if the settings list the added tokens.
+    settings: dict[str, Any] = {}
+    for contents in (base.contents, own):
+        settings |= (listed := parsed(contents, SETTINGS_FILE))
+        if "added_tokens_decoder" not in listed:
+            for key, token in parsed(contents, _SPECIAL_FILE).items():
+                settings[key] = [*map(_text_of, token)] if isinstance(token, list) else _text_of(token)
+    added = parsed(base.contents, _ADDED_FILE) | parsed(own, _ADDED_FILE)
+    if isinstance(by_id := settings.get("added_tokens_decoder"), dict):
+        settings["added_tokens_decoder"] = {str(token): {"content": text} for text, token in added.items()} | by_id
+    settings.pop("chat_template", None)
+    contents = {name: data for name, data in base.plain.contents.items() if name not in SETTINGS_FILES}
+    contents |= {SETTINGS_FILE: json.dumps(settings).encode(), _ADDED_FILE: json.dumps(added).encode()}
+    return _shared(folder, contents, base.model_config)
+
+
+def _text_of(token: Any) -> Any:
+    return token.get("content", token) if isinstance(token, dict) else token
+
+
+def templates_in(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the chat templates of tokenizer_config.json or chat_template.json, by name."""
+    found = settings.get("chat_template")
+    if isinstance(found, list):
+        found = {str(each.get("name")): each.get("template") for each in found if isinstance(each, dict)}
+    named = found if isinstance(found, dict) else {"default": found}
+    return {name: text for name, text in named.items() if isinstance(text, str)}
 
 
 def read_chat_template(source: Source) -> str:

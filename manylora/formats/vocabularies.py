@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from manylora.errors import ManyLoraError
-from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS, TokenizerFiles, read_tokenizer_files
+from manylora.formats.tokenizer_files import SETTINGS_FILE, TOKENIZER_PATTERNS, TokenizerFiles, read_tokenizer_files
 from manylora.storage.archives import Member
 from manylora.storage.files import Source, find_path, parse_json, read_json
 
-MODEL_FILE, _SETTINGS_FILE = "tokenizer.model", "tokenizer_config.json"
+MODEL_FILE = "tokenizer.model"
 _RANKS = re.compile(rb"\s*[A-Za-z0-9+/=]+ \d+\r?\n")
 # Llama 3 has 256 special tokens after its tiktoken ranks. Those that are not named here are reserved.
 _SPECIAL_COUNT = 256
@@ -53,12 +53,12 @@ def from_model_file(origin: Path, data: bytes, *, adds_bos: bool) -> TokenizerFi
         ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
         settings |= {name: model.id_to_piece(token) for name, token in ids.items() if token >= 0}
         settings["add_bos_token"] &= "bos_token" in settings
-    return TokenizerFiles(origin, {MODEL_FILE: data, _SETTINGS_FILE: json.dumps(settings).encode()})
+    return TokenizerFiles(origin, {MODEL_FILE: data, SETTINGS_FILE: json.dumps(settings).encode()})
 
 
 def from_gpt2_files(origin: Path, vocabulary: bytes, merges: bytes) -> TokenizerFiles:
     settings = json.dumps({"tokenizer_class": "GPT2Tokenizer"}).encode()
-    return TokenizerFiles(origin, {"vocab.json": vocabulary, "merges.txt": merges, _SETTINGS_FILE: settings})
+    return TokenizerFiles(origin, {"vocab.json": vocabulary, "merges.txt": merges, SETTINGS_FILE: settings})
 
 
 def holds_ranks(data: bytes) -> bool:
@@ -110,7 +110,7 @@ def _vocabulary(files: TokenizerFiles) -> tuple[int, list[int], list[int]]:
         return parse_json(contents.get(name, b"{}"), f"{files.folder}: {name}").values
 
     try:
-        whole, settings, defaults = parsed("tokenizer.json"), parsed(_SETTINGS_FILE), ["<|endoftext|>"] * 2
+        whole, settings, defaults = parsed("tokenizer.json"), parsed(SETTINGS_FILE), ["<|endoftext|>"] * 2
         tokens = whole.get("model", {}).get("vocab") or parsed("vocab.json")
         if not tokens:
             model = _sentencepiece(contents.get(MODEL_FILE) or contents.get("spiece.model", b""), files.folder)

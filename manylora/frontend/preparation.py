@@ -111,12 +111,6 @@ class RequestMaker:
     def _vocab_size(self, adapter: Registration | None) -> int:
         return adapter.contents.changes.vocab_size if adapter else self._model.spec.vocab_size
 
-    def _eos_token_ids(self, tokenizer: Tokenizer | ManyLoraError) -> tuple[int, ...]:
-        """The model's end tokens, and the tokenizer's if an adapter brought that: it was trained to end with it."""
-        base, own = self._tokenizer(None), tokenizer.eos_token_id if isinstance(tokenizer, Tokenizer) else None
-        is_new = own is not None and not (isinstance(base, Tokenizer) and base.eos_token_id == own)
-        return (*self._model.eos_token_ids, own) if own is not None and is_new else self._model.eos_token_ids
-
     def _generation(self, prompt: Any, params: Any, adapter: Registration | None, stream_as: int | None) -> Generation:
         if params is not None and not isinstance(params, SamplingParams):
             raise ManyLoraError(f"the sampling parameters are {show(params)}; expected a SamplingParams")
@@ -132,7 +126,7 @@ class RequestMaker:
             integer(name, getattr(params, name) or 0, 0, vocab_size - 1)
         integer("logprobs", params.logprobs or 0, 0, vocab_size)
         tokenizer = self._require_tokenizer(adapter) if params.stop else self._tokenizer(adapter)
-        ends, grammar = self._eos_token_ids(tokenizer), None
+        ends, grammar = self._tokenizers.end_tokens(adapter.contents if adapter else None), None
         if params.response_format and params.response_format["type"] != "text":
             if params.ignore_eos:
                 raise ManyLoraError("response_format ends an answer with the end-of-text token; leave out ignore_eos")
@@ -187,9 +181,9 @@ class RequestMaker:
                 )
         self._check_characters(sum(len(message["content"]) for message in messages))
         tokenizer = self._require_tokenizer(adapter)
-        return tokenizer.encode_chat(
-            messages, self._tokenizers.chat_template(adapter.contents if adapter else None, tokenizer)
-        )
+        if not (template := self._tokenizers.chat_template(adapter.contents if adapter else None)):
+            raise ManyLoraError("the tokenizer has no chat template; give one with chat_template=..., or use generate")
+        return tokenizer.encode_chat(messages, template)
 
     def _tokenizer(self, adapter: Registration | None) -> Tokenizer | ManyLoraError:
         return self._tokenizers.find(adapter.contents if adapter else None)

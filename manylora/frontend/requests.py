@@ -231,7 +231,9 @@ class Generation(Request):
         )
 
     def _new_stream(self, before: list[int]) -> TextStream | None:
-        return TextStream(self.tokenizer.decode, before, self.params.stop or ()) if self.tokenizer else None
+        if not (tokenizer := self.tokenizer):
+            return None
+        return TextStream(tokenizer.decode, before, self.params.stop or (), tokenizer.special_texts)
 
     def _extend(self, answer: Answer, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> str:
         """Adds a token, and decides whether the answer ends with it. Returns the new text."""

@@ -1,53 +1,39 @@
 """Text to tokens and back."""
 
-import codecs
-import contextlib
 import functools
 import json
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from manylora.errors import ManyLoraError, show, warn
+from manylora.errors import ManyLoraError, show, some, warn
 from manylora.formats.canonical import Adapter, Checkpoint
-from manylora.formats.tokenizer_files import TokenizerFiles, read_chat_template, read_tokenizer_files
-from manylora.formats.vocabularies import holds_tokenizer, loadable, open_tokenizer
-from manylora.protocol.processes import collector_paused
+from manylora.formats.tokenizer_files import TokenizerFiles, read_chat_template
+from manylora.formats.tokenizer_loading import appends_end, behaviour_of, load_tokenizer
+from manylora.formats.vocabularies import holds_tokenizer, open_tokenizer
 from manylora.storage.files import Source, read_json
 
 _UNFINISHED = "\ufffd"  # what a decoder makes of the first bytes of a character
 CONTEXT_TOKENS = 4  # decoders drop a text's leading space, so a token is decoded after some that came before it
 
 
-def _load(folder: Path) -> Any:
-    from transformers import AutoTokenizer, PreTrainedConfig
-
-    load = functools.partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=False, local_files_only=True)
-    # A model's own config class takes seconds to import, and matters only where the tokenizer names no class.
-    with contextlib.suppress(Exception):
-        settings, model = (read_json(folder / name) for name in ("tokenizer_config.json", "config.json"))
-        if settings.get("tokenizer_class") and not settings.get("auto_map"):
-            return load(config=PreTrainedConfig(**{key: model.get(key, "") for key in ("model_type", "model_name")}))
-    return load()
-
-
 class Tokenizer:
-    def __init__(self, files: TokenizerFiles, model_config: bytes) -> None:
-        """`model_config` names the tokenizer's class where the tokenizer's own files do not."""
-        try:
-            with collector_paused(), tempfile.TemporaryDirectory() as folder:
-                for name, data in (loadable(files) | {"config.json": files.model_config or model_config}).items():
-                    Path(folder, name).write_bytes(data.removeprefix(codecs.BOM_UTF8))
-                self._inner = _load(Path(folder))
-        except Exception as error:  # the tokenizers library raises plain Exceptions
-            cause = " ".join(str(error).split())
-            raise ManyLoraError(f"cannot load the tokenizer in {files.folder}: {cause}") from None
+    def __init__(self, files: TokenizerFiles, model_config: bytes, *, keeps_end: bool = True) -> None:
+        """`model_config` names the tokenizer's class where the tokenizer's own files do not.
+
+        Without `keeps_end`, a text gets no end token, even if the tokenizer was saved to add one for training.
+        """
+        self._inner = load_tokenizer(files, model_config)
         self._decode = getattr(self._inner, "backend_tokenizer", self._inner).decode  # without the slow wrapper
         self._texts: dict[int, str] = {}
         self.eos_token_id: int | None = self._inner.eos_token_id
+        self.drops_end = not keeps_end and appends_end(self._inner)
+        # The spelling of each token that `decode` skips.
+        self.special_texts: dict[int, str] = {
+            token: str(added) for token, added in self._inner.added_tokens_decoder.items() if not self.decode([token])
+        }
+        self._keeps_end = keeps_end
         self._lock = threading.Lock()
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -56,7 +42,8 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise ManyLoraError(f"the text is not valid Unicode at character {error.start}") from None
         with self._lock:
-            return list(self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+            tokens = list(self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return tokens[:-1] if add_special_tokens and self.drops_end else tokens
 
     def decode(self, tokens: list[int]) -> str:
         if len(tokens) != 1:
@@ -70,11 +57,13 @@ class Tokenizer:
         """The tokenizer object of transformers."""
         return self._inner
 
-    @property
-    def chat_template(self) -> Any:
-        return self._inner.chat_template
+    @functools.cached_property
+    def behaviour(self) -> bytes:
+        """A digest that is equal for tokenizers that treat every text alike."""
+        with self._lock:
+            return behaviour_of(self._inner, keeps_end=self._keeps_end)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], template: str | None) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], template: str) -> list[int]:
         try:
             text = self._inner.apply_chat_template(
                 list(messages), chat_template=template, add_generation_prompt=True, tokenize=False
@@ -85,13 +74,18 @@ class Tokenizer:
 
 
 class Tokenizers:
-    """The model's tokenizer, and those that adapters bring. Each is loaded on first use."""
+    """Decides each adapter's tokenizer, chat template and end tokens, for serving and for merging.
+
+    A tokenizer is loaded on first use, and freed with the last adapter that has its files.
+    """
 
     def __init__(self, model: Checkpoint, chosen: Source | None, chat_template: Source | None) -> None:
         """`chosen` is a tokenizer that the user has named. It replaces the model's and every adapter's."""
         folder, self._model = model.folder if chosen is None else None, model
-        self._files, self._chosen = model.tokenizer or read_tokenizer_files(folder), chosen
-        if chosen is not None:
+        self._chosen = chosen
+        if chosen is None:
+            self._files = model.tokenizer_files()
+        else:
             self._files = open_tokenizer(chosen) if holds_tokenizer(chosen) else None
         self._chat_template = None if chat_template is None else read_chat_template(chat_template)
         has_config = folder is not None and (folder / "config.json").exists()
@@ -99,10 +93,24 @@ class Tokenizers:
         self._loaded: weakref.WeakKeyDictionary[TokenizerFiles, Tokenizer | str] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
+    def files(self, adapter: Adapter | None) -> TokenizerFiles | None:
+        """The adapter's tokenizer, else the model's. A mix has the one that its parts share, else the model's."""
+        if adapter is None or self._chosen is not None:
+            return self._files
+        if not adapter.parts:
+            return adapter.tokenizer or self._files
+        each = [self.files(part) for _, part in adapter.parts]
+        if len({files and files.plain for files in each}) == 1:
+            return each[0]
+        loaded = [self.find(part) for _, part in adapter.parts]  # files that differ may still do the same
+        if len({one.behaviour if isinstance(one, Tokenizer) else one for one in loaded}) == 1:
+            return each[0]
+        warn(f"{_names(adapter)} have different tokenizers, so together they use the model's")
+        return self._files
+
     def find(self, adapter: Adapter | None) -> Tokenizer | ManyLoraError:
-        """The adapter's tokenizer, else the model's. An error is returned, for callers that need text to raise."""
-        files = (adapter.tokenizer if adapter and self._chosen is None else None) or self._files
-        if files is None:
+        """Loads the adapter's tokenizer. An error is returned, for callers that need text to raise."""
+        if (whole := self.files(adapter)) is None:
             model = self._model
             place = self._chosen or model.folder or model.names[0]
             hint = f" (it was trained with {show(model.tokenizer_name)})" if model.tokenizer_name else ""
@@ -110,56 +118,112 @@ class Tokenizers:
                 f"{place} holds no tokenizer{hint}; name one with --tokenizer (in Python, "
                 "tokenizer=...), or give token ids"
             )
-        if files not in self._loaded:
+        if (files := whole.plain) not in self._loaded:
+            is_source = bool(self._model.spec.encoder_layers)  # an encoder's input does end with the end token
             with self._lock:
                 try:
-                    self._loaded[files] = self._loaded.get(files) or Tokenizer(files, self._config)
+                    self._loaded[files] = self._loaded.get(files) or Tokenizer(files, self._config, keeps_end=is_source)
                 except ManyLoraError as error:
                     self._loaded[files] = str(error)
                     warn(f"{error}. Token ids still work, but answers will have no text")
         found = self._loaded[files]
         return ManyLoraError(found) if isinstance(found, str) else found
 
-    def has_chat_template(self) -> bool:
-        return bool(self._chat_template or (isinstance(model := self.find(None), Tokenizer) and model.chat_template))
+    def end_tokens(self, adapter: Adapter | None) -> tuple[int, ...]:
+        """The model's end tokens, and those that the adapter's folder names: it was trained to end with them."""
+        if adapter is None:
+            return self._model.eos_token_ids
+        own = [*adapter.end_tokens, *(token for _, part in adapter.parts for token in self.end_tokens(part))]
+        if adapter.tokenizer and self._chosen is None and isinstance(tokenizer := self.find(adapter), Tokenizer):
+            own += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        possible = (token for token in own if token < adapter.changes.vocab_size)
+        return tuple(dict.fromkeys((*self._model.eos_token_ids, *possible)))
 
-    def chat_template(self, adapter: Adapter | None, tokenizer: Tokenizer) -> str | None:
-        """The user's template, else the adapter's, else the model's. None means the tokenizer's own."""
-        if (chosen := self._chat_template or (adapter.chat_template if adapter else None)) or tokenizer.chat_template:
-            return chosen
-        if isinstance(model := self.find(None), Tokenizer) and isinstance(model.chat_template, str):
-            return model.chat_template
-        raise ManyLoraError("the tokenizer has no chat template; give one with chat_template=..., or use generate")
+    def has_chat_template(self) -> bool:
+        return bool(self._chat_template or (self.chat_template(None) and isinstance(self.find(None), Tokenizer)))
+
+    def chat_template(self, adapter: Adapter | None) -> str | None:
+        """The user's template, else the adapter's, else the model's. A mix has its parts' if they share one."""
+        if self._chat_template or adapter is None:
+            return self._chat_template or (self._files.chat_template if self._files else None)
+        if not adapter.parts:
+            files = self.files(adapter)
+            return adapter.chat_template or (files.chat_template if files else None) or self.chat_template(None)
+        templates = [self.chat_template(part) for _, part in adapter.parts]
+        if len({tuple((template or "").splitlines()) for template in templates}) == 1:
+            return templates[0]
+        warn(f"{_names(adapter)} have different chat templates, so together they use the model's")
+        return self.chat_template(None)
+
+
+def _names(mix: Adapter) -> str:
+    return f"the adapters {some(name for name, _ in mix.parts)}"
 
 
 class TextStream:
-    """An answer's text, a token at a time. It holds back half a character, and what may become a stop string."""
+    """An answer's text, a token at a time. It holds back half a character, and what may become a stop string.
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int], stop: Sequence[str]) -> None:
+    The text skips special tokens. A stop string is looked for in that text, and also in the text with `special_texts`.
+    """
+
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        prompt: list[int],
+        stop: Sequence[str],
+        special_texts: Mapping[int, str] | None = None,
+    ) -> None:
         self._decode, self._stop = decode, stop
+        self._special_texts = special_texts or {}
         self._context = prompt[-CONTEXT_TOKENS:]
         if decode(self._context).endswith(_UNFINISHED):
             self._context = []
         self._pending: list[int] = []
         self._given = 0  # characters of the pending tokens' text that have been handled
         self._held = ""
+        # From the first special token on: the end of the text with those spelled out, as far as it may become a stop
+        # string; and for each of its characters, whether the answer's text has it too.
+        self._spelled: tuple[str, list[bool]] | None = None
         self.has_stopped = False
 
     def add(self, tokens: list[int], *, is_last: bool, may_stop: bool = True) -> str:
         """Adds tokens, and returns the new text that is now certain."""
-        new = self._decode_more(tokens, is_last)
         if not self._stop:
-            return new
+            return self._decode_more(tokens, is_last)
+        if len(tokens) > 1 and not self._special_texts.keys().isdisjoint(tokens):
+            text = ""
+            for count, token in enumerate(tokens, 1):
+                if not self.has_stopped:
+                    text += self.add([token], is_last=is_last and count == len(tokens), may_stop=may_stop)
+            return text
+        new = self._decode_more(tokens, is_last)
         text = self._held + new
-        # The stop string that ends first wins, and it must end in the new text.
-        starts = [(text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stop if may_stop]
+        # Each search gives a number of characters at the end of `text`: to cut off, or else to hold back.
+        searches = [self._search(text, len(self._held), may_stop)]
+        special = self._special_texts.get(tokens[0], "") if tokens else ""
+        if special or self._spelled:
+            before, is_shown = self._spelled or (self._held, [True] * len(self._held))
+            spelled, is_shown = before + new + special, is_shown + [True] * len(new) + [False] * len(special)
+            is_found, count = self._search(spelled, len(before), may_stop)
+            first = len(spelled) - count
+            self._spelled = spelled[first:], is_shown[first:]
+            searches.append((is_found, sum(is_shown[first:])))
+        self.has_stopped, count = max(searches)
+        if is_last and not self.has_stopped:
+            count = 0
+        self._held = text[len(text) - count :]
+        return text[: len(text) - count]
+
+    def _search(self, text: str, seen: int, may_stop: bool) -> tuple[bool, int]:
+        """Returns whether a stop string ends after the first `seen` characters, and its start's distance from the end.
+
+        The stop string that ends first wins. If there is none, the distance is that of the earliest possible start.
+        """
+        starts = [(text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stop if may_stop]
         if found := [(start + len(stop), start) for start, stop in starts if start >= 0]:
-            self.has_stopped = True
-            return text[: min(found)[1]]
-        longest = 0 if is_last else min(len(text), max(map(len, self._stop), default=0))
-        held = next((n for n in range(longest, 0, -1) if any(stop.startswith(text[-n:]) for stop in self._stop)), 0)
-        self._held = text[len(text) - held :]
-        return text[: len(text) - held]
+            return True, len(text) - min(found)[1]
+        lengths = range(min(len(text), max(map(len, self._stop))), 0, -1)
+        return False, next((n for n in lengths if any(stop.startswith(text[-n:]) for stop in self._stop)), 0)
 
     def _decode_more(self, tokens: list[int], is_last: bool) -> str:
         whole = self._decode(self._context + self._pending + tokens)

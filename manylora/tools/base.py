@@ -32,5 +32,15 @@ def open_base(source: Source) -> Checkpoint:
     has_weights = hf.has_weights(file.parent) or (file.parent / meta.PARAMS_FILE).exists()
     if file.name != "config.json" or not file.exists() or (path.is_dir() and has_weights):
         return open_model(source)
-    spec = parse_config(read_json(file))
-    return Checkpoint(names=(str(source),), spec=spec, tensors=_NoWeights(source, spec), dtype="float32")
+    spec = parse_config(config := read_json(file))
+    generation, ends = hf.read_generation(file.parent, config)
+    return Checkpoint(
+        folder=file.parent,
+        names=(str(source),),
+        spec=spec,
+        tensors=_NoWeights(source, spec),
+        dtype="float32",
+        eos_token_ids=ends,
+        config=config.values,
+        generation=generation.values,
+    )

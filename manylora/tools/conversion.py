@@ -16,7 +16,6 @@ from manylora.formats.peft.keys import tower_of
 from manylora.formats.peft.survey import END_NAMES
 from manylora.formats.sites import sites_of
 from manylora.formats.stored import PeftState, Stored
-from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_tokenizer_files
 from manylora.formats.trtllm import writer as trtllm_writer
 from manylora.protocol.fields import choice
 from manylora.storage.containers import open_tensors
@@ -24,6 +23,7 @@ from manylora.storage.files import Source
 from manylora.storage.tensors import LazyTensor
 from manylora.storage.writing import OnProgress, Progress, Streamed, size_of
 from manylora.tools.base import open_base
+from manylora.tools.carrying import carry
 from manylora.tools.checks import Differences, compare_loras, count_values
 from manylora.tools.merging import MODEL_FORMATS, write_model
 from manylora.tools.output import Written, free_target, staged, storage_dtype
@@ -77,9 +77,12 @@ def convert(
     progress = Progress(2 * export.values, on_progress)
     with staged(target, 2 * export.values, force=force, is_file=to == "gguf") as place:
         export.write(place, progress)
-        differences, size = export.compare(place, progress), size_of(place)
+        differences = export.compare(place, progress)
+        keeps_text = to == "peft" and not END_NAMES.keys() & words  # a tokenizer may have tokens that were dropped
+        left_behind = carry(stored.files(model, None), place if keeps_text else None) if stored.files else ()
+        size = size_of(place)
     progress.finish()
-    notes = export.notes
+    notes = export.notes + left_behind
     if stored.format == "trainer" and not (model and model.tensors):
         notes += ("Only LoRA's tensors were taken. With --base, any others that were trained are found too.",)
     return Written(
@@ -121,24 +124,15 @@ def _prepare(
     if drop or not changes:
         changes = peft.make_adapter(state.tensors, state.config, model).changes if model else None
     if to == "peft":
-        keeps_tokenizer = stored.as_peft and not END_NAMES.keys() & drop
-        beside = (path if path.is_dir() else path.parent) if keeps_tokenizer else None
-        return _to_peft(peft_writer.as_saved(state, model), changes, model, dtype, beside)
+        return _to_peft(peft_writer.as_saved(state, model), changes, model, dtype)
     if model and changes:
         return _to_factors(to, changes, model, dtype or stored.dtype, order)
     return _to_trtllm_without_base(state, dtype or stored.dtype)
 
 
-def _to_peft(
-    state: PeftState, changes: Changes | None, model: Checkpoint | None, dtype: str | None, beside: Path | None
-) -> _Export:
+def _to_peft(state: PeftState, changes: Changes | None, model: Checkpoint | None, dtype: str | None) -> _Export:
     def write(folder: Path, progress: Progress) -> None:
         peft_writer.write_peft(folder, state, dtype, progress)
-        contents = dict(files.contents) if (files := read_tokenizer_files(beside)) else {}
-        if beside and (beside / TEMPLATE_FILE).exists():
-            contents[TEMPLATE_FILE] = (beside / TEMPLATE_FILE).read_bytes()
-        for name, data in contents.items():
-            (folder / name).write_bytes(data)
 
     def compare(folder: Path, progress: Progress) -> Differences:
         differences, written, stored = Differences(), open_tensors(folder / peft.WEIGHTS_FILE), open_stored(folder)

@@ -4,6 +4,13 @@ from dataclasses import dataclass
 
 from manylora.storage.writing import in_units
 
+_ACTIONS = {
+    "applied": "applied: ",
+    "partial": "NOT WHOLLY APPLIED: it ",
+    "ignored": "NOT APPLIED: it ",
+    "unchecked": "not compared with a base: ",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleInfo:
@@ -21,6 +28,7 @@ class FileInfo:
     description: str
     size: int
     use: bool = False
+    action: str | None = None  # for a file of an adapter: "applied", "partial", "ignored", "unneeded" or "unchecked"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +59,7 @@ class Inspection:
             lines.append(f"It also holds {', '.join(self.other_tensors[:4])}{more}.")
         if self.files:
             lines.append("\nIts files:")
-            texts = [f"USE THIS: {file.description}" if file.use else file.description for file in self.files]
-            lines += _table([(f.name, in_units(f.size), text) for f, text in zip(self.files, texts, strict=True)])
+            lines += _table([(file.name, in_units(file.size), _file_text(file)) for file in self.files])
         lines += ["", *([f"It was trained on {self.trained_on}."] if self.trained_on else []), *self.notes]
         if self.fits is not None:
             lines.append("It fits the base." if self.fits else f"It does not fit the base: {self.problem}")
@@ -61,6 +68,10 @@ class Inspection:
         if self.next_command:
             lines.append(f"Next: {self.next_command}")
         return "\n".join(lines).rstrip()
+
+
+def _file_text(file: FileInfo) -> str:
+    return ("USE THIS: " if file.use else _ACTIONS.get(file.action or "", "")) + file.description
 
 
 def _row(module: ModuleInfo) -> tuple[str, ...]:

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, ManyLoraWarning, some
-from manylora.formats.canonical import Checkpoint
+from manylora.formats.beside import CHECKPOINT, OTHER_FOLDER, kind_of
+from manylora.formats.canonical import Checkpoint, FileUse
 from manylora.formats.described import Described, UnrecordedError
 from manylora.formats.detect import RESULTS, NothingToOpenError, find_source, open_path
 from manylora.formats.peft.survey import UNGATED_NAMES
 from manylora.formats.stored import Entry, Stored
-from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS, read_tokenizer_files
 from manylora.formats.trtllm import reader as trtllm
 from manylora.storage.files import WEIGHT_SUFFIXES, Source, reading
 from manylora.storage.writing import size_of
@@ -24,17 +24,6 @@ from manylora.tools.findings import FileInfo, Inspection, ModuleInfo
 MAX_LISTED = 200
 _MODEL_FORMATS = {"hf": "Hugging Face's format", "meta": "Meta's format", "nemo": "NeMo's format"}
 _MODEL_FORMATS["fairseq"] = "fairseq's format, with its language adapters"
-_TRAINING_FILES = {
-    r"optimizer\.(pt|bin)": "the optimizer's state, needed only to resume training",
-    r"scheduler\.(pt|bin)": "the learning rate's schedule, needed only to resume training",
-    r"scaler\.pt": "the loss scaler's state, needed only to resume training",
-    r"rng_state.*\.pth": "the random generators' state, needed only to resume training",
-    r"trainer_state\.json": "the log of the training run",
-    r"training_args\.bin": "the Trainer's settings, without LoRA's. It holds code, and is never opened",
-    r"runs|events\.out\..*": "TensorBoard's logs",
-    r"adapter_config\.json": "the adapter's settings",
-    "|".join(re.escape(name) for name in TOKENIZER_PATTERNS if name != "config.json"): "part of the tokenizer",
-}
 
 
 def inspect(path: Source, base: Source | None = None) -> Inspection:
@@ -77,7 +66,7 @@ def _runnable(base: Source | None) -> str:
 def _model(path: Path, facts: Described, model: Checkpoint) -> Inspection:
     spec = model.spec
     count = sum(math.prod(t.shape) for key, t in model.tensors.items() if key[1] != "head" or not spec.tied_head)
-    has_tokenizer = bool(model.tokenizer or read_tokenizer_files(model.folder))
+    has_tokenizer = bool(model.tokenizer_files())
     flags = [] if has_tokenizer else ["--tokenizer", model.tokenizer_name or "TOKENIZER"]
     sizes = (
         f"It has {count:,} parameters: {spec.num_layers} layers of width {spec.hidden_size}, {spec.num_heads} "
@@ -97,17 +86,20 @@ def _model(path: Path, facts: Described, model: Checkpoint) -> Inspection:
 
 
 def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | None, base: Source | None) -> Inspection:
-    fits, problem, flags = None, None, _stated(facts)
+    fits, problem, flags, changes = None, None, _stated(facts), None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ManyLoraWarning)
         try:
             if stored.as_peft and not model:
                 stored.as_peft(None)
-            fits = True if model and stored.bind(model) else None
+            changes = stored.bind(model).changes if model else None
+            fits = True if changes else None
         except UnrecordedError as error:
             problem, flags = str(error), flags + error.flags.split()
         except ManyLoraError as error:
             fits, problem = False if model else None, str(error)
+        notes = [*stored.notes, *(f"{each.message}." for each in caught if each.category is ManyLoraWarning)]
+        uses = stored.files(model if fits else None, changes) if stored.files else []
     if model and not (stored.records_scale or facts.alpha):  # whether it fits does not depend on alpha
         trial = _describe(path, replace(facts, alpha=1), model, base)
         fits, problem = trial.fits, trial.problem or problem
@@ -117,7 +109,6 @@ def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | N
         command = ["merge", named, source, "-o", "merged", *flags]
     elif fits is False:
         command = ["inspect", source, "--base", stored.base_name or "ANOTHER_MODEL"]
-    notes = [*stored.notes, *(f"{each.message}." for each in caught if each.category is ManyLoraWarning)]
     return Inspection(
         path=source,
         kind="adapter",
@@ -130,9 +121,23 @@ def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | N
         trained_on=stored.base_name,
         fits=fits,
         problem=problem,
+        files=_files(uses),
         notes=(*notes, f"{problem}.") if fits and problem else tuple(notes),
         next_command=shlex.join(["manylora", *command]),
     )
+
+
+def _files(uses: list[FileUse]) -> tuple[FileInfo, ...]:
+    """Describes an adapter's files. If there are too many, some that cannot matter are left out."""
+    kept = sorted(uses, key=lambda use: use.action == "unneeded")[:MAX_LISTED]
+    return tuple(
+        FileInfo(name=use.name.rstrip("/"), description=use.description, size=_size(use), action=use.action)
+        for use in sorted(kept, key=lambda use: _natural(use.name))
+    )
+
+
+def _size(use: FileUse) -> int:
+    return size_of(path) if (path := use.folder / use.name).exists() else 0  # a link may lead nowhere
 
 
 def _modules(stored: Stored, model: Checkpoint | None) -> tuple[ModuleInfo, ...]:
@@ -165,21 +170,30 @@ def _with_files(
     entries = sorted(visible, key=lambda entry: _natural(entry.name))
     files, usable = [], {}
     for entry in entries[:MAX_LISTED]:
-        text = next((text for name, text in _TRAINING_FILES.items() if re.fullmatch(name, entry.name)), None)
-        if text is None and (entry.is_dir() or entry.suffix in WEIGHT_SUFFIXES):
+        kind, text = kind_of(entry.name + "/" * entry.is_dir())
+        is_result = kind in ("adapter", "weights") or text in (OTHER_FOLDER, CHECKPOINT)
+        if is_result and (entry.is_dir() or entry.suffix in WEIGHT_SUFFIXES):
             try:
                 usable[entry.name] = _describe(entry, replace(facts, path=Path(facts, entry.name)), model, base)
                 text = usable[entry.name].description
             except ManyLoraError as error:
-                text = "a folder of other files" if isinstance(error, NothingToOpenError) else f"unusable: {error}"
-        files.append(FileInfo(name=entry.name, description=text or "not weights", size=size_of(entry)))
+                text = OTHER_FOLDER if isinstance(error, NothingToOpenError) else f"unusable: {error}"
+        files.append(FileInfo(name=entry.name, description=text, size=size_of(entry)))
     if not own and not usable:
         cause = next((f"; one is {file.description}" for file in files if file.description.startswith("unusable")), "")
         raise ManyLoraError(f"{folder} holds no model and no adapter, only {some((f.name for f in files), 4)}{cause}")
     checkpoints = [name for name in usable if re.fullmatch(r"(checkpoint|params)-\d+(\.p)?", name)]
     finals = [name for name in (*RESULTS, "model.safetensors", "pytorch_model.bin") if name in usable]
     chosen = finals[0] if finals else checkpoints[-1] if checkpoints and not own else None
-    listed = tuple(replace(file, use=file.name == chosen) for file in files)
+    # An adapter that lies in this folder itself has accounted for its files.
+    here = usable[chosen] if chosen and (folder / chosen).is_file() else None if chosen else own
+    known = {file.name: file for file in files}
+    for told in here.files if here else ():
+        is_result = told.name == chosen or (told.name in usable and told.action == "unneeded")
+        known[told.name] = replace(known[told.name], action=told.action) if is_result else told
+    if chosen:
+        known[chosen] = replace(known[chosen], use=True)
+    listed = tuple(sorted(known.values(), key=lambda file: _natural(file.name)))
     is_cut = len(entries) > MAX_LISTED
     notes = (f"Only the first {MAX_LISTED} of {len(entries):,} entries are listed.",) if is_cut else ()
     if best := usable[chosen] if chosen else own:

@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from manylora.adapters.mixing import mix
-from manylora.errors import ManyLoraError, show, warn
+from manylora.errors import ManyLoraError, show, some, warn
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
 from manylora.formats.described import Described
 from manylora.formats.detect import open_adapter, open_model
+from manylora.formats.hf.generation import generation_options
 from manylora.formats.hf.writer import HfWriter
 from manylora.formats.merged import Merged
 from manylora.formats.meta.writer import MetaWriter
-from manylora.formats.tokenizer_files import TEMPLATE_FILE, TokenizerFiles, read_tokenizer_files
-from manylora.formats.vocabularies import MODEL_FILE, loadable, special_ids
-from manylora.frontend.text import Tokenizer
+from manylora.formats.tokenizer_files import TEMPLATE_FILE
+from manylora.formats.vocabularies import MODEL_FILE, loadable
+from manylora.frontend.text import Tokenizer, Tokenizers
 from manylora.protocol.fields import choice, integer, number
-from manylora.storage.files import Source, parse_json, read_json
+from manylora.storage.files import Source, read_json
 from manylora.storage.writing import OnProgress, Progress, size_of, write_json
 from manylora.tools.checks import compare_models
 from manylora.tools.output import Written, free_target, staged, storage_dtype
@@ -85,7 +86,7 @@ def write_model(
     if merged.spec.tied_head != model.spec.tied_head:
         notes.append("The head is no longer tied to the embedding, since they now differ.")
     with staged(target, writer.size, force=force) as folder:
-        notes += writer.write(folder, progress) + _write_tokenizer(folder, model, adapter, to)
+        notes += writer.write(folder, progress) + _write_text_files(folder, model, adapter, to)
         differences = compare_models(merged, open_model(Described(folder)), progress, of_update=adapter is not None)
         size = size_of(folder)
     progress.finish()
@@ -106,33 +107,33 @@ def write_model(
     )
 
 
-def _chat_template(files: TokenizerFiles) -> Any:
-    """Returns the tokenizer's chat template, which older folders keep in tokenizer_config.json."""
-    if TEMPLATE_FILE in files.contents:
-        return files.contents[TEMPLATE_FILE].decode("utf-8-sig", "replace")
-    settings = files.contents.get("tokenizer_config.json", b"{}")
-    return parse_json(settings, f"{files.folder}: tokenizer_config.json").get("chat_template")
-
-
-def _write_tokenizer(folder: Path, model: Checkpoint, adapter: Adapter | None, to: str) -> list[str]:
-    own, base = adapter.tokenizer if adapter else None, model.tokenizer or read_tokenizer_files(model.folder)
-    if not (files := own or base):
-        return [f"The model has no tokenizer to bring. --tokenizer {model.tokenizer_name or 'NAME'} adds one."]
-    contents = files.contents if to == "meta" else loadable(files)
-    if to == "hf" and files is model.tokenizer and "tokenizer.json" not in contents:  # most programs need that file
-        contents = contents | {"tokenizer.json": Tokenizer(files, b"{}").backend.backend_tokenizer.to_str().encode()}
-    if to == "hf" and own and (ends := special_ids(own).get("eos_token_id")) != special_ids(base).get("eos_token_id"):
-        file = folder / "generation_config.json"  # the adapter's end token must end answers, as it does when served
-        ends = list(dict.fromkeys([*model.eos_token_ids, *(ends or ())]))
-        write_json(file, {**(read_json(file).values if file.exists() else {}), "eos_token_id": ends})
-    template = (adapter.chat_template or "").encode() if adapter else b""
-    if own and base and not (template or _chat_template(own)) and isinstance(inherited := _chat_template(base), str):
-        template = inherited.encode()
-    for name, data in (contents | ({TEMPLATE_FILE: template} if template else {})).items():
+def _write_text_files(folder: Path, model: Checkpoint, adapter: Adapter | None, to: str) -> list[str]:
+    """Writes the tokenizer, the chat template and the end tokens with which the adapter would be served."""
+    tokenizers, notes = Tokenizers(model, None, None), []
+    files, base = tokenizers.files(adapter), tokenizers.files(None)
+    if files is not base and isinstance(problem := tokenizers.find(adapter), ManyLoraError):
+        raise problem
+    if (ends := tokenizers.end_tokens(adapter)) != model.eos_token_ids:
+        if to == "hf":
+            file = folder / "generation_config.json"  # without one, the model's defaults are among its config's fields
+            values = read_json(file).values if file.exists() else generation_options(model.generation)
+            write_json(file, {**values, "eos_token_id": list(ends)})
+        else:
+            notes.append(f"The adapter's answers end at the tokens {some(ends)}, which Meta's format cannot record.")
+    template = tokenizers.chat_template(adapter)
+    contents = {TEMPLATE_FILE: template.encode()} if template and template != (files and files.chat_template) else {}
+    if files:
+        contents = (files.contents if to == "meta" else loadable(files)) | contents
+    if to == "hf" and files and files is model.tokenizer and "tokenizer.json" not in contents:  # most programs need it
+        contents["tokenizer.json"] = Tokenizer(files, b"{}").backend.backend_tokenizer.to_str().encode()
+    for name, data in contents.items():
         (folder / name).write_bytes(data)
-    notes = []
+    if not files:
+        return [*notes, f"The model has no tokenizer to bring. --tokenizer {model.tokenizer_name or 'NAME'} adds one."]
     if to == "meta" and MODEL_FILE not in contents:
         notes.append(f"Meta's code needs a {MODEL_FILE}, which the source lacks.")
-    if adapter and not own and adapter.changes.vocab_size > model.spec.vocab_size:
+    if adapter and not adapter.tokenizer and adapter.changes.vocab_size > model.spec.vocab_size:
         notes.append("The adapter has no tokenizer for its new tokens, so the base's was brought.")
+    if files is not base and isinstance(own := tokenizers.find(adapter), Tokenizer) and own.drops_end:
+        notes.append("The adapter's tokenizer ends every text (add_eos_token). Turn that off to prompt it elsewhere.")
     return notes

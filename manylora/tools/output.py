@@ -11,7 +11,8 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from manylora.errors import ManyLoraError, show
-from manylora.formats.tokenizer_files import TOKENIZER_PATTERNS
+from manylora.formats.extra_weights import is_trained
+from manylora.formats.tokenizer_files import TOKENIZER_FILES
 from manylora.protocol.fields import choice
 from manylora.storage.files import Source
 from manylora.storage.tensors import FLOAT_TYPES
@@ -20,9 +21,10 @@ from manylora.storage.writing import in_units
 _SHORT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # as TensorRT-LLM's older scripts spell them
 # Files of an earlier output. They are deleted, since a loader would mistake them for part of the new one.
 _OF_ADAPTERS = ("adapter_model.*", "adapter_config.json", "model.lora_*.npy")
-_OF_MODELS = ("model*.safetensors*", "pytorch_model*.bin*", "consolidated.*.pth", "generation_config.json")
+_OF_MODELS = ("model*.safetensors*", "pytorch_model*.bin*", "consolidated.*.pth")
 _MODEL_CONFIGS = ("config.json", "params.json")
-_STALE = (*_OF_ADAPTERS, *_OF_MODELS, *_MODEL_CONFIGS, *TOKENIZER_PATTERNS)
+_OF_TEXT = (*TOKENIZER_FILES, "chat_template.json", "additional_chat_templates/*.jinja", "generation_config.json")
+_STALE = (*_OF_ADAPTERS, *_OF_MODELS, *_MODEL_CONFIGS, *_OF_TEXT)
 _CONFIGS = (*_MODEL_CONFIGS, "adapter_config.json", "model.lora_config.npy")
 
 
@@ -108,11 +110,14 @@ def staged(target: Path, size: int, *, force: bool, is_file: bool = False) -> It
 def _move_into(new: Path, folder: Path) -> None:
     """Replaces the model or adapter in `folder` file by file, since it may be a mount point or hold other files."""
     is_model, has_model = (any((place / name).exists() for name in _MODEL_CONFIGS) for place in (new, folder))
-    patterns = _STALE if is_model else _OF_ADAPTERS if has_model else (*_OF_ADAPTERS, *TOKENIZER_PATTERNS)
+    patterns = _STALE if is_model else _OF_ADAPTERS if has_model else (*_OF_ADAPTERS, *_OF_TEXT)
+    if not is_model and (trained := sorted(file for file in folder.iterdir() if is_trained(file.name))):
+        raise ManyLoraError(f"{trained[0]} would be applied to the new adapter; remove it, or choose another place")
     stale = {file for pattern in patterns for file in folder.glob(pattern)}
     # The config is deleted first and moved in last, so that no loader accepts a half-replaced folder.
     for file in sorted(stale, key=lambda file: file.name not in _CONFIGS):
         with suppress(IsADirectoryError):
             file.unlink()
-    for file in sorted(new.iterdir(), key=lambda file: file.name in _CONFIGS):
-        file.replace(folder / file.name)
+    for file in sorted(filter(Path.is_file, new.rglob("*")), key=lambda file: file.name in _CONFIGS):
+        (target := folder / file.relative_to(new)).parent.mkdir(exist_ok=True)
+        file.replace(target)

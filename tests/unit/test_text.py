@@ -20,8 +20,8 @@ WORDS = ["<unk>", "<s>", "</s>", "▁Hello", "▁world", "<0xC3>", "<0xA9>", "�
 SENTENCEPIECE = LlamaTokenizer(vocab={word: index for index, word in enumerate(WORDS)}, merges=[])
 
 
-def stream_text(decode, prompt, tokens, stop=()):
-    stream, text = TextStream(decode, prompt, stop), ""
+def stream_text(decode, prompt, tokens, stop=(), special_texts=None):
+    stream, text = TextStream(decode, prompt, stop, special_texts), ""
     for index, token in enumerate(tokens):
         text += stream.add([token], is_last=index == len(tokens) - 1)
         if stream.has_stopped:
@@ -43,6 +43,49 @@ def test_text_ends_before_the_first_stop_string(words, stop):
     ends = [(text.index(each) + len(each), text.index(each)) for each in stop if each in text]
     got = stream_text(lambda tokens: "".join(words[t] for t in tokens), [], range(len(words)), stop)
     assert got == (text[: min(ends)[1]] if ends else text)
+
+
+@given(
+    st.lists(st.tuples(st.text("ab<", min_size=1, max_size=3), st.booleans())),
+    st.lists(st.text("ab<", min_size=1, max_size=4), min_size=1, max_size=3),
+)
+def test_a_stop_string_is_found_with_or_without_the_special_tokens_which_the_text_skips(words, stop):
+    special = {token: word for token, (word, is_special) in enumerate(words) if is_special}
+    spelled = [(letter, not is_special) for word, is_special in words for letter in word]
+
+    def decode(tokens):
+        return "".join(words[token][0] for token in tokens if token not in special)
+
+    def cuts(count):
+        """Where the text would end for the first match in `count` tokens, with special tokens and then without."""
+        letters = spelled[: sum(len(word) for word, _ in words[:count])]
+        for view in (letters, [each for each in letters if each[1]]):
+            text = "".join(letter for letter, _ in view)
+            if ends := [(text.index(each) + len(each), text.index(each)) for each in stop if each in text]:
+                yield sum(is_shown for _, is_shown in view[: min(ends)[1]])
+
+    tokens = list(range(len(words)))
+    end = next((min(cuts(count)) for count in range(len(words) + 1) if list(cuts(count))), None)
+    assert stream_text(decode, [], tokens, stop, special) == decode(tokens)[:end]
+
+
+def test_a_stop_string_that_is_a_special_token(zoo, tmp_path):
+    tokenizer = make_tokenizer(folder := zoo.copy("one", tmp_path))
+    tokenizer.add_special_tokens({"extra_special_tokens": ["ab"]})
+    tokenizer.save_pretrained(folder)
+    special, letter = tokenizer.convert_tokens_to_ids(["ab", "x"])
+    biased = functools.partial(sampled, 20, logit_bias={special: 49.0, letter: 50.0}, no_repeat_ngram_size=3)
+    with zoo.engine(adapters=tmp_path) as llm:
+        for stop, options in (("ab", {}), ("xab", {}), ("ab", {"num_beams": 2, "length_penalty": 0})):
+            params = biased(stop=[stop], forced_bos_token_id=letter, **options)
+            (output,) = llm.generate("y", params, "one")[0].outputs
+            *before, last = output.token_ids
+            assert (last, output.finish_reason, special in before) == (special, "stop", False)
+            assert output.text + stop == tokenizer.decode(output.token_ids)
+            assert "".join(piece.text for piece in llm.stream("y", params, "one")) == output.text
+        (whole,) = llm.generate("y", biased(stop=["zzzz"]), "one")[0].outputs
+    assert special in whole.token_ids
+    assert whole.text == tokenizer.decode(whole.token_ids, skip_special_tokens=True)
 
 
 def test_a_sentencepiece_answer_keeps_its_first_space():

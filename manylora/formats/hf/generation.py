@@ -1,5 +1,6 @@
 """Reads a model's sampling defaults from generation_config.json."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from manylora.errors import ManyLoraError, some, warn
@@ -28,6 +29,27 @@ _NOT_APPLIED: dict[str, object] = {
     "begin_suppress_tokens": [],
     "sequence_bias": [],
 }
+# Every option that bears on an answer, with transformers' default.
+_DEFAULTS: dict[str, object] = {
+    **dict.fromkeys((*_OURS, "forced_eos_token_id", "decoder_start_token_id")),
+    **dict.fromkeys(("temperature", "top_p", "repetition_penalty", "length_penalty", "num_beams"), 1),
+    **dict.fromkeys(("do_sample", "early_stopping", "min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
+    "top_k": 50,
+    "max_length": 20,
+    **_NOT_APPLIED,
+}
+
+
+def generation_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the generation options that are set among a config's fields."""
+    return {key: values[key] for key in _DEFAULTS if values.get(key) is not None}
+
+
+def differing_options(own: Mapping[str, Any], base: Mapping[str, Any], *, has_encoder: bool) -> list[str]:
+    """Returns the generation options that `own` sets to another value than they have under `base`."""
+    known = _DEFAULTS | generation_options(base)
+    unused = () if has_encoder else ("max_length", "decoder_start_token_id")
+    return [key for key, value in generation_options(own).items() if value != known[key] and key not in unused]
 
 
 def parse_generation_config(config: Fields) -> ModelDefaults:

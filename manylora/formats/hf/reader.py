@@ -57,9 +57,7 @@ def open_hf(candidate: Candidate) -> Checkpoint:
     config = read_json(folder / CONFIG_FILE)
     spec = parse_config(config)
     tensors = name_tensors(folder, spec, _open_weights(folder))
-    generation_file = folder / "generation_config.json"
-    generation = read_json(generation_file) if generation_file.exists() else config
-    eos = generation if generation.get("eos_token_id") is not None else config
+    generation, ends = read_generation(folder, config)
     return Checkpoint(
         folder=folder,
         names=(str(candidate.facts), str(folder), str(config.get("_name_or_path", ""))),
@@ -67,9 +65,18 @@ def open_hf(candidate: Candidate) -> Checkpoint:
         tensors=tensors,
         dtype=commonest_type(tensors.values()),
         config=config.values,
-        eos_token_ids=tuple(integer(eos.label("eos_token_id"), token, -1) for token in eos.listed("eos_token_id")),
+        generation=generation.values,
+        eos_token_ids=ends,
         defaults=parse_generation_config(generation),
     )
+
+
+def read_generation(folder: Path, config: Fields) -> tuple[Fields, tuple[int, ...]]:
+    """Returns a model's generation config, for which its config may stand in, and its end tokens."""
+    file = folder / "generation_config.json"
+    generation = read_json(file) if file.exists() else config
+    eos = generation if generation.get("eos_token_id") is not None else config
+    return generation, tuple(integer(eos.label("eos_token_id"), token, -1) for token in eos.listed("eos_token_id"))
 
 
 def _open_weights(folder: Path) -> list[LazyTensor]:

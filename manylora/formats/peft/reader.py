@@ -1,7 +1,6 @@
 """Reads a PEFT adapter. Every tensor in the file ends up in a change, or in an error that names it."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -14,7 +13,6 @@ from manylora.formats.peft.keys import SiteTensors, require_pair, sort_tensors
 from manylora.formats.peft.survey import entries_of, survey
 from manylora.formats.sites import Site, sites_of
 from manylora.formats.stored import FOR_THIS_MODEL, PeftState, Stored
-from manylora.formats.tokenizer_files import TEMPLATE_FILE, read_chat_template, read_tokenizer_files
 from manylora.model.families.family import MAX_VOCAB_SIZE
 from manylora.protocol.fields import Fields
 from manylora.storage.containers import open_tensors
@@ -56,7 +54,7 @@ def open_peft(candidate: Candidate) -> Stored:
         entries=entries_of(pairs, config.scale),
         others=tuple(tensor.name for tensor in others),
         base_name=config.base_name,
-        bind=lambda model: bind_state(state, model, folder),
+        bind=lambda model: bind_state(state, model),
         as_peft=lambda _: state,
     )
 
@@ -72,11 +70,8 @@ def make_adapter(tensors: dict[str, LazyTensor], fields: Fields, model: Checkpoi
     return Adapter(changes=changes, base_name=config.base_name)
 
 
-def bind_state(state: PeftState, model: Checkpoint, folder: Path) -> Adapter:
-    """Makes an adapter, with the tokenizer and the chat template that `folder` holds."""
-    adapter = make_adapter(state.tensors, state.config, model)
-    template = read_chat_template(folder / TEMPLATE_FILE) if (folder / TEMPLATE_FILE).exists() else None
-    return replace(adapter, tokenizer=read_tokenizer_files(folder), chat_template=template)
+def bind_state(state: PeftState, model: Checkpoint) -> Adapter:
+    return make_adapter(state.tensors, state.config, model)
 
 
 def _report_absent(file: str, model: Checkpoint, config: LoraConfig, found: list[SiteTensors]) -> None:
