@@ -18,13 +18,14 @@ from manylora.cluster.scheduling.adapter_cache import AdapterCache, CachedAdapte
 from manylora.cluster.scheduling.adapter_queue import AdapterClaim, AdapterQueue
 from manylora.cluster.scheduling.scheduler import Scheduler
 from manylora.cluster.scheduling.sequence import NO_ROW, SequenceGroup
+from manylora.cluster.sleep import Sleeper
 from manylora.errors import ManyLoraError, show
 from manylora.protocol import messages
-from manylora.protocol.commands import Busy, Outputs, Prepared, Progress, Trace, Traced
+from manylora.protocol.commands import Busy, Done, Outputs, Prepared, Progress, Trace, Traced
 
 # A step is held back this long for masks and stop checks. Without that, their rows would miss every other step.
 REPLY_PATIENCE_SECONDS = 0.01
-_STEP, _LOAD = "a step", "loading an adapter"
+_STEP, _LOAD, _SLEEP = "a step", "loading an adapter", "going to sleep or waking up"
 
 
 class Core:
@@ -38,6 +39,7 @@ class Core:
         self._queue = AdapterQueue(self._adapters, config.max_rows)
         self._scheduler = Scheduler(config, self._adapters)
         self._quarantine = Quarantine(self._scheduler, self._adapters)
+        self._sleeper = Sleeper(config.num_ranks, self.to_front_end, self._forget)
         self._requests: dict[int, CoreRequest] = {}  # by id
         self._preloads: dict[int, AdapterClaim] = {}  # by request
         self._questions = Counter[int]()  # by request: how many replies the front end owes
@@ -66,6 +68,7 @@ class Core:
                 self._adapters.retire(adapter_id)
             case messages.Attach(restarts):
                 self._adapters.reset()
+                self._sleeper.reset()
                 self._restarts = restarts
                 self._has_ranks = True
             case messages.Detach(cause):
@@ -87,8 +90,11 @@ class Core:
                 adapter = self._adapters.known[adapter_id]
                 if error := self._adapters.prepared(reply):
                     self._fail_adapter(adapter, error)
+            case Done():
+                self._deadlines.pop(_SLEEP, None)
+                self._sleeper.take(reply)
             case Progress():
-                self._deadlines.pop(_LOAD, None)
+                self._deadlines.pop(_SLEEP if self._sleeper.replies_owed else _LOAD, None)
             case Busy(stage, seconds):
                 self._busy_seconds[stage] += seconds
             case Traced():
@@ -105,12 +111,15 @@ class Core:
             admissible = self._quarantine.isolate() if self._quarantine else self._admissible()
             is_waiting = self._questions and now < self._patience_ends
             step = None if is_waiting else self._scheduler.schedule(admissible)
-            commands = [*self._adapters.commands, *self._traces, *([step.command] if step else [])]
+            has_work = self._requests or self._preloads or self._scheduler.in_flight or self._adapters.loading
+            last = step.command if step else None if has_work else self._sleeper.next_command()
+            commands = [*self._adapters.commands, *self._traces, *([last] if last else [])]
             self._adapters.commands, self._traces = [], []
             yield from commands
             if not step and not any(map(self._is_loaded, self._preloads.values())):
                 break
-        for what, is_owed in ((_STEP, self._scheduler.in_flight), (_LOAD, self._adapters.loading)):
+        owed = {_STEP: self._scheduler.in_flight, _LOAD: self._adapters.loading, _SLEEP: self._sleeper.replies_owed}
+        for what, is_owed in owed.items():
             if is_owed and self._has_ranks:  # each sign of progress has removed its deadline
                 self._deadlines.setdefault(what, now + self._config.step_timeout)
         if now >= self._patience_ends:
@@ -129,8 +138,9 @@ class Core:
 
     def stats(self) -> messages.Stats:
         scheduler, adapters = self._scheduler, self._adapters
+        is_asleep = self._sleeper.level and (self._has_ranks or not self._sleeper.orders)  # then no ranks are needed
         return messages.Stats(
-            state="ready" if self._has_ranks else "recovering",
+            state="sleeping" if is_asleep else "ready" if self._has_ranks else "recovering",
             waiting=len(self._queue) + len(scheduler.waiting),
             running=len(scheduler.running),
             preemptions=scheduler.preemptions,
@@ -145,6 +155,9 @@ class Core:
         )
 
     def _start(self, request: messages.Work) -> None:
+        if isinstance(request, messages.SetSleep):
+            self._sleeper.orders.append(request)
+            return
         adapter = None if request.adapter == messages.BASE else self._adapters.known[request.adapter]
         if isinstance(request, messages.Preload):
             self._preloads[request.id] = AdapterClaim(request=request.id, adapter=adapter)
@@ -165,6 +178,12 @@ class Core:
             self._queue.add(group)
         if not active.groups:
             self._end(request.id)
+
+    def _forget(self, level: int) -> None:
+        """Empties the caches whose memory sleep frees. A GPU's adapters wait in the rank's host cache at level 1."""
+        self._scheduler.reset()
+        if level == 2 or self._config.is_asynchronous:
+            self._adapters.evict_unpinned()
 
     def _admissible(self) -> Iterator[SequenceGroup]:
         """Moves on the claims whose adapters have room, and returns the groups that may start."""

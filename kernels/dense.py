@@ -1,5 +1,7 @@
 """Weights as plain row-major tensors, for the back ends that multiply with torch."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -22,3 +24,20 @@ def dense(weight: Weight) -> Tensor:
 class DenseKernels(Kernels):
     def new_weights(self, count: int, rows: int, columns: int) -> tuple[Weight, ...]:
         return tuple(map(DenseWeight, torch.empty(count, rows, columns, dtype=self.dtype, device=self.device)))
+
+
+class HostCopy:
+    """Copies of weights in host memory, so that the device's can be freed. Their tensors stay valid, but move."""
+
+    def __init__(self, weights: Iterable[Weight]) -> None:
+        storages = {dense(weight).untyped_storage().data_ptr(): dense(weight).untyped_storage() for weight in weights}
+        self._pairs = [(own, torch.UntypedStorage(own.nbytes()).copy_(own)) for own in storages.values()]
+
+    def free_device(self) -> None:
+        for own, _ in self._pairs:
+            own.resize_(0)
+
+    def restore(self) -> None:
+        for own, copy in self._pairs:
+            own.resize_(copy.nbytes())
+            own.copy_(copy)

@@ -129,6 +129,10 @@ class Kernels(ABC):
         """Returns the back end for use on the calling background thread, where it takes no cores from the steps."""
         return self
 
+    def release(self) -> None:
+        """Gives the system back the memory of all weights and recordings that have been dropped."""
+        self.stream.release()
+
     def allocate(self, size: int) -> Tensor:
         """Returns uninitialised bytes, aligned to 64."""
         return torch.empty(size, dtype=torch.uint8, device=self.device)

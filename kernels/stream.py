@@ -46,6 +46,9 @@ class Stream:
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         raise NotImplementedError
 
+    def release(self) -> None:
+        """Gives the device's unused memory back to the system. No recorded step may be replayed afterwards."""
+
 
 class CudaStream(Stream):
     """Copies go through pinned memory, since a copy from ordinary memory would wait for the whole queue.
@@ -122,3 +125,7 @@ class CudaStream(Stream):
             step()
         self._newest_graph = graph  # keeps the pool alive: its handle is invalid once its last graph is freed
         return graph.replay
+
+    def release(self) -> None:
+        self._newest_graph, self._pool = None, torch.cuda.graph_pool_handle()
+        torch.cuda.empty_cache()

@@ -60,6 +60,12 @@ class AsyncLLM(BaseLLM):
     async def remove_adapter(self, name: str) -> None:
         await asyncio.to_thread(self._engine.remove_adapter, name)
 
+    async def sleep(self, level: int = 1) -> None:
+        await asyncio.to_thread(self._engine.sleep, level)
+
+    async def wake_up(self) -> None:
+        await asyncio.to_thread(self._engine.wake_up)
+
     async def close(self) -> None:
         await asyncio.to_thread(self._engine.close)
 

@@ -1,4 +1,4 @@
-"""A client of `manylora serve` that has LLM's methods. This module must not import torch."""
+"""A client of `manylora serve` that has LLM's methods. It imports torch only to upload tensors."""
 
 import contextlib
 import json
@@ -7,12 +7,14 @@ import random
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
+from urllib.parse import urlencode
 
 import httpx
 
 from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError, show
 from manylora.params import Adapters, Messages, Params, Prompts, SamplingParams
-from manylora.protocol.fields import number
+from manylora.protocol.fields import integer, number
+from manylora.protocol.uploads import CONFIG_KEY, UPLOAD_PATH, check_tensors, config_as_json
 from manylora.results import Output, Piece, RankInfo, Result
 
 T = TypeVar("T", bound=Output | RankInfo | Result)
@@ -39,8 +41,7 @@ class Client:
         try:
             self._http = httpx.Client(
                 base_url=self._url,
-                headers={"Content-Type": "application/json"}
-                | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+                headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
                 timeout=httpx.Timeout(self._timeout, connect=self._timeout or _CONNECT_SECONDS),
                 limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
             )
@@ -76,7 +77,7 @@ class Client:
     ) -> Generator[Piece, None, None]:
         """Yields a piece for each token. Closing or dropping the iterator cancels the rest."""
         body = {"prompts": prompts, "sampling_params": sampling_params, "adapter": adapter, "stream": True}
-        with self._open(_GENERATE, body) as response:
+        with self._open("POST", _GENERATE, _as_json(body)) as response:
             for data in (line.removeprefix("data: ") for line in response.iter_lines() if line):
                 if data == "[DONE]":
                     return
@@ -89,16 +90,37 @@ class Client:
         return list(self._ask("manylora/v1/score", prompts=prompts, adapter=adapter, targets=targets)["logprobs"])
 
     def add_adapter(
-        self, name: str, source: str | os.PathLike[str], *, config: Any = None, alpha: float | None = None
+        self,
+        name: str,
+        source: str | os.PathLike[str] | Mapping[str, Any],
+        *,
+        config: Any = None,
+        alpha: float | None = None,
     ) -> str:
-        """Loads an adapter and returns its version. `source` is a path on the server, under --allow-adapters-from."""
-        if isinstance(source, Mapping) or config is not None or alpha is not None:
-            raise ManyLoraError("a server takes an adapter only by its path; save or convert it to PEFT's format there")
-        loaded = self._ask("v1/load_lora_adapter", lora_name=name, lora_path=source, load_inplace=True)
+        """Loads an adapter and returns its version. `source` is tensors to upload, or a path or URL for the server."""
+        if alpha is not None or (config is not None and not isinstance(source, Mapping)):
+            raise ManyLoraError("a server takes tensors with their config, or a path whose files record all of that")
+        if not isinstance(source, Mapping):
+            loaded = self._ask("v1/load_lora_adapter", lora_name=name, lora_path=source, load_inplace=True)
+        elif not isinstance(name, str):
+            raise ManyLoraError(f"an adapter's name is {show(name)}; expected a text")
+        else:
+            query = urlencode({"name": name}, errors="replace")
+            loaded = self._fetch("PUT", f"{UPLOAD_PATH}?{query}", _as_safetensors(source, config))
         return str(loaded["adapter_version"])
 
     def remove_adapter(self, name: str) -> None:
         self._ask("v1/unload_lora_adapter", lora_name=name)
+
+    def sleep(self, level: int = 1) -> None:
+        self._fetch("POST", f"sleep?level={integer('level', level, 1, 2)}")
+
+    def wake_up(self) -> None:
+        self._fetch("POST", "wake_up")
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._ask("is_sleeping")["is_sleeping"])
 
     @property
     def ranks(self) -> list[RankInfo]:
@@ -121,21 +143,21 @@ class Client:
         self.close()
 
     def _ask(self, path: str, **body: object) -> Any:
-        with self._open(path, body) as response:
+        return self._fetch("POST", path, _as_json(body)) if body else self._fetch("GET", path)
+
+    def _fetch(self, method: str, path: str, content: bytes | None = None) -> Any:
+        with self._open(method, path, content) as response:
             return json.loads(response.read())
 
     @contextlib.contextmanager
-    def _open(self, path: str, body: Mapping[str, object]) -> Iterator[httpx.Response]:
-        try:
-            content = json.dumps(body, default=_plain).encode() if body else None
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ManyLoraError(f"the arguments cannot be sent: {error}") from None
+    def _open(self, method: str, path: str, content: bytes | None = None) -> Iterator[httpx.Response]:
+        headers = {"Content-Type": "application/octet-stream" if method == "PUT" else "application/json"}
         if self._http.is_closed:
             raise EngineError("the client has been closed")
         started, pause = time.monotonic(), 0.05
         try:
             while True:
-                with self._http.stream("POST" if body else "GET", path, content=content) as response:
+                with self._http.stream(method, path, content=content, headers=headers) as response:
                     if response.status_code == 200:
                         yield response
                         return
@@ -153,6 +175,26 @@ class Client:
             return _error(json.loads(response.read())["error"])
         except (ValueError, KeyError, TypeError):
             return EngineError(f"{self._url} answered {response.status_code}, and not as manylora does")
+
+
+def _as_json(value: object) -> bytes:
+    try:
+        return json.dumps(value, default=_plain).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ManyLoraError(f"the arguments cannot be sent: {error}") from None
+
+
+def _as_safetensors(tensors: Mapping[str, Any], config: Any) -> bytes:
+    from safetensors.torch import save
+
+    metadata = {CONFIG_KEY: _as_json(config_as_json(config)).decode()}
+    check_tensors(tensors)
+    # Copies, since safetensors refuses tensors that share memory, as a tied embedding and head do.
+    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    try:
+        return save(copies, metadata)
+    except Exception as error:  # for a type or a name that the format lacks; the library raises several kinds
+        raise ManyLoraError(f"the tensors cannot be sent: {error!r}") from None
 
 
 def _plain(value: Any) -> object:

@@ -49,6 +49,10 @@ class BaseLLM:
         return self._engine.adapters
 
     @property
+    def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
+
+    @property
     def has_chat_template(self) -> bool:
         return self._engine.has_chat_template
 
@@ -99,6 +103,17 @@ class LLM(BaseLLM):
     def remove_adapter(self, name: str) -> None:
         """Frees an adapter. Requests under way finish with it."""
         self._engine.remove_adapter(name)
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees memory, once the requests under way have finished. New ones are refused until `wake_up`.
+
+        Level 1 frees the KV cache, and moves the weights off a GPU. Level 2 frees the weights and the adapters too.
+        """
+        self._engine.sleep(level)
+
+    def wake_up(self) -> None:
+        """Takes that memory back. If it fails, the engine is still asleep, and the call may be repeated."""
+        self._engine.wake_up()
 
     def close(self) -> None:
         """Ends the ranks, and the local Ray cluster if one was started for them."""

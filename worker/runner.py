@@ -35,7 +35,13 @@ class Runner:
     """Holds one rank's model, KV cache and sampler, and runs steps on them."""
 
     def __init__(
-        self, weights: Weights, layout: Layout, options: Options, kernels: Kernels, peers: Communicator
+        self,
+        weights: Weights,
+        tables: PointerTables,
+        layout: Layout,
+        options: Options,
+        kernels: Kernels,
+        peers: Communicator,
     ) -> None:
         assert options.max_num_batched_tokens is not None
         self._layout = layout
@@ -47,12 +53,12 @@ class Runner:
         self._can_replay = peers.group.can_be_recorded and not options.enforce_eager
         # By the number of tokens, and the bottlenecks in use; None in place of those for a step without adapters.
         self._recordings: dict[tuple[int, frozenset[str] | None], Callable[[], None]] = {}
-        self.tables = PointerTables(layout, kernels.stream)
+        self.tables = tables
         self._recorded_tables = self.tables.current
         decoder_class = _decoder_class(layout.spec)
         self._decoder = decoder_class(weights, layout.decoder_layers, layout, kernels, peers.group, self._max_tokens)
         self._ends = Ends(weights, layout, kernels, peers.group, self.tables, self._max_outputs)
-        self._sampler = Sampler(layout, kernels, peers.group, self._max_rows)
+        self._sampler = Sampler(layout, kernels, peers.group, self._max_rows, options.logprobs_mode)
         self._encoder = None
         self._max_source_tokens = 0
         if layout.spec.encoder_layers:

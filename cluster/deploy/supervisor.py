@@ -15,6 +15,7 @@ from manylora.protocol.messages import Stalled
 _WINDOW_SECONDS = 600  # in which there may be max_restarts
 _LONGEST_PAUSE_SECONDS = 30
 _CLOSING_SECONDS = 15
+_POLL_SECONDS = 0.1
 _log = logging.getLogger("manylora")
 
 
@@ -27,6 +28,7 @@ class Supervisor:
         self._attempts = deque[float]()  # the times of the restarts that count toward the limit
         self._is_closed = threading.Event()
         self.is_restarting = False
+        self.is_paused = False  # while the engine sleeps, since new ranks would take the memory that it has lent
         self._thread: threading.Thread | None = None
 
     def start(
@@ -94,6 +96,8 @@ class Supervisor:
         old, pause, started = self.deployment, 1.0, time.monotonic()
         with hold_cluster(old.options):
             old.ranks.close()
+            while self.is_paused and not self._is_closed.wait(_POLL_SECONDS):
+                started = time.monotonic()
             while self.deployment is old:
                 self._require_open()
                 gc.collect()  # ranks that were threads leave their weights in cycles

@@ -111,10 +111,13 @@ class AdapterCache:
         self._settle(adapter)
         return error
 
-    def reset(self) -> None:
-        """For new ranks, which hold nothing. Pinned adapters are loaded again now, and the rest on their next use."""
+    def evict_unpinned(self) -> None:
         for adapter in [adapter for adapter in self._held if not adapter.pins]:
             self._evict(adapter)
+
+    def reset(self) -> None:
+        """For new ranks, which hold nothing. Pinned adapters are loaded again now, and the rest on their next use."""
+        self.evict_unpinned()
         self.commands.clear()
         self.loading, self._free_slots, self._num_slots = {}, [], 0
         for adapter in self._held:

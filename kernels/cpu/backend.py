@@ -102,6 +102,10 @@ class CpuKernels(Kernels):
     def in_background(self) -> Kernels:
         return CpuKernels(self.library, self.dtype, 1, slab_bytes=0)
 
+    def release(self) -> None:
+        self._slab = torch.empty(0, dtype=torch.uint8)
+        self._deltas = torch.empty(0, dtype=torch.float32)
+
     def allocate(self, size: int) -> Tensor:
         """Returns zeros in a new mapping: untouched pages cost nothing, and freeing leaves no hole in the heap."""
         memory = mmap.mmap(-1, max(size, 64), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -18,8 +18,8 @@ from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Bottleneck, Changes, Lora, Offset, Replacement, Rows
 from manylora.kernels.interface import ROW_ALIGNMENT, Cell
 from manylora.model.layout import Layout
-from manylora.model.spec import ACTIVATIONS, Module, modules_of
-from manylora.storage.tensors import LazyTensor
+from manylora.model.spec import ACTIVATIONS, ModelSpec, Module, modules_of
+from manylora.storage.tensors import LazyTensor, bands
 
 
 class TableField(IntEnum):
@@ -201,6 +201,16 @@ class SlicePacking:
             which = TableField.WEIGHTS if kind == "weight" else TableField.OFFSET
             shift = self._layout.spec.gain_offset if kind == "weight" else 0
             entry.tensors[which] = self._vector(values.shape[0], lambda: _read_floats(values) + shift)
+
+
+def check_values(changes: Changes, spec: ModelSpec, dtype: str) -> None:
+    """Reads all that the ranks would, and raises the error that they would for a value that is not finite."""
+    packing = SlicePacking(changes, Layout(spec, tp=1, pp=1, rank=0), getattr(torch, dtype))
+    for tensor in packing.tensors:
+        tensor.read()
+    for rows, span in packing.rows:
+        for band in bands(span, spec.hidden_size):
+            read_checked(rows.values, getattr(torch, dtype), band)
 
 
 def largest_slice(changes: Changes, layouts: Iterable[Layout], dtype: torch.dtype) -> int:

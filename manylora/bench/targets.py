@@ -120,7 +120,7 @@ class OverHttp(Target):
         return timings
 
     def cache_counts(self) -> CacheCounts:
-        with self._client._open("metrics", {}) as response:
+        with self._client._open("GET", "metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
         totals = {family.name: sum(sample.value for sample in family.samples) for family in families}
         return CacheCounts(*(int(totals[f"manylora_adapter_{name}"]) for name in CacheCounts._fields))

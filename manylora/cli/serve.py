@@ -37,6 +37,13 @@ def serve(
         int, typer.Option(help="Answers running or waiting, past which requests get 429.")
     ] = Settings.max_pending,
     max_body_bytes: Annotated[int, typer.Option(help="The largest request.")] = Settings.max_body_bytes,
+    allow_adapter_uploads: Annotated[
+        bool, typer.Option("--allow-adapter-uploads", help="Let clients send adapters as tensors, and unload any.")
+    ] = False,
+    max_upload_bytes: Annotated[int, typer.Option(help="The largest such adapter.")] = Settings.max_upload_bytes,
+    enable_sleep_mode: Annotated[
+        bool, typer.Option("--enable-sleep-mode", help="Let clients put the engine to sleep, and wake it.")
+    ] = False,
     drain_timeout: Annotated[
         float, typer.Option(help="Seconds that open requests get to finish after SIGTERM.")
     ] = Settings.drain_timeout,
@@ -53,6 +60,9 @@ def serve(
         max_pending=max_pending,
         max_body_bytes=max_body_bytes,
         drain_timeout=drain_timeout,
+        allows_uploads=allow_adapter_uploads,
+        max_upload_bytes=max_upload_bytes,
+        allows_sleep=enable_sleep_mode,
     )
     if as_json:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

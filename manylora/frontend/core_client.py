@@ -18,13 +18,17 @@ from manylora.cluster.deploy.supervisor import Supervisor
 from manylora.errors import EngineError, ManyLoraError, show
 from manylora.frontend.call import Call, wake
 from manylora.frontend.grammars.client import Grammars
-from manylora.frontend.requests import Generation, Request
+from manylora.frontend.requests import Generation, Request, Sleeping
 from manylora.protocol import messages
 from manylora.protocol.commands import Span, Trace, Traced
 from manylora.protocol.processes import describe_exit, next_batch, start_child
 from manylora.protocol.session import Failed
 from manylora.protocol.wire import Channel, pack
 from manylora.results import RankInfo
+
+
+class AsleepError(EngineError):
+    """The engine takes no requests until it is woken."""
 
 
 class CoreClient:
@@ -49,6 +53,8 @@ class CoreClient:
             busy_seconds=(0,) * config.num_stages,
         )
         self.error: EngineError | None = None  # why the engine has stopped
+        self.is_sleeping = False  # from an order to sleep until the ranks have woken
+        self._submitting = threading.Lock()  # so that no request follows that order
         self._supervisor = Supervisor(deployment)
         self.grammars = Grammars(self._outbox.put, self._fail)
         self._process: subprocess.Popen[bytes] | None = None
@@ -75,12 +81,17 @@ class CoreClient:
                     f"adapter {show(adapter.name)} needs {adapter.size} bytes on a rank, but the room for adapters is "
                     f"{budget}; raise adapter_cache_bytes"
                 )
-        # In this order no lock is needed: `_read` sets the error before it ends the requests that it finds.
-        self._requests.update({request.id: request for request in requests})
-        if self.error:
-            self.cancel(requests)
-            raise EngineError(*self.error.args)
-        self._outbox.put(list(requests))
+        with self._submitting:
+            if requests and isinstance(order := requests[0], Sleeping):
+                self.is_sleeping = self.is_sleeping or order.level > 0
+            elif self.is_sleeping and not self.error:
+                raise AsleepError("the engine is asleep; call wake_up first")
+            # In this order `_read` needs no lock: it sets the error before it ends the requests that it finds.
+            self._requests.update({request.id: request for request in requests})
+            if self.error:
+                self.cancel(requests)
+                raise EngineError(*self.error.args)
+            self._outbox.put(list(requests))
 
     def cancel(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -98,7 +109,8 @@ class CoreClient:
         return self._supervisor.deployment.infos
 
     def stats(self) -> messages.Stats:
-        state = "stopped" if self.error else "recovering" if self._supervisor.is_restarting else self._stats.state
+        is_restarting = self._supervisor.is_restarting and not self._supervisor.is_paused
+        state = "stopped" if self.error else "recovering" if is_restarting else self._stats.state
         return replace(self._stats, state=state, restarts=self._supervisor.restarts)
 
     def trace(self, *, is_on: bool) -> list[tuple[Span, ...]]:
@@ -200,6 +212,7 @@ class CoreClient:
                 self._take_outputs(message)
             case messages.Stats():
                 self._stats = message
+                self._supervisor.is_paused = message.state == "sleeping"
             case messages.Finished():
                 self.grammars.forget(message.request)
                 if request := self._requests.pop(message.request, None):

@@ -3,29 +3,33 @@
 import asyncio
 import atexit
 import os
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from manylora.adapters.registry import Registration, Registry
+from manylora.adapters.slices import check_values
 from manylora.cluster.deploy.startup import OnProgress, deploy
 from manylora.errors import EngineError, ManyLoraError, show
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.described import described
 from manylora.formats.detect import open_model
 from manylora.frontend.call import Call
-from manylora.frontend.core_client import CoreClient
+from manylora.frontend.core_client import AsleepError, CoreClient
 from manylora.frontend.lookups import Lookups
 from manylora.frontend.preparation import Find, RequestMaker, adapter_names
 from manylora.frontend.prompts import about_prompt
-from manylora.frontend.requests import Generation, Loading, Scoring
+from manylora.frontend.requests import Generation, Loading, Scoring, Sleeping
 from manylora.frontend.text import Tokenizers
 from manylora.model.layout import Layout
 from manylora.params import Adapters
 from manylora.protocol.commands import BLOCK_TOKENS, Span
+from manylora.protocol.fields import integer
 from manylora.protocol.messages import Stats
 from manylora.protocol.options import Options
 from manylora.results import RankInfo
@@ -88,6 +92,8 @@ class Engine(AbstractContextManager["Engine"]):
         self.kv_cache_tokens = deployment.budgets.num_blocks * BLOCK_TOKENS
         self.vocab_size = spec.vocab_size
         self.has_encoder = bool(spec.encoder_layers)
+        self._check_values = partial(check_values, spec=spec, dtype=options.dtype)
+        self._changing_sleep = threading.Lock()
         self._lookups = Lookups(self._registry.find)
         try:
             self._maker = RequestMaker(model, self._registry, self._tokenizers, self._core.grammars, self.max_model_len)
@@ -150,6 +156,21 @@ class Engine(AbstractContextManager["Engine"]):
         """Raises unless an adapter has this name and fits the model."""
         self._registry.find(name)
 
+    def sleep(self, level: int) -> None:
+        """Refuses new requests, waits for those under way, and frees the ranks' memory."""
+        order = Sleeping(integer("level", level, 1, 2))
+        with self._changing_sleep:
+            self.call().finish([order])
+
+    def wake_up(self) -> None:
+        with self._changing_sleep:
+            self.call().finish([Sleeping(0)])
+            self._core.is_sleeping = False
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._core.is_sleeping
+
     @property
     def adapters(self) -> list[str]:
         return self._registry.names()
@@ -193,6 +214,9 @@ class Engine(AbstractContextManager["Engine"]):
         """Makes their names lead to them, once every rank holds them."""
         try:
             self.call().finish([Loading(adapter) for adapter in adapters])
+        except AsleepError:  # the ranks will load them on first use, so their check of the values is made here
+            for adapter in adapters:
+                self._check_values(adapter.contents.changes)
         except BaseException:
             for adapter in adapters:
                 self._core.retire(adapter)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from manylora.adapters.registry import Registration
-from manylora.errors import ManyLoraError
+from manylora.errors import EngineError, ManyLoraError
 from manylora.frontend.text import CONTEXT_TOKENS, TextStream, Tokenizer
 from manylora.params import SamplingParams
 from manylora.protocol import messages
@@ -60,6 +60,21 @@ class Loading(Request):
 
     def message(self) -> messages.Preload:
         return messages.Preload(self.id, self._adapter_id)
+
+
+class Sleeping(Request):
+    """Ends once the ranks sleep at this level, or with 0, are awake."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__(None)
+        self.level = level
+
+    def message(self) -> messages.SetSleep:
+        return messages.SetSleep(self.id, self.level)
+
+    def finish(self, finished: messages.Finished) -> None:
+        if finished.error:
+            self.error = EngineError(f"the engine could not wake up, and is still asleep: {finished.error}")
 
 
 class Scoring(Request):
@@ -209,6 +224,7 @@ class Generation(Request):
             top_p=params.top_p or 1,
             min_p=params.min_p or 0,
             top_logprobs=params.logprobs or 0,
+            follows_logprobs_mode=params.logprobs is not None and (params.num_beams or 1) == 1,
             logit_bias=dict(params.logit_bias or {}),
             repetition_penalty=params.repetition_penalty or 1,
             presence_penalty=params.presence_penalty or 0,

@@ -143,6 +143,28 @@ class Evict:
     may_return: bool = False  # so a GPU's rank may keep its slice in host memory
 
 
+@record()
+class Sleep:
+    """Free the KV, and at level 2 the weights too. At level 1, a GPU's weights move to the host. Answer with Done."""
+
+    level: int
+
+
+@record()
+class Wake:
+    """Get the weights back and allocate the KV, and answer with Done. This needs no peer, so it may fail alone."""
+
+
+@record()
+class WarmUp:
+    """Record a GPU's steps again, together with the peers, and answer with Done."""
+
+
+@record()
+class Done:
+    error: str | None = None
+
+
 @record(kw_only=True)
 class Sampling:
     """How the last stage chooses one sequence's tokens."""
@@ -154,6 +176,7 @@ class Sampling:
     top_p: float = 1
     min_p: float = 0
     top_logprobs: int = 0
+    follows_logprobs_mode: bool = False  # its log-probabilities are read, and are not those of a scoring or a beam
     logit_bias: dict[int, float] | None = None
     repetition_penalty: float = 1
     presence_penalty: float = 0

@@ -104,7 +104,18 @@ class Preload:
     adapter: int
 
 
-Work = Generate | Score | Preload
+@record()
+class SetSleep:
+    """Once all earlier requests have ended, put the ranks to sleep at this level; or with 0, wake them.
+
+    The front end sends no other request from a level above 0 until a level of 0 has succeeded.
+    """
+
+    id: int
+    level: int
+
+
+Work = Generate | Score | Preload | SetSleep
 
 
 @record()
@@ -219,7 +230,7 @@ class RestartsExplained:
 class Stats:
     """What a monitor may read. Restarts, preemptions, hits, loads, evictions and busy time are totals."""
 
-    state: Literal["ready", "recovering", "stopped"]
+    state: Literal["ready", "sleeping", "recovering", "stopped"]
     restarts: int = 0
     waiting: int = 0  # requests
     running: int = 0

@@ -13,6 +13,7 @@ from manylora.protocol.wire import record
 
 DTYPES = ("float32", "float16", "bfloat16")
 BACKENDS = ("cpu", "triton", "reference")
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 MAX_RANKS = 1024
 _ADDRESS = re.compile(r"auto|local|([\w.-]+|\[[0-9a-fA-F:.]+\]):(?P<port>\d{1,5})", re.ASCII)
 
@@ -80,6 +81,11 @@ class Options:
     start_timeout: float = _option(60, "Seconds that a rank may take to join.", _positive(10**6))
     max_restarts: int = _option(8, "How often in ten minutes failed ranks are started again.", partial(integer, low=0))
     enforce_eager: bool = _option(False, "Do not record and replay steps.", flag)
+    logprobs_mode: str = _option(
+        "raw_logprobs",
+        "raw_logprobs, or processed_logprobs for the distribution that was sampled.",
+        partial(choice, choices=LOGPROBS_MODES),
+    )
     layer_split: tuple[int, ...] | None = _option(None, "The layers of each stage, such as 17,13.", _layer_counts)
     launcher: str = _option("auto", "auto, ray or threads.", _auto_or("ray", "threads"))
     address: str | None = _option(None, "The address of a running Ray cluster.", _address)

@@ -19,12 +19,13 @@ from manylora.server.calls import Answering, Service, Work
 from manylora.server.gate import Gate, Visit, as_json, event, json_response
 from manylora.server.metrics import label
 from manylora.server.native import native_routes
+from manylora.server.training import training_routes
 
 
 def make_app(service: Service) -> FastAPI:
     app = FastAPI(title="manylora", docs_url=None, redoc_url=None)  # those pages would need the internet
     app.add_middleware(Gate, service.settings, service.metrics)
-    for routes in (_openai_routes, _monitor_routes, adapter_routes, native_routes):
+    for routes in (_openai_routes, _monitor_routes, adapter_routes, native_routes, training_routes):
         app.include_router(routes(service))
 
     @app.exception_handler(HTTPException)
@@ -107,7 +108,7 @@ def _monitor_routes(service: Service) -> APIRouter:
     @router.get("/health")
     async def health() -> Response:
         state = service.engine.stats().state
-        return json_response({"status": state}, 200 if state == "ready" else 503)
+        return json_response({"status": state}, 200 if state in ("ready", "sleeping") else 503)
 
     @router.get("/metrics")
     def metrics() -> Response:

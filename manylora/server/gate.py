@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manylora.errors import EngineError, ManyLoraError
 from manylora.frontend.openai.errors import Refusal, error_body, status_of
+from manylora.protocol.uploads import UPLOAD_PATH
 from manylora.server.logs import log, logger
 from manylora.server.metrics import Metrics
 from manylora.server.settings import Settings
@@ -84,6 +85,9 @@ class Gate:
 
         try:
             if scope["path"] == "/health":  # anyone may ask, so no body is kept
+                await self._app(scope, receive, send_with_id)
+            elif scope["path"] == UPLOAD_PATH:  # its route reads the body, under a limit of its own
+                self._check_key(headers)
                 await self._app(scope, receive, send_with_id)
             else:
                 self._check_key(headers)

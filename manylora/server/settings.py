@@ -15,10 +15,14 @@ class Settings:
     max_pending: int = 1024  # answers, running or waiting
     max_body_bytes: int = 16 << 20
     drain_timeout: float = 60
+    allows_uploads: bool = False
+    max_upload_bytes: int = 2 << 30
+    allows_sleep: bool = False
 
     def __post_init__(self) -> None:
         integer("--max-pending", self.max_pending)
         integer("--max-body-bytes", self.max_body_bytes)
+        integer("--max-upload-bytes", self.max_upload_bytes, high=2**50)
         number("--drain-timeout", self.drain_timeout, 0, 1e9)
         if not self.model_name:
             raise ManyLoraError("--served-model-name is empty; expected a name for the base model")

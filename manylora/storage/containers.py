@@ -34,23 +34,24 @@ def open_tensors(path: Path) -> dict[str, LazyTensor]:
     head = member.head(9)
     is_pickle = head.startswith((ZIP_MAGIC, b"\x80\x02"))
     if is_safetensors(head) or (path.suffix == ".safetensors" and not is_pickle):
-        return _open_safetensors(path, member)
+        return open_safetensors(member)[0]
     return open_pickle(member)
 
 
-def _open_safetensors(path: Path, member: Member) -> dict[str, LazyTensor]:
+def open_safetensors(member: Member) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """Returns the tensors and the metadata of a whole file."""
+    path = member.file.path
     try:
         with reading(path), safe_open(path, "numpy"):  # checks the header, but does not reveal the offsets
             length = int.from_bytes(member.head(8), "little")
             header = json.loads(member.part(8, length).read())
     except (SafetensorError, ValueError) as error:
         raise ManyLoraError(f"{path} is truncated or is not a safetensors file ({error}); copy it again") from None
-    header.pop("__metadata__", None)
-    tensors = {}
+    tensors, metadata = {}, header.pop("__metadata__", None) or {}
     for name, entry in header.items():
         dtype = SAFETENSORS_TYPES.get(entry["dtype"], entry["dtype"])
         tensors[name] = LazyTensor.at(name, member.file, dtype, 8 + length + entry["data_offsets"][0], entry["shape"])
-    return tensors
+    return tensors, metadata
 
 
 def open_pickle(member: Member) -> dict[str, LazyTensor]:

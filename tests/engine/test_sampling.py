@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny import EOS, TOLERANCE, VOCAB, assert_matches, edit_json, expected_distributions, prompts, reference, sampled
+from tiny import (
+    EOS,
+    TOLERANCE,
+    VOCAB,
+    assert_matches,
+    edit_json,
+    expected_distributions,
+    expected_scores,
+    prompts,
+    reference,
+    sampled,
+)
 
 from manylora import LLM, ManyLoraError, ManyLoraWarning, SamplingParams
 from manylora.cluster.core import Core
@@ -167,3 +178,36 @@ def test_a_token_after_a_stop_string_cannot_fail_the_other_answers(zoo, monkeypa
         for failing in (replace(params, stop=None), replace(params, stop=None, n=1, num_beams=2)):
             with pytest.raises(ManyLoraError, match="no token has a finite score"):
                 llm.generate([1, 2], failing)
+
+
+@pytest.mark.parametrize("tp", [1, 3])
+def test_processed_logprobs_are_those_of_the_distribution_that_was_sampled(zoo, tp):
+    """With a top_k of 2, at least one of three ranks has no allowed token."""
+    repetition, temperature = transformers.RepetitionPenaltyLogitsProcessor, transformers.TemperatureLogitsWarper
+    cases = [
+        ({"temperature": 0.7}, [temperature(0.7)]),
+        ({"temperature": 1.5, "top_k": 2}, [temperature(1.5), transformers.TopKLogitsWarper(2)]),
+        ({"top_p": 0.6, "repetition_penalty": 1.4}, [repetition(1.4), transformers.TopPLogitsWarper(0.6)]),
+        ({"min_p": 0.2}, [transformers.MinPLogitsWarper(0.2)]),
+        ({"temperature": 0, "logit_bias": {7: 4}}, [transformers.SequenceBiasLogitsProcessor([[[7], 4.0]])]),
+    ]
+    others = [sampled(3, temperature=0.5, forced_bos_token_id=9), SamplingParams(num_beams=2, max_tokens=3, logprobs=1)]
+    with zoo.engine(tp=tp, logprobs_mode="processed_logprobs") as llm:
+        params = [sampled(5, logprobs=4, **own) for own, _ in cases] + others
+        *results, forced, beams = llm.generate([PROMPT] * len(params), params, "five")
+        scores = llm.score([PROMPT], "five")[0]
+    for result, (_, processors) in zip(results, cases, strict=True):
+        (output,) = result.outputs
+        tokens = torch.tensor([PROMPT + output.token_ids])
+        with torch.no_grad():
+            logits = reference(zoo.model, zoo.adapters["five"])(tokens).logits
+        for at, (token, logprob, top) in enumerate(
+            zip(output.token_ids, output.logprobs, output.top_logprobs, strict=True), len(PROMPT)
+        ):
+            expected = transformers.LogitsProcessorList(processors)(tokens[:, :at], logits[:, at - 1])[0].log_softmax(0)
+            best = {int(each): expected[each].item() for each in expected.topk(4).indices if expected[each].isfinite()}
+            assert logprob == pytest.approx(expected[token].item(), abs=TOLERANCE)
+            assert top == pytest.approx(best, abs=TOLERANCE)
+    assert (forced.outputs[0].token_ids[0], forced.outputs[0].logprobs[0]) == (9, 0)
+    assert_matches(beams, zoo.model, zoo.adapters["five"])
+    assert scores == pytest.approx(expected_scores(zoo.model, zoo.adapters["five"], PROMPT), abs=TOLERANCE)

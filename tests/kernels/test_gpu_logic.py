@@ -12,6 +12,7 @@ from families import build
 from tiny import assert_matches, make_adapter, make_model, prompts, sampled
 
 from manylora import LLM, ManyLoraError
+from manylora.kernels.dense import DenseKernels
 from manylora.model.budgets import compute_budgets
 from manylora.protocol.commands import LAST_SAMPLE, Loaded
 from manylora.protocol.options import Options
@@ -40,6 +41,23 @@ def steps(monkeypatch):
     seen, step = [], Runner.step
     monkeypatch.setattr(Runner, "step", lambda self, each: seen.append(each) or step(self, each))
     return seen
+
+
+def test_sleep_empties_the_device_and_steps_are_recorded_again(one_layer, monkeypatch):
+    (model, adapters), cuda, weights = one_layer, FakeCuda(monkeypatch), []
+    new_weights = DenseKernels.new_weights
+    monkeypatch.setattr(DenseKernels, "new_weights", lambda *sizes: weights.append(new_weights(*sizes)) or weights[-1])
+    with LLM(model, adapters["a"].parent, **SMALL | {"max_batch_size": 1, "max_num_batched_tokens": 2}) as llm:
+        llm.generate(prompts(1), sampled(1), "a")
+        count = len(weights)
+        llm.sleep()
+        assert {each.values.untyped_storage().nbytes() for (each,) in weights} == {0}
+        assert llm._engine.stats().adapter_bytes_used == 0
+        cuda.counts.clear()
+        llm.wake_up()
+        assert (cuda.counts["captures"], len(weights)) == (2, count)
+        assert_matches(llm.generate(prompts(1), sampled(2), "a")[0], model, adapters["a"])
+        assert cuda.counts["replays"] >= 2
 
 
 def test_graphs_and_overlap(one_layer, monkeypatch, steps):

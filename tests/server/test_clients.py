@@ -46,7 +46,7 @@ def remote(url):
         yield remote
 
 
-@pytest.mark.parametrize("name", [name for name in vars(manylora.LLM) if not name.startswith("_")])
+@pytest.mark.parametrize("name", [name for name in dir(manylora.LLM) if not name.startswith("_")])
 def test_every_method_of_llm_is_there_with_its_arguments(remote, name):
     method = getattr(manylora.LLM, name)
     for other in (manylora.AsyncLLM, remote):

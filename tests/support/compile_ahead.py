@@ -29,6 +29,7 @@ from manylora.protocol.commands import Allocate
 from manylora.protocol.fields import Fields
 from manylora.protocol.options import Options
 from manylora.worker import warmup
+from manylora.worker.adapters.tables import PointerTables
 from manylora.worker.comm.groups import Communicator, SingleRank
 from manylora.worker.model.weights import WeightReader
 from manylora.worker.runner import Runner
@@ -75,7 +76,9 @@ def warm_runner(config):
     unread = SimpleNamespace(read=lambda rows, columns=None: torch.zeros(len(rows)))
     weights = WeightReader(dict.fromkeys(spec.tensors(), unread), layout, kernels).read(lambda _: None)
     options = Options(max_batch_size=24, max_num_batched_tokens=300)
-    runner = Runner(weights, layout, options, kernels, Communicator(SingleRank(), None, None))
+    runner = Runner(
+        weights, PointerTables(layout, kernels.stream), layout, options, kernels, Communicator(SingleRank(), None, None)
+    )
     runner.allocate(Allocate(9, 512))
     runner.warm_up(lambda: None, record=True)
     return runner, layout

@@ -14,11 +14,15 @@ from manylora.protocol.commands import (
     NO_ADAPTER,
     SAMPLE,
     Commit,
+    Done,
     Evict,
     Outputs,
     Prepare,
     Prepared,
     Sampling,
+    Sleep,
+    Wake,
+    WarmUp,
 )
 
 VOCAB = 30
@@ -45,11 +49,12 @@ class SimulatedRank:
 
     def __init__(self):
         self.kv, self.tables, self.rows, self.slots, self.prepared = {}, {}, {}, {NO_ADAPTER: 0}, set()
-        self.last_samples = {}
+        self.last_samples, self.is_awake = {}, True
 
     def command(self, command):
         match command:
             case Prepare(adapter_id):
+                assert self.is_awake
                 assert adapter_id not in self.prepared
                 self.prepared.add(adapter_id)
             case Commit(adapter_id, slot):
@@ -58,11 +63,17 @@ class SimulatedRank:
             case Evict(adapter_id, _):
                 self.prepared.remove(adapter_id)
                 self.slots = {slot: held for slot, held in self.slots.items() if held != adapter_id}
+            case Sleep(level):
+                assert level == 1 or not self.prepared
+                self.kv, self.tables, self.rows, self.is_awake = {}, {}, {}, False
+            case WarmUp():
+                self.is_awake = True
 
     def cell(self, row, position):
         return self.tables[row][position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
     def step(self, step):
+        assert self.is_awake
         for source, target in step.copies.tolist():
             self.kv |= {(target, i): self.kv.get((source, i)) for i in range(BLOCK_TOKENS)}
         for opened in step.opened:
@@ -133,6 +144,7 @@ class Simulation:
         self.core = Core(self.config, lambda: self.now)
         self.open, self.finished, self.steps, self.stalls = {}, [], [], []
         self.words = deque()  # from the front end, on their way to the core
+        self.wake_error = None
         self.attach()
 
     def attach(self):
@@ -170,6 +182,9 @@ class Simulation:
     def preload(self, adapter):
         return self.submit(messages.Preload(next(self.ids), adapter))
 
+    def set_sleep(self, level):
+        return self.submit(messages.SetSleep(next(self.ids), level))
+
     def submit(self, message, has_stop_strings=False):
         request = self.open[message.id] = Request(message, has_stop_strings)
         self.core.from_front_end(messages.Submit((message,)))
@@ -187,6 +202,8 @@ class Simulation:
                 self.rank.command(command)
                 self.loading += [command.adapter_id] if isinstance(command, Prepare) else []
                 self.replies += [Prepared(command.adapter_id, None)] if isinstance(command, Commit) else []
+                if isinstance(command, Sleep | Wake | WarmUp):
+                    self.replies.append(Done(self.wake_error if isinstance(command, Wake) else None))
         assert self.core.stats().adapter_bytes_used <= self.config.adapter_bytes
         for message in self.core.to_front_end:
             self.hear(message)
@@ -208,7 +225,7 @@ class Simulation:
                 self.words.append(messages.Masks(key, {index: mask_after(texts[index]) for index, _, _ in moves}))
             case messages.CheckStops(key, tails):
                 self.words.append(messages.StopsFound(key, tuple(map(has_stop_string, tails))))
-            case messages.Finished(key):
+            case messages.Finished(key) if key:
                 self.finished.append(self.open.pop(key))
                 self.finished[-1].finished = message
             case messages.Stalled(_, what):

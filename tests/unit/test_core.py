@@ -1,5 +1,6 @@
 """The core, driven by messages alone."""
 
+import itertools
 import random
 
 import pytest
@@ -93,6 +94,36 @@ def test_every_row_reads_its_own_kv_every_answer_is_right_and_nothing_leaks(seed
     assert (sim.rank.prepared, cache.known, sim.stalls, sim.core.timeout()) == (set(), {}, [], None)
     assert len(scheduler.rows.free) == len(scheduler._free_source_rows) == sim.config.max_rows
     assert sorted(cache._free_slots) == list(range(cache._num_slots))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_sleep_follows_the_requests_before_it_whenever_the_ranks_restart(seed):
+    rng = random.Random(seed)
+    sim = Simulation(stages=rng.choice([1, 2]), is_asynchronous=seed % 2)
+    adapter = sim.adapter(5)
+
+    def wait_for(request):
+        restarts_at = rng.randrange(6)
+        for turn in itertools.takewhile(lambda _: not request.finished, itertools.count()):
+            sim.restart() if turn == restarts_at else sim.advance()
+
+    for _ in range(4):
+        requests = [sim.generate([1] * 40, rng.randint(1, 3), rng.choice([0, adapter])) for _ in range(2)]
+        for level in rng.choice([[1], [2], [1, 2], [2, 1]]):
+            wait_for(sim.set_sleep(level))
+        for request in requests:
+            assert_is_right(request)
+        sim.wake_error = "no room"
+        wait_for(waking := sim.set_sleep(0))
+        if waking.finished.error:  # or else new ranks, which are awake, came first
+            if rng.random() < 0.5:
+                sim.restart()
+                sim.dispatch()
+                sim.drain()
+            assert (sim.rank.is_awake, sim.core.stats().state) == (False, "sleeping")
+        sim.wake_error = None
+        wait_for(sim.set_sleep(0))
+        assert (sim.core.stats().state, sim.core.timeout()) == ("ready", None)
 
 
 @pytest.mark.parametrize("is_asynchronous", [False, True])

@@ -38,7 +38,8 @@ def noise_keys(seeds: list[int], positions: Ints) -> Ints:
 
 
 class Sampler:
-    def __init__(self, layout: Layout, kernels: Kernels, group: TPGroup, max_rows: int) -> None:
+    def __init__(self, layout: Layout, kernels: Kernels, group: TPGroup, max_rows: int, logprobs_mode: str) -> None:
+        self._reports_processed = logprobs_mode == "processed_logprobs"
         self._layout = layout
         self._kernels = kernels
         self._group = group
@@ -82,10 +83,16 @@ class Sampler:
         edited = self._edit(logits, log_sums, rows, positions, targets, masks)
         temperatures = self._upload(np.array([sampling.temperature for sampling in samplings], np.float32))
         keys = self._upload(noise_keys([sampling.seed for sampling in samplings], positions))
-        picks = kernels.pick(edited, temperatures, self._cutoffs(edited, samplings), keys, first)
+        cutoffs = self._cutoffs(edited, samplings)
+        picks = kernels.pick(edited, temperatures, cutoffs, keys, first)
         if len(forced := np.flatnonzero(targets != SAMPLE)):
             scores = [0 if token in self._vocab else -np.inf for token in targets[forced].tolist()]
             picks[self._upload(forced)] = self._upload(np.stack([scores, targets[forced]], 1).astype(np.float32))
+        processed = [self._reports_processed and sampling.follows_logprobs_mode for sampling in samplings]
+        if any(processed):
+            as_sampled, sums = self._as_sampled(edited, temperatures, cutoffs, targets)
+            is_processed = self._upload(np.array(processed))
+            logits, log_sums = as_sampled.where(is_processed[:, None], logits), sums.where(is_processed, log_sums)
         chosen = logits.gather(1, (picks[:, _TOKEN, None].long() - first).clamp(0, len(self._vocab) - 1))
         likeliest = self._best(logits, [sampling.top_logprobs for sampling in samplings])
         summary = [picks, chosen, log_sums[:, None], *likeliest]
@@ -97,7 +104,22 @@ class Sampler:
             winners = summaries[:, :, _TOKEN].gather(0, summaries[:, :, _SCORE].argmax(0, keepdim=True))[0]
             self.last_samples[self._upload(row_numbers)] = winners.int()
         download = kernels.stream.download(summaries)
-        return lambda: _combine(download(), samplings, likeliest[0].shape[1])
+        return lambda: _combine(download(), samplings, processed, likeliest[0].shape[1])
+
+    def _as_sampled(
+        self, edited: Tensor, temperatures: Tensor, cutoffs: Tensor, targets: Ints
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the logits of the distributions that were sampled, and the logarithm of each row's sum on this rank.
+
+        A greedy row keeps its logits after the edits, since its own distribution would say nothing.
+        """
+        logits = edited.masked_fill(edited < cutoffs[:, None], -torch.inf)
+        logits /= temperatures.where(temperatures > 0, 1)[:, None]
+        if len(forced := np.flatnonzero(targets != SAMPLE)):
+            is_target = targets[forced, None] == np.array(self._vocab)
+            logits[self._upload(forced)] = self._upload(np.where(is_target, 0, -np.inf).astype(np.float32))
+        has_none = logits.amax(1) == -torch.inf  # all the allowed tokens are on other ranks
+        return logits, self._kernels.log_sum_exp(logits).masked_fill(has_none, -torch.inf)
 
     def _local(self, tokens: NDArray[np.integer], values: NDArray[np.generic]) -> tuple[Tensor, Tensor]:
         """Returns the columns of those tokens that this rank holds, and their values."""
@@ -209,7 +231,9 @@ def _ranked(fields: NDArray[np.float32], log_sums: NDArray[np.float64], count: i
     return joined
 
 
-def _combine(summaries: NDArray[np.float32], samplings: list[Sampling], most_likeliest: int) -> Outputs:
+def _combine(
+    summaries: NDArray[np.float32], samplings: list[Sampling], processed: list[bool], most_likeliest: int
+) -> Outputs:
     """Builds the outputs from `summaries` [TP rank, row, column]. A row with broken logits gets a NaN logprob."""
     winners = summaries[summaries[:, :, _SCORE].argmax(0), np.arange(len(samplings))]
     top_logprobs, candidates, end = {}, {}, _LIKELIEST + 2 * most_likeliest
@@ -219,7 +243,8 @@ def _combine(summaries: NDArray[np.float32], samplings: list[Sampling], most_lik
         logprobs = np.where(is_sound, winners[:, _LOGIT] - log_sums, np.nan).astype(np.float32)
         for index, ranked in enumerate(_ranked(summaries[:, :, _LIKELIEST:end], log_sums, 2) if most_likeliest else ()):
             if samplings[index].top_logprobs and is_sound[index]:
-                best = ranked[ranked[:, 1] >= 0][: samplings[index].top_logprobs]
+                is_listed = ranked[:, 0] > -np.inf if processed[index] else ranked[:, 1] >= 0
+                best = ranked[is_listed][: samplings[index].top_logprobs]
                 top_logprobs[index] = {int(token): logprob for logprob, token in best.tolist()}
         for index, ranked in enumerate(_ranked(summaries[:, :, end:], log_sums, 3) if summaries.shape[2] > end else ()):
             if samplings[index].candidates:

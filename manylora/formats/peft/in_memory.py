@@ -1,52 +1,67 @@
-"""Adapters that a training loop hands over as tensors."""
+"""Adapters that a training loop hands over: as tensors, or as the bytes of a safetensors file."""
 
+import contextlib
 import os
-from collections.abc import Mapping
-from enum import Enum
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
 
 import torch
 
-from manylora.errors import ManyLoraError, show
+from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.peft.reader import make_adapter
 from manylora.protocol.fields import Fields
+from manylora.protocol.uploads import CONFIG_KEY, check_tensors, config_as_json
+from manylora.storage.archives import Member
+from manylora.storage.containers import open_safetensors
+from manylora.storage.files import parse_json
 from manylora.storage.identity import File
 from manylora.storage.tensors import LazyTensor, dtype_name
 
 
 def open_tensors_in_memory(tensors: Mapping[str, Any], config: Any, model: Checkpoint) -> Adapter:
     """Makes an adapter from tensors under PEFT's keys. They are copied at once, so training may go on."""
-    values = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(values, Mapping):
-        raise ManyLoraError(
-            f"config is {show(config)}; tensors need PEFT's LoraConfig, or a dict with r and lora_alpha"
-        )
-    for name, tensor in tensors.items():
-        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.is_sparse:
-            raise ManyLoraError(f"the tensors have {show(name)}: {show(tensor)}; expected names and dense tensors")
-    fields = Fields({"peft_type": "LORA"} | {key: _as_in_json(value) for key, value in values.items()}, "config")
-    return make_adapter(_snapshot(tensors), fields, model)
+    fields = Fields({"peft_type": "LORA"} | config_as_json(config), "config")
+    is_upload = all(isinstance(tensor, LazyTensor) for tensor in tensors.values())
+    return make_adapter(dict(tensors) if is_upload else _snapshot(tensors), fields, model)
 
 
-def _as_in_json(value: Any) -> Any:
-    return list(value) if isinstance(value, set | tuple) else value.value if isinstance(value, Enum) else value
+def open_upload(handle: BinaryIO) -> tuple[dict[str, LazyTensor], Mapping[str, Any]]:
+    """Returns the tensors and the config in a `memory_file` that holds safetensors."""
+    file = _keep(handle)
+    tensors, metadata = open_safetensors(Member(file.path, file, 0, file.size))
+    if CONFIG_KEY not in metadata:
+        raise ManyLoraError(f"the upload's metadata lacks {CONFIG_KEY}; expected adapter_config.json's text there")
+    return tensors, parse_json(metadata[CONFIG_KEY].encode(errors="replace"), f"the upload's {CONFIG_KEY}").values
 
 
-def _snapshot(tensors: Mapping[str, torch.Tensor]) -> dict[str, LazyTensor]:
-    """Copies tensors to an unnamed file in memory, which ranks read like any file, also after eviction or restart."""
-    offsets, size = {}, 0
+@contextlib.contextmanager
+def memory_file() -> Iterator[BinaryIO]:
+    """Yields an unnamed file in memory. Ranks read it like any file, also after an eviction, a restart or sleep."""
     try:
-        descriptor = os.memfd_create("adapter")
-        with open(descriptor, "wb", closefd=False) as handle:
-            for name, tensor in tensors.items():
-                offsets[name] = size
-                size += handle.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        with os.fdopen(os.memfd_create("adapter"), "wb") as handle:
+            yield handle
     except OSError as error:
         raise ManyLoraError(
             f"cannot keep another adapter in memory ({error}); remove some, or raise `ulimit -n`"
         ) from None
-    file = File.opened_as(Path(f"/proc/{os.getpid()}/fd/{descriptor}"), descriptor)
-    file.own(descriptor)  # so the file lasts as long as its tensors
+
+
+def _keep(handle: BinaryIO) -> File:
+    """Returns the written file, which lasts as long as its tensors."""
+    handle.flush()
+    descriptor = os.dup(handle.fileno())
+    file = File.opened_as(f"/proc/{os.getpid()}/fd/{descriptor}", descriptor)
+    file.own(descriptor)
+    return file
+
+
+def _snapshot(tensors: Mapping[str, Any]) -> dict[str, LazyTensor]:
+    check_tensors(tensors)
+    offsets, size = {}, 0
+    with memory_file() as handle:
+        for name, tensor in tensors.items():
+            offsets[name] = size
+            size += handle.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        file = _keep(handle)
     return {name: LazyTensor.at(name, file, dtype_name(t.dtype), offsets[name], t.shape) for name, t in tensors.items()}
