@@ -3,6 +3,8 @@
 import argparse
 import itertools
 import json
+import logging
+import os
 import random
 import statistics
 import subprocess
@@ -12,12 +14,13 @@ import threading
 import time
 from pathlib import Path
 
+import fsspec
 import torch
 from safetensors.torch import save_file
 from workloads import MODEL
 
 from manylora import LLM, SamplingParams
-from manylora.storage.tensors import File
+from manylora.storage.identity import File
 
 SHAPES = {"self_attn.q": (576, 576), "self_attn.v": (192, 576), "self_attn.k": (192, 576), "self_attn.o": (576, 576)}
 SHAPES |= {"mlp.gate": (1536, 576), "mlp.up": (1536, 576), "mlp.down": (576, 1536)}
@@ -159,7 +162,38 @@ def live_update(_):
             print(gaps_during(llm, lambda: replace_often("while decoding")))
 
 
-CASES = {case.__name__: case for case in (start_up, thousand, cold, slow_storage, live_update)}
+def resident_s3(folder):
+    """One-token requests, in turns, on a resident adapter from a folder and from S3: moto's server on loopback."""
+    from moto.server import ThreadedMotoServer
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    os.environ |= {
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "MANYLORA_DOWNLOAD_DIR": str(folder / ".downloads"),
+    }
+    fill(folder, 1)
+    store = fsspec.filesystem("s3")
+    store.mkdir("adapters")
+    store.put(str(folder / "0"), "adapters/0", recursive=True)
+    with LLM(MODEL, folder) as local, LLM(MODEL, "s3://adapters") as remote:
+        engines = {"a folder": local, "S3": remote}
+        runs = {source: [] for source in engines}
+        for _, (source, llm) in itertools.product(range(205), engines.items()):
+            runs[source].append(1000 * timed(llm.generate, prompt(1), greedy(1), "0"))
+    server.stop()
+    for source, own in runs.items():
+        low, median, high = statistics.quantiles(own[5:])
+        print(f"from {source}: {median:.2f} ms a request, with quartiles of {low:.2f} and {high:.2f} ms")
+
+
+CASES = {case.__name__: case for case in (start_up, thousand, cold, slow_storage, live_update, resident_s3)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

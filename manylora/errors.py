@@ -13,8 +13,20 @@ class UnknownAdapterError(ManyLoraError):
     """No adapter has that name."""
 
 
+class ChangedError(ManyLoraError):
+    """An adapter's files are changing, so they cannot be read yet."""
+
+
 class EngineError(ManyLoraError):
     """The engine failed or was closed; the request itself may be sound."""
+
+
+class StoreError(EngineError):
+    """A remote store, or the folder for downloads, failed. The same request may succeed later."""
+
+
+class NoRoomError(StoreError):
+    """The cache of downloads is full of adapters that are in use."""
 
 
 class ManyLoraWarning(UserWarning):

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import sys
@@ -9,6 +10,19 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# Before any AWS library is imported: no test may find real credentials, or reach anything but loopback.
+for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+    del os.environ[name]
+os.environ |= {
+    "AWS_ACCESS_KEY_ID": "dummy-key-id",
+    "AWS_SECRET_ACCESS_KEY": "dummy-secret",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:0",  # the `s3` fixture gives its server's port
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "FSSPEC_CONFIG_DIR": os.devnull,
+}
 # Without MANYLORA_TEST_GPU, everything runs on the CPU, Triton runs in its interpreter, and gpu/ is skipped.
 if not os.environ.get("MANYLORA_TEST_GPU"):
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
@@ -62,6 +76,33 @@ def ray_cluster():
     os.environ["RAY_ADDRESS"] = "local"  # never a developer's running cluster
     with ray_session():
         yield
+
+
+@pytest.fixture
+def downloads(tmp_path, monkeypatch):
+    """An empty cache of downloads. Files that have just been uploaded count as complete."""
+    monkeypatch.setenv("MANYLORA_DOWNLOAD_DIR", str(tmp_path / "downloads"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("manylora.storage.remote.QUIET_SECONDS", 0)
+    return tmp_path / "downloads"
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from stores import S3
+
+    with contextlib.closing(S3()) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, downloads, monkeypatch):
+    """moto's server on loopback, with an empty bucket."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.url)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    s3_server.reset()
+    s3_server.new_bucket()
+    return s3_server
 
 
 @pytest.fixture

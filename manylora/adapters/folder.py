@@ -3,15 +3,27 @@
 import os
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from manylora.errors import ManyLoraError
+from manylora.errors import ChangedError, ManyLoraError
 from manylora.formats.detect import can_be_adapter, is_one_adapter
+from manylora.formats.runs import served_folder
 from manylora.storage.files import Source, reading
+from manylora.storage.remote import Copy
 
 QUIET_SECONDS, _PATIENCE_SECONDS = 0.2, 3
 
-State = frozenset[tuple[str, int, int, int]]  # per file: its name, size, inode and time of last change
+State = frozenset[tuple[str, int, int, int]]  # per file: its path, size, inode and time of last change
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An adapter of a folder, ready to be read."""
+
+    path: Path
+    files: object  # their state, which differs after any change
+    copy: Copy | None = None  # of a remote folder's entry
 
 
 class AdapterFolder:
@@ -21,26 +33,37 @@ class AdapterFolder:
             if not self._path.is_dir():
                 raise ManyLoraError(f"the adapters folder {self._path} does not exist")
         if is_one_adapter(self._path):
-            raise ManyLoraError(
-                f"{self._path} is one adapter, not a folder of adapters; give it a name, or give its parent"
-            )
-
-    def entry(self, name: str) -> Path | None:
-        """The entry of this name, if there is one. A name is never a path, so it cannot leave the folder."""
-        if name.startswith(".") or {"/", "\0"} & set(name):
-            return None
-        return self._path / name if can_be_adapter(self._path / name) else None
+            raise one_adapter_error(self._path)
 
     def names(self) -> Iterator[str]:
         with reading(self._path), os.scandir(self._path) as entries:
             yield from (e.name for e in entries if e.name[0] != "." and (e.is_dir() or can_be_adapter(e.path)))
 
+    def has(self, name: str) -> bool:
+        """Whether there is an entry of this name. A name is never a path, so it cannot leave the folder."""
+        return name[:1] not in "." and not {"/", "\0"} & set(name) and can_be_adapter(self._path / name)
+
+    def is_current(self, name: str, files: object) -> bool:
+        """Whether the entry is still in the state `files`."""
+        return state_of(self._path / name) == files
+
+    def get(self, name: str) -> Entry | None:
+        """Waits until the entry is complete. Returns None if there is none of this name."""
+        return Entry(self._path / name, wait_until_quiet(self._path / name)) if self.has(name) else None
+
+
+def one_adapter_error(folder: Source) -> ManyLoraError:
+    return ManyLoraError(f"{folder} is one adapter, not a folder of adapters; give it a name, or give its parent")
+
 
 def state_of(entry: Path) -> State | None:
-    """The entry's files and their times, or None if files come and go while it is looked at."""
+    """The entry's files and their times, or None if files come and go while it is looked at.
+
+    Of a training run's output, only the checkpoint that is served counts: the run keeps writing beside it.
+    """
     try:
-        files = [entry] if entry.is_file() else [file for file in entry.iterdir() if file.is_file()]
-        statuses = [(file.name, file.stat()) for file in files]
+        files = [entry] if entry.is_file() else [file for file in served_folder(entry).iterdir() if file.is_file()]
+        statuses = [(str(file), file.stat()) for file in files]
     except OSError:
         return None
     return frozenset((name, status.st_size, status.st_ino, status.st_ctime_ns) for name, status in statuses)
@@ -59,4 +82,4 @@ def wait_until_quiet(entry: Path) -> State:
             return state
         before = state
         time.sleep(QUIET_SECONDS)
-    raise ManyLoraError(f"{entry} is still being written; ask again once it is complete")
+    raise ChangedError(f"{entry} is still being written; ask again once it is complete")

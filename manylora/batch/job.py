@@ -1,20 +1,18 @@
 """A batch job: what makes it the same job, where it left off, and keeping the engine fed with the rest."""
 
 import itertools
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from manylora.batch.dialects import OpenAi, Record, dialect_of
 from manylora.batch.identity import fingerprint
 from manylora.batch.inputs import Entry, Input
 from manylora.batch.outputs import Output
-from manylora.errors import EngineError, ManyLoraError
+from manylora.batch.versions import Versions, unreadable
+from manylora.errors import EngineError, ManyLoraError, NoRoomError
 from manylora.frontend.call import Call
 from manylora.frontend.engine import Engine
 from manylora.frontend.requests import Generation, Request
@@ -37,6 +35,7 @@ class Settings:
     revision: str | None
     tokenizer: str | None
     chat_template: str | None
+    logprobs_mode: str
     facts: Mapping[str, Any]  # what the files do not record
     sampling: Mapping[str, Any]
     default_adapter: str | None
@@ -66,6 +65,7 @@ class _Line:
     requests: Sequence[Request] = ()
     result: Callable[[], Record] = dict
     error: ManyLoraError | None = None
+    was_alone: bool = False  # no earlier line was unwritten when it was submitted
 
 
 def _names_in(adapter: Any) -> set[str]:
@@ -84,6 +84,7 @@ class Batch:
             raise ManyLoraError("--default-adapter is for lines that name none, and OpenAI's all do; leave it out")
         self._dialect = dialect(settings.sampling, settings.served_model_name or settings.model)
         self.tally, self._deadline = Tally(), float("inf")
+        self._versions = Versions(settings.folder, settings.sources)
         self._identity = self._survey()
         if (count := len(settings.language_task_uids)) not in (0, 1, self.tally.total):
             raise ManyLoraError(
@@ -95,15 +96,11 @@ class Batch:
 
     def _survey(self) -> dict[str, Any]:
         """Counts the requests. Of a folder's adapters, only those that they use are part of the job."""
-        settings, in_folder = self._settings, {}
-        with suppress(OSError):  # the engine says what is wrong with the folder
-            folder = settings.folder and Path(os.path.expanduser(settings.folder))  # noqa: PTH111
-            in_folder = {entry.name: str(entry) for entry in sorted(folder.iterdir())} if folder else {}
-        sources = in_folder | {name: source for name, source in settings.sources.items() if source}
-        used = sources.keys() & _names_in(settings.default_adapter)
+        settings, known = self._settings, self._versions.names
+        used = known & _names_in(settings.default_adapter)
         for entry in self._source:
             self.tally.total += 1
-            used |= sources.keys() & _names_in(self._dialect.adapter(entry))
+            used |= known & _names_in(self._dialect.adapter(entry))
         identity = {
             "the input": self._source.digest(),
             "the model": fingerprint(settings.model),
@@ -116,8 +113,9 @@ class Batch:
             "--default-adapter": settings.default_adapter,
             "--language-task-uids": settings.language_task_uids or None,
             "--pad-id": settings.pad_id,
+            "--logprobs-mode": None if settings.logprobs_mode == "raw_logprobs" else settings.logprobs_mode,
             **{f"--{name.replace('_', '-')}": value for name, value in {**settings.facts, **settings.sampling}.items()},
-            **{f"adapter {name}": fingerprint(source) for name, source in sources.items() if name in used},
+            **self._versions.record(used),
         }
         return {name: value for name, value in identity.items() if value is not None}
 
@@ -139,22 +137,33 @@ class Batch:
 
     def run(self, engine: Engine) -> Iterator[None]:
         """Yields after each result. However it ends, the output holds the results of the first requests."""
-        adapters = self._default_adapters(engine)
-        self._output.begin(self._identity)
+        self._versions.check_named()
+        with engine.keeping_versions(self._versions.keep):
+            adapters = self._default_adapters(engine)
+            self._output.begin(self._identity)
+            with engine.call() as call:
+                yield from self._answer(engine, call, adapters)
+
+    def _answer(self, engine: Engine, call: Call, adapters: list[str | None]) -> Iterator[None]:
         entries, width = itertools.islice(self._source, self.tally.kept, None), engine.max_batch_size
-        unwritten = deque[_Line]()
-        with engine.call() as call:
-            while True:
-                has_room = len(call.unfinished) < _SUBMITTED * width and len(unwritten) < _UNWRITTEN * width
-                if unwritten and call.unfinished.isdisjoint(unwritten[0].requests):
-                    self._write(unwritten.popleft())
-                    yield
-                elif has_room and self._deadline == float("inf") and (entry := next(entries, None)):
-                    unwritten.append(self._submit(entry, adapters[entry.position % len(adapters)], engine, call))
-                elif call.unfinished and time.monotonic() < self._deadline:
-                    call.wait(_POLL_SECONDS)
-                else:
-                    return
+        unwritten, again = deque[_Line](), list[Entry]()
+        while True:
+            has_room = len(call.unfinished) < _SUBMITTED * width and len(unwritten) < _UNWRITTEN * width
+            is_stopping = self._deadline < float("inf") or (unwritten and isinstance(unwritten[-1].error, EngineError))
+            if unwritten and call.unfinished.isdisjoint(unwritten[0].requests):
+                if isinstance(unwritten[0].error, NoRoomError) and not unwritten[0].was_alone:
+                    # The lines before it have now let go of their adapters' downloads.
+                    again.append(unwritten.popleft().entry)
+                    continue
+                self._write(unwritten.popleft())
+                yield
+            elif has_room and not is_stopping and (entry := again.pop() if again else next(entries, None)):
+                unwritten.append(self._submit(entry, adapters[entry.position % len(adapters)], engine, call))
+                unwritten[-1].was_alone = len(unwritten) == 1
+            elif call.unfinished and time.monotonic() < self._deadline:
+                call.wait(_POLL_SECONDS)
+            else:
+                return
 
     def _default_adapters(self, engine: Engine) -> list[str | None]:
         """The adapters of lines that name none: one for all, or one for each."""
@@ -172,12 +181,15 @@ class Batch:
             requests, result = self._dialect.work(entry, adapter, engine)
             call.submit(requests)
         except ManyLoraError as error:
+            error.__context__ = None  # its frames would keep adapters alive
             return _Line(entry, error=error.with_traceback(None))
         return _Line(entry, requests, result)
 
     def _write(self, line: _Line) -> None:
         errors = [error for error in (line.error, *(request.error for request in line.requests)) if error]
-        if failure := next((error for error in errors if isinstance(error, EngineError)), None):
+        failures = [error for error in errors if isinstance(error, EngineError)]
+        adapters = (request.adapter for request in line.requests if request.error and request.adapter)
+        if failure := next(itertools.chain(failures, filter(None, map(unreadable, adapters))), None):
             raise EngineError(f"{failure}\nRun the same command again to go on from {line.entry.place}")
         result = self._dialect.failure(line.entry, errors[0]) if errors else line.result()
         for request in line.requests:

@@ -13,6 +13,7 @@ from manylora.errors import ManyLoraError, show
 from manylora.storage.files import read_json
 
 JOB_FORMAT = 1
+CHECKPOINT_OF = "the checkpoint of"  # starts the names of entries that earlier job files of this format lack
 _SYNC_SECONDS = 5
 _START_AFRESH = "choose another output, or pass --overwrite to start afresh"
 
@@ -68,7 +69,7 @@ class Output:
             raise stored.refuse("format", f"this release reads up to {JOB_FORMAT}; upgrade, or {_START_AFRESH}")
         before, now = stored.section("job").values, json.loads(json.dumps(job))
         for name in (*now, *before):
-            if before.get(name) != now.get(name):
+            if before.get(name) != now.get(name) and (name in before or not name.startswith(CHECKPOINT_OF)):
                 raise ManyLoraError(
                     f"{self.path} holds the results of a different job: {name} was {show(before.get(name))}, and is "
                     f"now {show(now.get(name))}; {_START_AFRESH}"

@@ -73,7 +73,7 @@ def batch(
     settings = Settings(
         **{
             name: getattr(engine, name)
-            for name in ("model", "dtype", "max_model_len", "revision", "tokenizer", "chat_template")
+            for name in ("model", "dtype", "max_model_len", "revision", "tokenizer", "chat_template", "logprobs_mode")
         },
         served_model_name=served_model_name,
         folder=engine.adapters,

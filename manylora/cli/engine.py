@@ -12,6 +12,7 @@ from manylora.cli.flags import engine_flag, listed
 from manylora.errors import ManyLoraError, show
 from manylora.protocol.options import Options
 from manylora.protocol.processes import collector_paused
+from manylora.storage.urls import is_url, without_credentials
 
 if TYPE_CHECKING:
     from manylora.formats.canonical import Checkpoint
@@ -23,10 +24,10 @@ class EngineFlags(DescribedFlags, Options):
     """The model, its adapters, and a flag for each of the engine's options."""
 
     model: Annotated[str, typer.Argument(help="A hub id or a path.", show_default=False)]
-    adapters: Annotated[str | None, engine_flag("A folder of adapters.", metavar="DIR")] = None
+    adapters: Annotated[str | None, engine_flag("A folder of adapters, or its URL.", metavar="DIR")] = None
     adapter: Annotated[
         list[str] | None,
-        engine_flag("A path or hub id; or NAME alone, from --adapters. Repeatable.", metavar="NAME=SOURCE"),
+        engine_flag("A path, URL or hub id; or NAME alone, from --adapters. Repeatable.", metavar="NAME=SOURCE"),
     ] = None
 
     def __post_init__(self) -> None:
@@ -46,9 +47,10 @@ class EngineFlags(DescribedFlags, Options):
         sources: dict[str, str | None] = {}
         for flag in self.adapter or ():
             name, equals, source = flag.partition("=")
-            if not name or not (source if equals else self.adapters):
+            if not name or is_url(name) or not (source if equals else self.adapters):
+                shown = without_credentials(flag) if is_url(flag) else name + equals + without_credentials(source)
                 raise ManyLoraError(
-                    f"--adapter is {show(flag)}; expected NAME=SOURCE, or NAME together with --adapters DIR"
+                    f"--adapter is {show(shown)}; expected NAME=SOURCE, or NAME together with --adapters DIR"
                 )
             if name in sources:
                 raise ManyLoraError(f"--adapter names {show(name)} twice; give each adapter a name of its own")

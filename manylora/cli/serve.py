@@ -17,6 +17,7 @@ from manylora.errors import ManyLoraError
 from manylora.protocol.fields import choice
 from manylora.server.logs import log, logging_to_stderr
 from manylora.server.settings import Settings
+from manylora.storage.urls import is_url
 
 
 @with_flags
@@ -31,7 +32,9 @@ def serve(
     ] = None,
     allow_adapters_from: Annotated[
         list[str] | None,
-        typer.Option(help="Let clients load adapters from this folder, and unload any. Repeatable.", metavar="DIR"),
+        typer.Option(
+            help="Let clients load adapters from this folder or URL, and unload any. Repeatable.", metavar="DIR"
+        ),
     ] = None,
     max_pending: Annotated[
         int, typer.Option(help="Answers running or waiting, past which requests get 429.")
@@ -51,12 +54,13 @@ def serve(
 ) -> None:
     """Serve OpenAI's API. A request's `model` names the adapter."""
     as_json = choice("--log-format", log_format, ("text", "json")) == "json"
-    if "" in (allow_adapters_from or ()):
+    if "" in (allowed := allow_adapters_from or []):
         raise ManyLoraError("--allow-adapters-from is empty; expected a folder")
     settings = Settings(
         model_name=engine.model if served_model_name is None else served_model_name,
         api_key=api_key,
-        adapter_folders=tuple(Path(os.path.realpath(folder)) for folder in allow_adapters_from or ()),
+        adapter_folders=tuple(Path(os.path.realpath(folder)) for folder in allowed if not is_url(folder)),
+        adapter_urls=tuple(filter(is_url, allowed)),
         max_pending=max_pending,
         max_body_bytes=max_body_bytes,
         drain_timeout=drain_timeout,

@@ -25,6 +25,8 @@ _DEFAULT_TEMPLATES = (TEMPLATE_FILE, SETTINGS_FILE, "additional_chat_templates/d
 # The files that each format's reader takes from a folder. Of each tuple it reads the first that is there.
 _READ = {
     "peft": (("adapter_config.json",), ("adapter_model.safetensors", "adapter_model.bin")),
+    "mlx": (("adapter_config.json",), ("adapters.safetensors",)),
+    "torchtune": (("adapter_config.json",), ("adapter_model.pt",)),
     "raw": (("adapter_config.json",),),
     "trainer": (("adapter_config.json",),),
     "adapterhub": (("adapter_config.json",), ("adapter.safetensors", "pytorch_adapter.bin"), ("head_config.json",)),

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Literal
 
-from manylora.storage.files import WEIGHT_SUFFIXES
+from manylora.storage.selection import WEIGHT_SUFFIXES
 
 Kind = Literal["adapter", "weights", "config", "tokenizer", "inert"]
 

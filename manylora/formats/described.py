@@ -5,11 +5,12 @@ from dataclasses import KW_ONLY, dataclass
 
 from manylora.errors import ManyLoraError, show
 from manylora.protocol.fields import choice, flag, integer, number
+from manylora.storage.urls import without_credentials
 
 
 @dataclass(frozen=True)
 class Described:
-    """A path or hub id with stated facts, accepted wherever a path is. A format uses only those that it lacks."""
+    """A path, URL or hub id with stated facts, accepted wherever a path is. A format uses only those that it lacks."""
 
     path: str | os.PathLike[str]
     _: KW_ONLY
@@ -43,7 +44,11 @@ class Described:
         return os.fspath(self.path)
 
     def __str__(self) -> str:
-        return os.fspath(self.path)
+        return without_credentials(os.fspath(self.path))
+
+    def __repr__(self) -> str:
+        stated = [f"{name}={value!r}" for name, value in vars(self).items() if value and name != "path"]
+        return f"Described({', '.join([repr(str(self)), *stated])})"
 
 
 def described(source: str | os.PathLike[str]) -> Described:

@@ -1,9 +1,7 @@
 """Opens a model or an adapter in any format. A file is recognised by its first bytes, a folder by its files."""
 
-import logging
 import os
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -17,14 +15,17 @@ from manylora.formats.folder import with_folder
 from manylora.formats.gguf import reader as gguf
 from manylora.formats.hf import reader as hf
 from manylora.formats.meta import reader as meta
+from manylora.formats.needed_files import adapter_files, model_or_adapter_files
 from manylora.formats.nemo import reader as nemo
 from manylora.formats.peft import reader as peft
 from manylora.formats.peft.alpha import open_with_stated_alpha
+from manylora.formats.runs import CHECKPOINT, TRAINER_SETTINGS_FILE, VERL_FOLDER, choose_checkpoint
 from manylora.formats.stored import Stored
 from manylora.formats.trtllm import reader as trtllm
 from manylora.formats.vocabularies import holds_tokenizer, open_tokenizer
 from manylora.storage.containers import ZIP_MAGIC, is_safetensors
-from manylora.storage.files import WEIGHT_SUFFIXES, Source, find_path, reading
+from manylora.storage.files import Source, find_path, reading
+from manylora.storage.selection import WEIGHT_SUFFIXES, Select, model_files
 
 # Files that say what a folder holds. As in _FORMATS, one of _CONFIGS outranks NeMo's and TensorRT-LLM's files.
 _CONFIGS = (peft.CONFIG_FILE, hf.CONFIG_FILE, meta.PARAMS_FILE)
@@ -32,24 +33,18 @@ _MARKS = (*_CONFIGS, *nemo.CONFIG_FILES, trtllm.CONFIG_FILE, trtllm.WEIGHTS_FILE
 RESULTS = ("params.p", "params-last.p", peft.WEIGHTS_FILE, "adapter_model.bin")  # of a training run, best first
 _PICKLE_MAGIC = b"\x80"
 _ADAPTER_SUFFIXES = (".gguf", ".nemo", ".p")
-# A checkpoint of transformers' Trainer, of torchtune or of verl.
-_CHECKPOINT = re.compile(r"(checkpoint-|epoch_|step_|global_step_)(?P<step>[0-9]{1,18})")
-_VERL_FOLDER = "lora_adapter"
-_IN_CHECKPOINT = re.compile(rf"(?P<folder>{_CHECKPOINT.pattern}(/actor/{_VERL_FOLDER})?)/(?P<file>[^/]+)")
-_SETTINGS_FILE, _STATE_FILE = "training_args.bin", "trainer_state.json"
-_VERL_SHARDS = f"holds verl's shards; `python -m verl.model_merger merge` makes a {_VERL_FOLDER} folder of them"
-_log = logging.getLogger("manylora")
+_VERL_SHARDS = f"holds verl's shards; `python -m verl.model_merger merge` makes a {VERL_FOLDER} folder of them"
 
 
 def open_model(source: Source, revision: str | None = None, tokenizer: Source | None = None) -> Checkpoint:
     """Opens a whole model. The user's `tokenizer` shows where vocabulary padding starts and which token ends a text."""
-    path, facts = find_source(source, "model", revision)
+    path, facts = find_source(source, "model", revision, model_files)
     facts = replace(facts, tokenizer=tokenizer) if tokenizer and holds_tokenizer(tokenizer) else facts
     opened = open_path(path, facts, prefers_model=True)
     if isinstance(opened, Stored):
         raise ManyLoraError(f"{path} holds an adapter, not a model; give its base as the model")
-    if (path / _VERL_FOLDER / peft.CONFIG_FILE).exists():
-        warn(f"{path} also holds an adapter in {_VERL_FOLDER}, which verl does not merge; add that folder to apply it")
+    if (path / VERL_FOLDER / peft.CONFIG_FILE).exists():
+        warn(f"{path} also holds an adapter in {VERL_FOLDER}, which verl does not merge; add that folder to apply it")
     return opened
 
 
@@ -58,10 +53,10 @@ def open_adapter(source: Source, model: Checkpoint) -> Adapter:
 
 
 def open_stored(source: Source) -> Stored:
-    path, facts = find_source(source, "adapter")
-    path = served_path(path)
+    path, facts = find_source(source, "adapter", needed=adapter_files)
+    path = choose_checkpoint(path)
     if isinstance(opened := open_path(path, facts), Checkpoint):
-        advice = f"; give {path / _VERL_FOLDER}" if (path / _VERL_FOLDER).exists() else ""
+        advice = f"; give {path / VERL_FOLDER}" if (path / VERL_FOLDER).exists() else ""
         raise ManyLoraError(f"{path} holds a whole model, not an adapter{advice}")
     if facts.alpha is not None and opened.records_scale:
         warn(f"{path} records its own scale, so the alpha that was given is not used")
@@ -70,60 +65,31 @@ def open_stored(source: Source) -> Stored:
 
 def can_be_adapter(entry: Source) -> bool:
     """Whether an entry in a folder of adapters may be an adapter. Opens no file, and never raises."""
-    return os.path.isdir(entry) or (os.fspath(entry).endswith(_ADAPTER_SUFFIXES) and os.path.isfile(entry))  # noqa: PTH112, PTH113
+    return os.path.isdir(entry) or (is_adapter_file(os.fspath(entry)) and os.path.isfile(entry))  # noqa: PTH112, PTH113
+
+
+def is_adapter_file(name: str) -> bool:
+    """Whether a file of this name counts as an entry in a folder of adapters."""
+    return name.endswith(_ADAPTER_SUFFIXES)
 
 
 def is_one_adapter(folder: Source) -> bool:
     """Whether a folder is itself an adapter, and not a folder of adapters. Opens no file."""
-    candidate = Candidate(Path(folder), described(folder))
-    return candidate.has(peft.CONFIG_FILE) or (candidate.has(*_MARKS) and not candidate.has(*_CONFIGS))
+    return holds_one_adapter([name for name in _MARKS if Candidate(Path(folder), described(folder)).has(name)])
 
 
-def served_path(path: Path) -> Path:
-    """Returns the last checkpoint of a training run that has no final result, and any other path as it is."""
-    with reading(path):
-        entries = list(path.iterdir()) if path.is_dir() else []
-        steps = {entry: int(found["step"]) for entry in entries if (found := _CHECKPOINT.fullmatch(entry.name))}
-        places = [place for entry in steps for place in (entry, entry / "actor" / _VERL_FOLDER)]
-        files = [*entries, *(file for place in places for file in place.glob("*"))]
-    if not (chosen := last_checkpoint(file.relative_to(path).as_posix() for file in files)):
-        return path
-    step = steps[path / chosen.partition("/")[0]]
-    later = sorted(entry.name for entry, own in steps.items() if own > step)
-    skipped = f"; {some(later)} is not completely written" if later else ""
-    _log.warning("%s has no final adapter, so its last checkpoint is used: %s%s", path, chosen, skipped)
-    return path / chosen
+def holds_one_adapter(names: list[str]) -> bool:
+    """The same, given the names of the folder's files."""
+    marks = set(names) & set(_MARKS)
+    return peft.CONFIG_FILE in marks or (bool(marks) and marks.isdisjoint(_CONFIGS))
 
 
-def last_checkpoint(names: Iterable[str]) -> str | None:
-    """Returns the subfolder that a training run's output is served from, given the relative paths of its files.
-
-    That is the finished checkpoint of the highest step. Returns None if there is none, or if the folder itself holds
-    weights. The paths use "/", and the result may have several parts, as verl's "global_step_9/actor/lora_adapter".
-    """
-    held: dict[tuple[int, str], set[str]] = {}
-    for name in names:
-        if "/" not in name and name.endswith(WEIGHT_SUFFIXES) and name != _SETTINGS_FILE:
-            return None
-        if found := _IN_CHECKPOINT.fullmatch(name):
-            held.setdefault((int(found["step"]), found["folder"]), set()).add(found["file"])
-    saved = [checkpoint for checkpoint, files in held.items() if _holds_adapter(files)]
-    # A Trainer writes its state last. If no checkpoint has that file, the run is another trainer's or was tidied.
-    finished = [checkpoint for checkpoint in saved if _STATE_FILE in held[checkpoint]] or saved
-    return max(finished)[1] if finished else None
-
-
-def _holds_adapter(files: set[str]) -> bool:
-    """Whether a checkpoint has PEFT's weights and the config that is written after them, or other trained weights."""
-    if files & {peft.WEIGHTS_FILE, "adapter_model.bin"}:
-        return peft.CONFIG_FILE in files
-    whole = (re.fullmatch(r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?", file) for file in files)
-    # torchtune copies the base's config last, and for some families it exports nothing for PEFT.
-    return any(whole) or {torchtune.OWN_FILE, hf.CONFIG_FILE} <= files
-
-
-def find_source(source: Source, what: str, revision: str | None = None) -> tuple[Path, Described]:
-    return find_path(source.path if isinstance(source, Described) else source, what, revision), described(source)
+def find_source(
+    source: Source, what: str, revision: str | None = None, needed: Select = model_or_adapter_files
+) -> tuple[Path, Described]:
+    """Returns the local path of a source, and the facts stated with it. Of a remote one, downloads what is `needed`."""
+    location = source.path if isinstance(source, Described) else source
+    return find_path(location, what, revision, needed), described(source)
 
 
 def open_path(path: Path, facts: Described, *, prefers_model: bool = False) -> Checkpoint | Stored:
@@ -154,7 +120,7 @@ def _lone_file(folder: Path) -> Path:
         raise ManyLoraError(f"{folder} is empty; expected a model or an adapter")
     if shard := next(folder.glob("global_step_*/actor/model_world_size_*"), None):
         raise NothingToOpenError(f"{shard.parent} {_VERL_SHARDS}")
-    if unfinished := [entry.name for entry in entries if _CHECKPOINT.fullmatch(entry.name)]:
+    if unfinished := [entry.name for entry in entries if CHECKPOINT.fullmatch(entry.name)]:
         raise NothingToOpenError(
             f"{folder} is a training run's output, not one model or adapter: it has no final result. Give one of its "
             f"checkpoints that is completely written; it holds {some(unfinished, 4)}"
@@ -217,7 +183,7 @@ _FORMATS: tuple[tuple[Callable[[Candidate], bool], Callable[[Candidate], Checkpo
     (nemo.is_archive, nemo.open_nemo),
     (_holds_no_tensors, _refuse_unknown),
     # A pickle or a safetensors file, by its name and the files beside it.
-    (lambda each: each.path.name == _SETTINGS_FILE, _refuse_settings),
+    (lambda each: each.path.name == TRAINER_SETTINGS_FILE, _refuse_settings),
     (meta.is_shard, meta.open_meta),
     (lambda each: nemo.is_weights_file(each) and not each.lies_beside(*_CONFIGS), nemo.open_nemo),
     (peft.is_weights_file, open_with_stated_alpha),

@@ -12,7 +12,7 @@ from manylora.formats.peft.keys import split_key
 from manylora.formats.sites import Site, sites_of, unwrapped
 from manylora.model.families import FAMILIES
 from manylora.storage.containers import open_tensors
-from manylora.storage.files import WEIGHT_SUFFIXES
+from manylora.storage.selection import WEIGHT_SUFFIXES
 from manylora.storage.tensors import FLOAT_TYPES, LazyTensor
 
 MAX_OPENED = 16  # further files are named without a look inside

@@ -67,7 +67,7 @@ def open_mlx(candidate: Candidate) -> Stored:
         entries=entries_of(pairs, config.scale),
         others=tuple(tensor.name for tensor in others),
         base_name=config.base_name,
-        bind=lambda model: bind_state(as_peft(model), model, folder),
+        bind=lambda model: bind_state(as_peft(model), model),
         as_peft=as_peft,
     )
 

@@ -81,7 +81,7 @@ def open_export(candidate: Candidate) -> Stored:
         return exported.as_peft(model)
 
     def bind(model: Checkpoint) -> Adapter:
-        return peft.bind_state(as_peft(model), model, folder)
+        return peft.bind_state(as_peft(model), model)
 
     if not file.exists():
         return replace(exported, bind=bind, as_peft=as_peft)
@@ -105,7 +105,7 @@ def _open_own(file: Path, facts: Described) -> Stored:
         entries=entries_of(pairs, scale),
         others=tuple(tensor.name for tensor in others),
         records_scale=recorded is not None,
-        bind=lambda model: peft.bind_state(_own_state(file, facts, model), model, file.parent),
+        bind=lambda model: peft.bind_state(_own_state(file, facts, model), model),
         as_peft=lambda model: _own_state(file, facts, model),
     )
 

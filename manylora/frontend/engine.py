@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from manylora.adapters.registry import Registration, Registry
+from manylora.adapters.registry import Keeper, Registration, Registry
 from manylora.adapters.slices import check_values
 from manylora.cluster.deploy.startup import OnProgress, deploy
 from manylora.errors import EngineError, ManyLoraError, show
@@ -94,7 +94,7 @@ class Engine(AbstractContextManager["Engine"]):
         self.has_encoder = bool(spec.encoder_layers)
         self._check_values = partial(check_values, spec=spec, dtype=options.dtype)
         self._changing_sleep = threading.Lock()
-        self._lookups = Lookups(self._registry.find)
+        self._lookups = Lookups(self._registry.find, self._registry.needs_store)
         try:
             self._maker = RequestMaker(model, self._registry, self._tokenizers, self._core.grammars, self.max_model_len)
             for first in range(0, len(named), _LOADS_AT_ONCE):
@@ -171,6 +171,10 @@ class Engine(AbstractContextManager["Engine"]):
     def is_sleeping(self) -> bool:
         return self._core.is_sleeping
 
+    def keeping_versions(self, keeper: Keeper) -> AbstractContextManager[None]:
+        """For a batch job. Inside, an entry of the adapters folder is not replaced once `keeper` has passed it."""
+        return self._registry.keeping_versions(keeper)
+
     @property
     def adapters(self) -> list[str]:
         return self._registry.names()
@@ -201,6 +205,7 @@ class Engine(AbstractContextManager["Engine"]):
         return self._core.trace(is_on=is_on)
 
     def close(self) -> None:
+        self._registry.close()
         self._close()
         atexit.unregister(self._close)
 

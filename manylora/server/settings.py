@@ -5,6 +5,8 @@ from pathlib import Path
 
 from manylora.errors import ManyLoraError, show
 from manylora.protocol.fields import integer, number
+from manylora.storage.stores import Place
+from manylora.storage.urls import check_prefix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,6 +14,7 @@ class Settings:
     model_name: str
     api_key: str | None = field(default=None, repr=False)
     adapter_folders: tuple[Path, ...] = ()  # resolved; clients may load and unload adapters only if there is one
+    adapter_urls: tuple[str, ...] = ()  # prefixes, which allow the same
     max_pending: int = 1024  # answers, running or waiting
     max_body_bytes: int = 16 << 20
     drain_timeout: float = 60
@@ -32,3 +35,6 @@ class Settings:
         for folder in self.adapter_folders:
             if not folder.is_dir():
                 raise ManyLoraError(f"--allow-adapters-from is {show(str(folder))}, which is not a folder")
+        for prefix in self.adapter_urls:
+            check_prefix("--allow-adapters-from", prefix)
+            Place.at(prefix)  # so that a missing back end shows at the start

@@ -1,25 +1,22 @@
-"""Finds a model's or an adapter's files, locally or on the hub, and reads JSON."""
+"""Finds a model's or an adapter's files, locally, at a URL or on the hub, and reads JSON."""
 
-import itertools
 import json
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, show
 from manylora.protocol.fields import Fields
+from manylora.storage.hub import HubId, fetch_from_hub
+from manylora.storage.remote import Copy, fetch_url
+from manylora.storage.selection import Select, matching, model_files
+from manylora.storage.urls import is_url
 
 MAX_JSON_BYTES = 64 << 20
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
-_WEIGHTS = (  # a group is downloaded only if the repository has no file of the groups before it
-    ["model*.safetensors", "adapter_model.safetensors"],
-    ["pytorch_model*.bin", "adapter_model.bin", "pytorch_adapter.bin"],
-    ["consolidated.*.pth", "*.nemo", "model.lora_*.npy", "params.p"],
-)
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".p", ".ckpt", ".nemo", ".gguf", ".npy")
+_copies: dict[Path, Copy] = {}  # a path says nothing of when its reader is done, so these stay until the process ends
 
 Source = str | os.PathLike[str]
 
@@ -34,10 +31,19 @@ def reading(path: Source) -> Iterator[None]:
         raise ManyLoraError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def find_path(source: Source, what: str, revision: str | None = None, patterns: list[str] = _HUB_FILES) -> Path:
-    """Returns the path of a local file or folder, or downloads a hub id and returns its folder."""
+def find_path(source: Source, what: str, revision: str | None = None, needed: Select | list[str] = model_files) -> Path:
+    """Returns the path of a local file or folder, or downloads a URL or a hub id and returns the copy's path.
+
+    `needed` chooses the files to download: a function of their names, or patterns that need not match any.
+    """
     if not isinstance(source, str | os.PathLike) or not str(source) or "\0" in str(source):
         raise ManyLoraError(f"the {what} is {show(source)}; expected a path or a hub id")
+    select = partial(matching, needed) if isinstance(needed, list) else needed
+    if is_url(os.fspath(source)):
+        if needed is model_files or isinstance(needed, list):
+            raise ManyLoraError(f"the {what} is a URL, which only an adapter may be; give a folder or a hub id")
+        copy = fetch_url(os.fspath(source), select, what)
+        return _copies.setdefault(copy.path, copy).path
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     with reading(path):
         if path.is_dir():
@@ -46,24 +52,12 @@ def find_path(source: Source, what: str, revision: str | None = None, patterns: 
             return path.parent.resolve() / path.name  # not resolved: in the hub's cache, its config is beside the link
         if path.exists():
             raise ManyLoraError(f"the {what} {path} is neither a plain file nor a folder")
-    if not isinstance(source, str) or not _HUB_ID.fullmatch(source) or path.suffix in WEIGHT_SUFFIXES:
+    if not isinstance(source, str) or not (id_ := HubId.parse(source)):
         raise ManyLoraError(f"the {what} {path} does not exist")
-
-    from huggingface_hub import snapshot_download
-
-    try:
-        skipped = ["*/*", "consolidated*"]  # copies of the same weights in other formats
-        folder = Path(snapshot_download(source, revision=revision, allow_patterns=patterns, ignore_patterns=skipped))
-        for had, others in itertools.pairwise(_WEIGHTS if patterns is _HUB_FILES else ()):
-            if any(any(folder.glob(name)) for name in had):
-                break
-            snapshot_download(source, revision=revision, allow_patterns=others, ignore_patterns=["*/*"])
-        return folder
-    except Exception as error:  # the client lets through the errors of whichever HTTP library it uses
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise ManyLoraError(
-            f"the {what} {show(source)} is not a folder here, and the hub did not supply it: {cause}"
-        ) from None
+    if revision and id_.revision and revision != id_.revision:
+        raise ManyLoraError(f"the {what} is {show(source)}, and the revision {show(revision)}; give one revision")
+    id_ = replace(id_, revision=id_.revision or revision)
+    return fetch_from_hub(id_, select, what, may_be_empty=isinstance(needed, list))
 
 
 def read_json(path: Path) -> Fields:

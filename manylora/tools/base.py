@@ -10,6 +10,7 @@ from manylora.formats.meta import reader as meta
 from manylora.model.families import parse_config
 from manylora.model.spec import ModelSpec, TensorKey
 from manylora.storage.files import Source, read_json
+from manylora.storage.selection import model_files
 from manylora.storage.tensors import LazyTensor
 
 
@@ -27,7 +28,7 @@ class _NoWeights(dict[TensorKey, LazyTensor]):
 
 
 def open_base(source: Source) -> Checkpoint:
-    path, _ = find_source(source, "base model")
+    path, _ = find_source(source, "base model", needed=model_files)
     file = path / "config.json" if path.is_dir() else path
     has_weights = hf.has_weights(file.parent) or (file.parent / meta.PARAMS_FILE).exists()
     if file.name != "config.json" or not file.exists() or (path.is_dir() and has_weights):

@@ -8,12 +8,13 @@ from pathlib import Path
 from manylora.errors import ManyLoraError, some
 from manylora.formats.canonical import Changes, Checkpoint, Lora
 from manylora.formats.described import Described
-from manylora.formats.detect import find_source, open_path, open_stored, served_path
+from manylora.formats.detect import find_source, open_path, open_stored
 from manylora.formats.gguf import writer as gguf_writer
 from manylora.formats.peft import reader as peft
 from manylora.formats.peft import writer as peft_writer
 from manylora.formats.peft.keys import tower_of
 from manylora.formats.peft.survey import END_NAMES
+from manylora.formats.runs import choose_checkpoint
 from manylora.formats.sites import sites_of
 from manylora.formats.stored import PeftState, Stored
 from manylora.formats.trtllm import writer as trtllm_writer
@@ -70,7 +71,7 @@ def convert(
     if shards is not None:
         raise ManyLoraError(f"--shards is for whole models, and {to} is a format for adapters")
 
-    path = served_path(path)
+    path = choose_checkpoint(path)
     stored, model = open_stored(replace(facts, path=path)), open_base(base) if base else None
     qkv_order = None if stored.format == "trtllm" else facts.qkv_order  # there, the order describes the input
     export = _prepare(stored, path, model, to, dtype, words, qkv_order)

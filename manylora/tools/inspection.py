@@ -16,7 +16,8 @@ from manylora.formats.detect import RESULTS, NothingToOpenError, find_source, op
 from manylora.formats.peft.survey import UNGATED_NAMES
 from manylora.formats.stored import Entry, Stored
 from manylora.formats.trtllm import reader as trtllm
-from manylora.storage.files import WEIGHT_SUFFIXES, Source, reading
+from manylora.storage.files import Source, reading
+from manylora.storage.selection import WEIGHT_SUFFIXES
 from manylora.storage.writing import size_of
 from manylora.tools.base import open_base
 from manylora.tools.findings import FileInfo, Inspection, ModuleInfo

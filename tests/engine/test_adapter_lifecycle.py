@@ -108,6 +108,40 @@ def test_an_overwritten_entry_is_a_new_version_and_half_of_one_never_serves(zoo,
         assert (stats.adapter_loads, stats.adapter_bytes_used) == (2, engine._engine._registry.find("one").size)
 
 
+def test_a_deleted_entry_is_gone_for_new_requests(zoo, llm, tmp_path):
+    entry = zoo.copy("one", tmp_path)
+    with zoo.engine(adapters=tmp_path, max_batch_size=1) as engine:
+        running = engine.stream([PROMPT] * 2, sampled(40), "one")  # the second is still queued
+        pieces = [next(running)]
+        shutil.rmtree(entry)
+        assert engine.adapters == []
+        for adapter in ("one", {"one": 0.5}):
+            with pytest.raises(ManyLoraError, match="no adapter named 'one'"):
+                tokens(engine, adapter)
+        assert [piece.token_ids[0] for piece in (*pieces, *running)] == tokens(llm, "one", 40) * 2
+        tokens(engine, None)
+        assert engine._engine.stats().adapter_bytes_used == 0
+        shutil.copytree(zoo.adapters["five"], entry)
+        assert tokens(engine, "one") == tokens(llm, "five")
+
+
+def test_a_training_runs_entry_follows_its_newest_checkpoint(zoo, llm, tmp_path, monkeypatch):
+    def save(name, step):
+        return shutil.copytree(zoo.adapters[name], tmp_path / "run" / f"checkpoint-{step}") / "trainer_state.json"
+
+    monkeypatch.setattr(folder, "QUIET_SECONDS", 0)
+    save("one", 90).touch()
+    with zoo.engine(adapters=tmp_path) as engine:
+        assert tokens(engine, "run") == tokens(llm, "one")
+        state = save("five", 100)
+        grow(tmp_path / "run" / "log")
+        assert (tokens(engine, "run"), engine._engine.stats().adapter_loads) == (tokens(llm, "one"), 1)
+        state.touch()
+        assert tokens(engine, "run") == tokens(llm, "five")
+        shutil.copytree(zoo.adapters["three"], tmp_path / "run", dirs_exist_ok=True)
+        assert tokens(engine, "run") == tokens(llm, "three")
+
+
 def test_an_entry_that_keeps_changing_is_not_read(zoo, tmp_path, monkeypatch):
     entry = zoo.copy("one", tmp_path)
     monkeypatch.setattr(folder, "_PATIENCE_SECONDS", 0.05)

@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 from tiny import TOLERANCE, edit_json, edit_tensors, expected_scores, make_adapter
 
 from manylora import LLM, Described, ManyLoraError, ManyLoraWarning, convert, inspect, merge
-from manylora.formats.detect import last_checkpoint, open_model
+from manylora.formats.detect import open_model
+from manylora.formats.runs import last_checkpoint
 
 ROOT = Path(__file__).parents[1] / "support/trainers"
 RECORDED = {

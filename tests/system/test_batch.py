@@ -246,6 +246,7 @@ def test_another_job_is_refused_and_nothing_is_lost(batch, zoo, source, target, 
     assert_refused("different job: the input was", source=write(tmp_path / "other.jsonl", REQUESTS[:3]))
     assert_refused("different job: --max-tokens was None, and is now 3", "--max-tokens=3")
     assert_refused("different job: --dtype", "--dtype=float16")
+    assert_refused("different job: --logprobs-mode", "--logprobs-mode=processed_logprobs")
     assert_refused("different job: adapter wide", "--adapter", f"wide={zoo.adapters['one']}")
     with target.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)

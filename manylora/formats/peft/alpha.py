@@ -27,6 +27,6 @@ def open_with_stated_alpha(candidate: Candidate) -> Stored:
         stored,
         entries=entries_of(pairs, config.scale),
         records_scale=False,
-        bind=lambda model: reader.bind_state(as_peft(model), model, candidate.folder),
+        bind=lambda model: reader.bind_state(as_peft(model), model),
         as_peft=as_peft,
     )
