@@ -18,7 +18,7 @@ from manylora.model.families import parse_config
 from manylora.model.spec import modules_of
 from manylora.protocol.fields import Fields
 from manylora.protocol.wire import record
-from manylora.storage.tensors import LazyTensor, Memory
+from manylora.storage.tensors import LazyTensor, Memory, Noise
 
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 LLAMA_3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
@@ -27,27 +27,25 @@ MIXED_RANKS = (8, 16, 32, 64)
 PEFT_BATCH_LIMIT = 64  # it loops over a batch's adapters in every linear; 256 of them would take minutes
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16
+NOISE = Noise("a random adapter", "bfloat16", 0, 0.02)
 
 
 @record()
 class RandomTensor(LazyTensor):
-    on_device: bool = True
+    """A base weight that is drawn on the device, since 16 GB through the host would take long."""
 
     def read(self, rows=None, columns=None):
         shape = [len(span or range(size)) for span, size in zip((rows, columns), self.shape, strict=False)]
-        if len(shape) == 1:
-            return torch.ones(shape)
-        if self.on_device:
-            return torch.randn(shape, dtype=DTYPE, device=DEVICE) * 0.02
-        start = random.randrange(len(HOST_NOISE) - math.prod(shape))  # adapters take their real way, through the host
-        return HOST_NOISE[start : start + math.prod(shape)].view(shape)
+        return torch.ones(shape) if len(shape) == 1 else torch.randn(shape, dtype=DTYPE, device=DEVICE) * 0.02
 
 
-HOST_NOISE = (torch.randn(1 << 22) * 0.02).to(DTYPE)
+def random_weight(name, shape):
+    return RandomTensor(name, Memory("random", b""), "bfloat16", 0, shape, (), None)
 
 
-def random_tensor(name, shape, on_device):
-    return RandomTensor(name, Memory("random", b""), "bfloat16", 0, shape, (), None, on_device)
+def random_factor(name, shape):
+    """Adapters take their real way, through the host."""
+    return LazyTensor.at(name, NOISE, "bfloat16", DTYPE.itemsize * random.randrange(1 << 19), shape)
 
 
 def seconds(action):
@@ -113,14 +111,14 @@ class Bench:
 
     def adapter(self, rank):
         loras = tuple(
-            Lora(module, (Term(random_tensor(str(module), (rank, i), False), random_tensor("B", (o, rank), False), 2),))
+            Lora(module, (Term(random_factor(str(module), (rank, i)), random_factor("B", (o, rank)), 2),))
             for module, (o, i) in self.linears.items()
         )
         return Adapter(changes=Changes(vocab_size=self.spec.vocab_size, loras=loras))
 
     def ours(self, cases):
         spec, widest = self.spec, max(map(len, cases.values()))
-        tensors = {key: random_tensor(str(key), spec.shape(axes), True) for key, axes in spec.tensors().items()}
+        tensors = {key: random_weight(str(key), spec.shape(axes)) for key, axes in spec.tensors().items()}
         model = Checkpoint(spec=spec, tensors=tensors, dtype="bfloat16")
         length, loaded = self.prompt_tokens + self.new_tokens + 1, set()
         largest = max(sum(a[1] for a in set(adapters) if a) for adapters in cases.values())

@@ -38,6 +38,8 @@ def version_of(adapter: Adapter) -> str:
             digest.update(data)
     for _, contents in sorted(adapter.tokenizer.contents.items()) if adapter.tokenizer else ():
         digest.update(contents)
+    if adapter.end_tokens:  # only then, so that the versions that earlier releases gave stay the same
+        digest.update(repr(adapter.end_tokens).encode())
     return digest_of(shape, adapter.chat_template, digest.digest())
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, show, some, warn
-from manylora.formats import beside, extra_weights, tokenizer_files
+from manylora.formats import beside, extra_weights, tokenizer_files, torchtune
 from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Changes, Checkpoint, FileAction, FileUse
 from manylora.formats.hf.generation import differing_options
@@ -34,6 +34,7 @@ _READ = {
 }
 _HEAD_FILES = ("model_head.safetensors", "pytorch_model_head.bin")  # AdapterHub's, read if head_config.json is there
 _NEMO_FILES = re.compile(r"model_config\.yaml|model_weights.*|(mp|tp)_rank_.*")
+_MERGED_MODEL = re.compile(r"(ft-)?model-\d+-of-\d+\.(safetensors|bin)")
 _MAX_NAMED = 8  # files in one warning
 
 
@@ -97,6 +98,8 @@ class Account:
                 self._record(name, "applied", text if kind == "adapter" else "an adapter's weights")
             elif kind == "adapter":
                 self._record(name, "unneeded", "part of another adapter, or of a copy of this one")
+            elif torchtune.OWN_FILE in names and _MERGED_MODEL.fullmatch(name):
+                self._record(name, "unneeded", "the base with this adapter merged in, which torchtune saves too")
             elif name.endswith(".index.json"):
                 self._record(name, "unneeded", "a list of other files")
             elif kind == "inert" and not (text == beside.OTHER_FOLDER and self._holds_loose_files(name)):

@@ -212,6 +212,11 @@ def test_a_config_that_differs_from_the_bases_is_named(model, base, lora, folder
         assert version_of(open_adapter(folder, base)) == version_of(open_adapter(lora, base))
 
 
+def test_an_adapters_own_end_tokens_are_part_of_its_version(base, lora, folder):
+    write(folder, {"generation_config.json": {"eos_token_id": [0, 7]}})
+    assert version_of(open_adapter(folder, base)) != version_of(open_adapter(lora, base))
+
+
 def test_merge_convert_and_inspect_name_a_config_that_differs(run, model, folder, tmp_path):
     write(folder, {"config.json": {"rope_scaling": {"type": "linear", "factor": 4}}})
     with pytest.warns(ManyLoraWarning, match="rope_scaling"):

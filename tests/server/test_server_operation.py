@@ -19,7 +19,7 @@ from serving import held_steps, http, metric, serving, wait_until
 from tiny import TOLERANCE, expected_scores
 
 from manylora import ManyLoraError
-from manylora.adapters import registry
+from manylora.adapters import folder
 from manylora.cli import app
 from manylora.errors import EngineError
 from manylora.formats.detect import open_model
@@ -62,7 +62,7 @@ def test_health_waits_for_no_body(llm):
 
 
 def test_a_crowd_that_waits_for_an_adapters_files_shares_a_thread_and_holds_up_nobody_else(zoo, monkeypatch):
-    is_written, looked_up, wait = threading.Event(), [], registry.wait_until_quiet
+    is_written, looked_up, wait = threading.Event(), [], folder.wait_until_quiet
     crowd = 40  # more than any pool has threads
 
     def wait_long(entry):
@@ -70,7 +70,7 @@ def test_a_crowd_that_waits_for_an_adapters_files_shares_a_thread_and_holds_up_n
         assert entry.name != "one" or is_written.wait(60)
         return wait(entry)
 
-    monkeypatch.setattr(registry, "wait_until_quiet", wait_long)
+    monkeypatch.setattr(folder, "wait_until_quiet", wait_long)
     with zoo.engine() as llm, serving(llm) as server, ThreadPoolExecutor(crowd) as pool:
         answers = [pool.submit(complete, server.url, model="one", max_tokens=1) for _ in range(crowd)]
         try:

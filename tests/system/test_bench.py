@@ -19,7 +19,8 @@ from manylora.bench.targets import CacheCounts, Timing
 from manylora.bench.workload import Length, Request, arriving, mixed, random_requests
 from manylora.formats.detect import open_model
 from manylora.formats.random_weights import random_model
-from manylora.frontend.engine import Engine
+from manylora.frontend.call import Call
+from manylora.frontend.requests import Generation
 from manylora.tools.random_adapters import write_random_loras
 
 SHORT = ["--num-requests", 6, "--input-len", 20, "--output-len", 3, "--runs", 2]
@@ -82,8 +83,8 @@ def test_figures_follow_from_the_times():
 
 
 def test_a_sweep_with_its_plot_and_trace(run, zoo, tmp_path, monkeypatch):
-    jobs, submit = [], Engine.submit
-    monkeypatch.setattr(Engine, "submit", lambda self, more: (jobs.extend(more), submit(self, more)))
+    jobs, submit = [], Call.submit
+    monkeypatch.setattr(Call, "submit", lambda self, more: (jobs.extend(more), submit(self, more)))
     files = {flag: tmp_path / name for flag, name in (("-o", "a.json"), ("--plot", "a.svg"), ("--trace", "t.json"))}
     sweep = ["--num-adapters", "2,6", "--mix", "distinct,identical", "--ranks", "2,5", "--cached-adapters", 2]
     ranks = ["--tp", 2, "--pp", 2, "--launcher", "threads"]
@@ -98,7 +99,7 @@ def test_a_sweep_with_its_plot_and_trace(run, zoo, tmp_path, monkeypatch):
     ]
     assert [case["adapter_hits"] + case["adapter_loads"] for case in cases] == [0, 12, 12, 12]
     assert cases[2]["adapter_evictions"] >= 4
-    assert not any(job.num_cached_tokens for job in jobs)
+    assert {job.num_cached_tokens for job in jobs if isinstance(job, Generation)} == {0}
     assert "identical" in files["--plot"].read_text()
 
     events = json.loads(files["--trace"].read_text())["traceEvents"]
