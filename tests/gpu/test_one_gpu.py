@@ -45,6 +45,17 @@ def test_preemption_while_steps_run_ahead(zoo):
         assert_matches(result, zoo.model, zoo.adapters[result.adapter])
 
 
+@pytest.mark.parametrize("level", [1, 2])
+def test_sleep_returns_the_memory_and_the_engine_wakes(zoo, level):
+    with zoo.engine(**SMALL | {"kv_cache_bytes": 1 << 28}) as llm:
+        zoo.check(llm)
+        before = torch.cuda.memory_reserved()
+        llm.sleep(level)
+        assert before - torch.cuda.memory_reserved() >= 0.9 * (1 << 28)
+        llm.wake_up()
+        zoo.check(llm)
+
+
 def test_bfloat16_is_as_close_as_pefts_and_its_bits_repeat(zoo, tmp_path):
     adapter, (prompt,) = make_adapter(tmp_path / "a", zoo.model, r=32), prompts(200)
     exact, theirs = (
