@@ -14,13 +14,14 @@ import httpx
 from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError, show
 from manylora.params import Adapters, Messages, Params, Prompts, SamplingParams
 from manylora.protocol.fields import integer, number
-from manylora.protocol.uploads import CONFIG_KEY, UPLOAD_PATH, check_tensors, config_as_json
+from manylora.protocol.uploads import CONFIG_KEY, SAFETENSORS_TYPES, UPLOAD_PATH, bytes_of, config_as_json
 from manylora.results import Output, Piece, RankInfo, Result
 
 T = TypeVar("T", bound=Output | RankInfo | Result)
 
 _CONNECT_SECONDS = 10
 _GENERATE = "manylora/v1/generate"
+_PART_BYTES = 1 << 18
 
 
 def connect(url: str, *, api_key: str | None = None, timeout: float | None = None) -> "Client":
@@ -152,12 +153,16 @@ class Client:
     @contextlib.contextmanager
     def _open(self, method: str, path: str, content: bytes | None = None) -> Iterator[httpx.Response]:
         headers = {"Content-Type": "application/octet-stream" if method == "PUT" else "application/json"}
+        parts = None
+        if content is not None:  # httpx would copy all that is left of a large body after each write
+            parts = [content[start : start + _PART_BYTES] for start in range(0, len(content), _PART_BYTES)]
+            headers["Content-Length"] = str(len(content))
         if self._http.is_closed:
             raise EngineError("the client has been closed")
         started, pause = time.monotonic(), 0.05
         try:
             while True:
-                with self._http.stream(method, path, content=content, headers=headers) as response:
+                with self._http.stream(method, path, content=parts, headers=headers) as response:
                     if response.status_code == 200:
                         yield response
                         return
@@ -185,16 +190,16 @@ def _as_json(value: object) -> bytes:
 
 
 def _as_safetensors(tensors: Mapping[str, Any], config: Any) -> bytes:
-    from safetensors.torch import save
-
-    metadata = {CONFIG_KEY: _as_json(config_as_json(config)).decode()}
-    check_tensors(tensors)
-    # Copies, since safetensors refuses tensors that share memory, as a tied embedding and head do.
-    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    try:
-        return save(copies, metadata)
-    except Exception as error:  # for a type or a name that the format lacks; the library raises several kinds
-        raise ManyLoraError(f"the tensors cannot be sent: {error!r}") from None
+    """Writes the file by hand. The library's writer takes as long as the whole rest of an upload."""
+    header: dict[str, Any] = {"__metadata__": {CONFIG_KEY: _as_json(config_as_json(config)).decode()}}
+    codes, parts, end = {f"torch.{name}": code for code, name in SAFETENSORS_TYPES.items()}, [], 0
+    for name, values in bytes_of(tensors):
+        if not (code := codes.get(dtype := str(tensors[name].dtype))):
+            raise ManyLoraError(f"the tensors cannot be sent: {show(name)} is {dtype}; expected floating-point values")
+        header[name] = {"dtype": code, "shape": tensors[name].shape, "data_offsets": [end, end := end + len(values)]}
+        parts.append(values)
+    text = json.dumps(header).encode()
+    return b"".join([len(text).to_bytes(8, "little"), text, *parts])
 
 
 def _plain(value: Any) -> object:

@@ -3,7 +3,6 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import is_dataclass
 
 import torch
 
@@ -28,7 +27,7 @@ def version_of(adapter: Adapter) -> str:
             return value.dtype, value.shape
         if isinstance(value, tuple):
             return [outline(each) for each in value]
-        return [outline(each) for each in vars(value).values()] if is_dataclass(value) else value
+        return [outline(each) for each in vars(value).values()] if hasattr(value, "__dict__") else value
 
     kinds = (changes.loras, changes.offsets, changes.replacements, changes.bottlenecks)
     by_module = [sorted(kind, key=lambda change: repr(next(iter(vars(change).values())))) for kind in kinds]

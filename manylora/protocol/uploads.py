@@ -1,6 +1,7 @@
 """An adapter as a trainer hands it over. The engine and the client check it alike."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from typing import Any
 
@@ -8,6 +9,7 @@ from manylora.errors import ManyLoraError, show
 
 UPLOAD_PATH = "/manylora/v1/adapter"  # takes a safetensors file by PUT, and the adapter's name in the query
 CONFIG_KEY = "adapter_config"  # in that file's metadata: the text of adapter_config.json
+SAFETENSORS_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 def config_as_json(config: Any) -> dict[str, Any]:
@@ -23,9 +25,12 @@ def config_as_json(config: Any) -> dict[str, Any]:
     }
 
 
-def check_tensors(tensors: Mapping[Any, Any]) -> None:
+def bytes_of(tensors: Mapping[Any, Any]) -> Iterator[tuple[str, memoryview]]:
+    """Checks a trainer's tensors, and yields each one's name and row-major bytes."""
     for name, tensor in tensors.items():
         if not isinstance(name, str) or str(getattr(tensor, "layout", "")) != "torch.strided" or tensor.is_meta:
             raise ManyLoraError(f"the tensors have {show(name)}: {show(tensor)}; expected names and dense tensors")
         if hasattr(tensor, "full_tensor"):
             raise ManyLoraError(f"{show(name)} is sharded over a trainer's processes; gather it with full_tensor()")
+        byte = sys.modules["torch"].uint8  # the caller has imported torch, which a client does not otherwise need
+        yield name, tensor.contiguous().view(-1).view(byte).numpy(force=True).data

@@ -13,12 +13,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from manylora.errors import ManyLoraError, show
+from manylora.protocol.uploads import SAFETENSORS_TYPES
 from manylora.storage.archives import MAX_MEMBERS, MAX_SMALL_FILE_BYTES, Member
 from manylora.storage.files import reading, refuse_pointer
 from manylora.storage.tensors import LazyTensor, dtype_name
 
 MAX_UNZIPPED_PICKLE_BYTES = 1 << 30  # such a file has no index, so its tensors are read whole and sent to the ranks
-SAFETENSORS_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 ZIP_MAGIC = b"PK\x03\x04"
 _MAX_NESTING = 8
 _NOT_WEIGHTS = ("_extra_state", "weight_format")  # Transformer Engine's and bitsandbytes' bookkeeping

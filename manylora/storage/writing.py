@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ManyLoraError, show
-from manylora.storage.containers import SAFETENSORS_TYPES
+from manylora.protocol.uploads import SAFETENSORS_TYPES
 from manylora.storage.tensors import LazyTensor, bands, raw_bytes
 
 OnProgress = Callable[[int, int], None]  # called with the work done so far, and the total

@@ -100,12 +100,12 @@ def _in_groups(tensors: list[PackedTensor]) -> Iterator[list[PackedTensor]]:
 
 
 def _read_alike(group: list[PackedTensor]) -> Iterable[Tensor]:
-    """Reads a group with one call and one check, which for small tensors cost far more than their bytes."""
+    """Reads a group with one call, one check and one transposition, which one by one cost several times more."""
     if blocks := [packed.block for packed in group if packed.block]:
         tensor, rows, columns, is_transposed = blocks[0]
         values = tensor.read_at([block.tensor.offset for block in blocks], rows, columns)
         if is_finite_in(group[0].dtype, values):  # or else the plain way names the tensor at fault
-            return (values.mT if is_transposed else values).unbind()
+            return (values.mT.contiguous() if is_transposed else values).unbind()
     return (packed.read() for packed in group)
 
 

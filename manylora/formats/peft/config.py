@@ -145,9 +145,10 @@ class LoraConfig:
             raise ManyLoraError(
                 f"{self.fields.origin} gives {path} a rank (r) of {show(stated)}, but its tensors have rank {rank}"
             )
-        stated_alpha = self._look_up("alpha_pattern", self._alphas, path, self._alpha)
-        alpha = number(self.fields.label("alpha_pattern"), stated_alpha)
-        return alpha / (math.sqrt(rank) if self._rank_stabilised else rank)
+        alpha = self._look_up("alpha_pattern", self._alphas, path, self._alpha)
+        if self._alphas:
+            alpha = number(self.fields.label("alpha_pattern"), alpha)
+        return float(alpha) / (math.sqrt(rank) if self._rank_stabilised else rank)
 
     def _as_trained(self, path: str) -> str:
         """Returns the path that a module of the text model had in the class that was trained."""
@@ -159,7 +160,9 @@ class LoraConfig:
         return self.text_model.removesuffix("model.") + path if self.text_model.endswith(".model.") else path
 
     def _selects(self, key: str, path: str) -> bool:
-        selection, path = self.fields.get(key, []), self._as_trained(path)
+        if not (selection := self.fields.get(key)):
+            return False
+        path = self._as_trained(path)
         if isinstance(selection, str):
             with self._matching(key):
                 return bool(regex.fullmatch(selection, path, timeout=_PATTERN_SECONDS))
@@ -171,6 +174,8 @@ class LoraConfig:
             return [(regex.compile(rf"(.*\.)?({tail})"), value) for tail, value in by_tail.items()]
 
     def _look_up(self, key: str, patterns: list[tuple[regex.Pattern[str], Any]], path: str, default: Any) -> Any:
+        if not patterns:
+            return default
         path = self._as_trained(path)
         with self._matching(key):
             return next((value for tail, value in patterns if tail.fullmatch(path, timeout=_PATTERN_SECONDS)), default)

@@ -5,13 +5,11 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
-import torch
-
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.peft.reader import make_adapter
 from manylora.protocol.fields import Fields
-from manylora.protocol.uploads import CONFIG_KEY, check_tensors, config_as_json
+from manylora.protocol.uploads import CONFIG_KEY, bytes_of, config_as_json
 from manylora.storage.archives import Member
 from manylora.storage.containers import open_safetensors
 from manylora.storage.files import parse_json
@@ -57,11 +55,10 @@ def _keep(handle: BinaryIO) -> File:
 
 
 def _snapshot(tensors: Mapping[str, Any]) -> dict[str, LazyTensor]:
-    check_tensors(tensors)
     offsets, size = {}, 0
     with memory_file() as handle:
-        for name, tensor in tensors.items():
+        for name, values in bytes_of(tensors):
             offsets[name] = size
-            size += handle.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            size += handle.write(values)
         file = _keep(handle)
     return {name: LazyTensor.at(name, file, dtype_name(t.dtype), offsets[name], t.shape) for name, t in tensors.items()}

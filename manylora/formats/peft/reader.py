@@ -1,7 +1,5 @@
 """Reads a PEFT adapter. Every tensor in the file ends up in a change, or in an error that names it."""
 
-from dataclasses import replace
-
 import torch
 
 from manylora.errors import ManyLoraError, show, some, warn
@@ -172,7 +170,7 @@ class _Reader:
             magnitude = self._take(left, "magnitude", found, "use_dora").require((outputs,), FOR_THIS_MODEL)
             magnitudes = [part for _, part in site.unfuse(magnitude)]
         for index, module in enumerate(site.modules):
-            own = tuple(replace(term, b=site.unfuse(term.b)[index][1]) for term in terms)
+            own = tuple(Term(term.a, site.unfuse(term.b)[index][1], term.scale) for term in terms)
             self._loras.append(Lora(module, own, magnitudes[index]))
         return scale
 
