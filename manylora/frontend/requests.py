@@ -249,7 +249,8 @@ class Generation(Request):
     def _new_stream(self, before: list[int]) -> TextStream | None:
         if not (tokenizer := self.tokenizer):
             return None
-        return TextStream(tokenizer.decode, before, self.params.stop or (), tokenizer.special_texts)
+        stop, special = self.params.stop or (), tokenizer.special_texts
+        return TextStream(tokenizer.decode, before, stop, special, is_byte_level=tokenizer.is_byte_level)
 
     def _extend(self, answer: Answer, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> str:
         """Adds a token, and decides whether the answer ends with it. Returns the new text."""
@@ -296,6 +297,7 @@ class Generation(Request):
     def _send(self, answer: Answer, text: str, first: int) -> None:
         if self._stream_as is not None:
             fields = self._fields(answer, text, first)
-            self.call.events.append(
-                Piece(prompt_index=self._stream_as, adapter_version=self._adapter_version, **fields)
-            )
+            fields["prompt_index"], fields["adapter_version"] = self._stream_as, self._adapter_version
+            piece = object.__new__(Piece)  # a frozen class's __init__ would take a tenth of a streamed token's time
+            object.__setattr__(piece, "__dict__", fields)
+            self.call.events.append(piece)

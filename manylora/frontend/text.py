@@ -25,7 +25,10 @@ class Tokenizer:
         Without `keeps_end`, a text gets no end token, even if the tokenizer was saved to add one for training.
         """
         self._inner = load_tokenizer(files, model_config)
-        self._decode = getattr(self._inner, "backend_tokenizer", self._inner).decode  # without the slow wrapper
+        backend = getattr(self._inner, "backend_tokenizer", self._inner)  # without the slow wrapper
+        self._decode = backend.decode
+        # Whether a text is just its tokens' bytes, one after another. Other decoders add or drop spaces.
+        self.is_byte_level = type(getattr(backend, "decoder", None)).__name__ == "ByteLevel"
         self._texts: dict[int, str] = {}
         self.eos_token_id: int | None = self._inner.eos_token_id
         self.drops_end = not keeps_end and appends_end(self._inner)
@@ -172,9 +175,12 @@ class TextStream:
         prompt: list[int],
         stop: Sequence[str],
         special_texts: Mapping[int, str] | None = None,
+        *,
+        is_byte_level: bool = False,
     ) -> None:
         self._decode, self._stop = decode, stop
         self._special_texts = special_texts or {}
+        self._is_byte_level = is_byte_level
         self._context = prompt[-CONTEXT_TOKENS:]
         if decode(self._context).endswith(_UNFINISHED):
             self._context = []
@@ -226,6 +232,8 @@ class TextStream:
         return False, next((n for n in lengths if any(stop.startswith(text[-n:]) for stop in self._stop)), 0)
 
     def _decode_more(self, tokens: list[int], is_last: bool) -> str:
+        if self._is_byte_level and not self._pending and _UNFINISHED not in (text := self._decode(tokens)):
+            return text  # whole characters, on which the context has no effect
         whole = self._decode(self._context + self._pending + tokens)
         if len(tokens) > 1 and _UNFINISHED in whole:  # some decoders let a stray byte spoil the characters beside it
             first = "".join([self._decode_more([token], False) for token in tokens[:-1]])

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -16,7 +17,7 @@ from manylora.frontend.openai.request import ChatBody, CompletionBody
 from manylora.results import Piece
 from manylora.server.adapters import adapter_routes
 from manylora.server.calls import Answering, Service, Work
-from manylora.server.gate import Gate, Visit, as_json, event, json_response
+from manylora.server.gate import Gate, Visit, event, json_response
 from manylora.server.metrics import label
 from manylora.server.native import native_routes
 from manylora.server.training import training_routes
@@ -43,7 +44,7 @@ def _event_maker(completion: Completion) -> Callable[[Piece], bytes]:
 
     def make(piece: Piece) -> bytes:
         if not piece.finish_reason and (frame := frames.get((piece.prompt_index, piece.index))):
-            return as_json(piece.text).join(frame)
+            return encode_basestring_ascii(piece.text).encode().join(frame)
         made = event(completion.chunk(piece))
         if not piece.finish_reason and piece.logprobs is None and not completion.request.return_token_ids:
             frames[piece.prompt_index, piece.index] = event(completion.chunk(replace(piece, text=""))).rsplit(b'""', 1)

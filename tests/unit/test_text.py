@@ -20,8 +20,8 @@ WORDS = ["<unk>", "<s>", "</s>", "▁Hello", "▁world", "<0xC3>", "<0xA9>", "�
 SENTENCEPIECE = LlamaTokenizer(vocab={word: index for index, word in enumerate(WORDS)}, merges=[])
 
 
-def stream_text(decode, prompt, tokens, stop=(), special_texts=None):
-    stream, text = TextStream(decode, prompt, stop, special_texts), ""
+def stream_text(decode, prompt, tokens, stop=(), special_texts=None, **options):
+    stream, text = TextStream(decode, prompt, stop, special_texts, **options), ""
     for index, token in enumerate(tokens):
         text += stream.add([token], is_last=index == len(tokens) - 1)
         if stream.has_stopped:
@@ -29,12 +29,18 @@ def stream_text(decode, prompt, tokens, stop=(), special_texts=None):
     return text
 
 
-@given(st.binary(max_size=12) | st.text(max_size=8).map(str.encode))
-def test_pieces_join_to_the_decoded_whole(data):
+@given(st.binary(max_size=12) | st.text(max_size=8).map(str.encode), st.booleans())
+def test_pieces_join_to_the_decoded_whole(data, is_byte_level):
     def decode(tokens):
         return bytes(tokens).decode(errors="replace")
 
-    assert stream_text(decode, [65], list(data)) == decode(data)
+    assert stream_text(decode, [65], list(data), is_byte_level=is_byte_level) == decode(data)
+
+
+def test_only_a_tokenizer_that_joins_bytes_is_taken_for_one(zoo, tmp_path):
+    SENTENCEPIECE.save_pretrained(tmp_path)
+    kinds = [Tokenizer(read_tokenizer_files(folder), b"{}").is_byte_level for folder in (zoo.model, tmp_path)]
+    assert kinds == [True, False]
 
 
 @given(st.lists(st.text("abé", min_size=1, max_size=3)), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
