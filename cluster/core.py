@@ -33,6 +33,7 @@ class Core:
 
     def __init__(self, config: messages.CoreConfig, clock: Callable[[], float] = time.monotonic) -> None:
         self.to_front_end: list[object] = []
+        self.has_first_tokens = False  # whether `to_front_end` may hold the first token of an answer
         self._config = config
         self._clock = clock
         self._adapters = AdapterCache(config.adapter_bytes, config.num_ranks, self.to_front_end)
@@ -215,6 +216,7 @@ class Core:
         is_broken = np.isnan(logprobs)  # only the front end knows whether that answer had already met a stop string
         is_last |= is_broken
 
+        self.has_first_tokens |= step.num_prompt_tokens > 0 and not self._config.is_asynchronous
         if len(shown := (~table.is_beam[rows] | is_broken).nonzero()[0]):
             top = outputs.top_logprobs
             places = enumerate(live[shown].tolist()) if top else ()

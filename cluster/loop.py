@@ -43,8 +43,15 @@ class CoreLoop:
                 self._read_front_end()
             else:
                 self._read_rank(sender)
-        for command in self._core.commands():  # first, so that the ranks do not wait for the report
+        # Commands go first, so that the ranks do not wait for the report. But once ranks compute on every core of a
+        # CPU, the caller's thread needs a few milliseconds to get one, so first tokens go before that.
+        if self._core.has_first_tokens:
+            self._report()
+        for command in self._core.commands():
             self._broadcast(command)
+        self._report()
+
+    def _report(self) -> None:
         report = self._core.to_front_end
         if (stats := self._core.stats()) != self._stats:
             self._stats = stats
@@ -52,6 +59,7 @@ class CoreLoop:
         if report:
             self._front_end.send(report)
             report.clear()
+        self._core.has_first_tokens = False
 
     def _read_front_end(self) -> None:
         for message in self._front_end.receive():
