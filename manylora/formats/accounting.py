@@ -186,8 +186,10 @@ class Account:
             return
         with self._unless_unusable(*names):
             files, base = tokenizer_files.read_tokenizer_files(self._folder), model.tokenizer_files()
+            names_an_end = True
             if not files:
                 names = [name for name in names if name in SETTINGS_FILES]
+                names_an_end = any(read_json(self._folder / name).values.get("eos_token") for name in names)
                 files = tokenizer_files.with_settings_from(self._folder, base) if base and names else None
             if files is None:
                 return
@@ -195,7 +197,7 @@ class Account:
             if base and behaviour == behaviour_and_end(base, model)[0]:
                 for name in names:
                     self._same(name)
-                self._add_end_tokens(names[0], [] if end is None else [end], model)
+                self._add_end_tokens(names[0], [end] if names_an_end and end is not None else [], model)
             elif all([self._apply(name) for name in names]):  # noqa: C419 (each is recorded)
                 self.tokenizer = files
 
