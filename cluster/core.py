@@ -36,7 +36,7 @@ class Core:
         self.has_first_tokens = False  # whether `to_front_end` may hold the first token of an answer
         self._config = config
         self._clock = clock
-        self._adapters = AdapterCache(config.adapter_bytes, config.num_ranks, self.to_front_end)
+        self._adapters = AdapterCache(config.adapter_bytes, config.max_adapters, config.num_ranks, self.to_front_end)
         self._queue = AdapterQueue(self._adapters, config.max_rows)
         self._scheduler = Scheduler(config, self._adapters)
         self._quarantine = Quarantine(self._scheduler, self._adapters)

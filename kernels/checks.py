@@ -15,7 +15,18 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.batching import cut, group_by_adapter
-from manylora.kernels.interface import ROW_ALIGNMENT, Attention, Batch, Kernels, Linear, Norm, Routing, Tables, Weight
+from manylora.kernels.interface import (
+    ROW_ALIGNMENT,
+    Attention,
+    Batch,
+    Kernels,
+    Linear,
+    Norm,
+    Routing,
+    StepShape,
+    Tables,
+    Weight,
+)
 from manylora.kernels.reference import ReferenceKernels
 from manylora.model.spec import ACTIVATIONS
 
@@ -72,9 +83,16 @@ class Bench:
             addresses[1:, 1, slot] = (memory[slot].data_ptr() + starts) * has
             ranks[1 + (slot == 2) :, 1, slot] = rank
         pointers, extras = (part.contiguous() for part in addresses.split([3, 2], 3))
-        tables = Tables(pointers, ranks, self.random(*shape, scale=0.2) + 1, extras, memory, rank_bound=144)
+        rows = 3 * max(len(slots) * 2, 64)  # so that large steps have room for fewer splits than they would like
+        blocks = [self.unset(rows, width, dtype=torch.float32) for width in (64, 144)]  # the highest rank has its own
+        memory |= {-1 - number: block for number, block in enumerate(blocks)}
+        own = [blocks[rank > 64] for rank in _RANKS]
+        scratch = torch.tensor([(block.data_ptr(), block.shape[1]) for block in own], device=self.kernels.device)
+        tables = Tables(pointers, ranks, self.random(*shape, scale=0.2) + 1, extras, memory, scratch, rows)
         order, chunks = group_by_adapter(np.array(slots, np.int32), self.kernels.chunk_tokens(len(slots)))
-        return Routing(tables, self.ints(order), self.ints([*chunks, [0] * 4]), self.ints(slots))
+        return Routing(
+            tables, self.ints(order), self.ints([*chunks, [0] * 4]), self.ints([len(chunks)]), self.ints(slots)
+        )
 
 
 def _linear(bench: Bench, depth: int, widths: list[int], slots: list[int]) -> list[Tensor]:
@@ -144,10 +162,19 @@ def _attention(
     )
     for segments in steps:
         rows, starts, lengths = np.array(segments, np.int32).T
-        tiles = cut(lengths, kernels.tile_tokens(heads // kv_heads), starts + lengths, rows)
+        shape = StepShape(int(lengths.sum()) + 1, 3, bool(lengths.max() > 1), heads, kv_heads, size)
+        tiles = cut(lengths, kernels.tile_tokens(shape), starts + lengths, rows)
+        # As if the first context were far longer, so that it is split even into parts that have no keys.
+        tasks = kernels.attention_tasks(tiles, np.where(tiles[:, 0] == 0, 40, 1).astype(np.int32) * tiles[:, 2], shape)
         positions = [position for _, start, length in segments for position in range(start, start + length)]
         padded = ([*positions, 0], [*rows.repeat(lengths), -1], [*tiles, [0] * 4])
-        batch = Batch(bench.ints(padded[0]), bench.ints(padded[1]), bench.ints(padded[2]), block_tables)
+        batch = Batch(
+            bench.ints(padded[0]),
+            bench.ints(padded[1]),
+            bench.ints(padded[2]),
+            block_tables,
+            (*map(bench.ints, tasks),),
+        )
         qkv = bench.activations(len(positions) + 1, (heads + 2 * kv_heads) * size)
         out = bench.unset(len(positions) + 1, heads * size)
         qkv[-1] = torch.nan
@@ -189,6 +216,14 @@ def _embedding(bench: Bench) -> list[Tensor]:
     return [plain, out]
 
 
+def _penalties(bench: Bench) -> list[Tensor]:
+    logits, counts = bench.random(4, 2100, scale=3), (bench.random(5, 2133) * 3).int().clamp(min=0)
+    logits[:, 1] = -torch.inf
+    penalties = logits.new_tensor([[1.3, 0, 0, 0], [1, 0.5, -0.25, 0], [0.5, -1, 2, 4]])
+    bench.kernels.penalise(logits, counts, bench.ints([[3, 0], [0, 4], [1, 1]]), penalties)
+    return [logits]
+
+
 def _sampling(bench: Bench, width: int) -> list[Tensor]:
     kernels, logits = bench.kernels, bench.random(7, width, scale=3) - 5
     logits[:, 1], logits[6, [2, width - 1]] = -torch.inf, 20  # a banned token, and a tie
@@ -201,7 +236,7 @@ def _sampling(bench: Bench, width: int) -> list[Tensor]:
         [1, 1e6, 1e-9, 0],
         [1, 1, 1, 0],
     ]
-    cutoffs, keys = kernels.cutoff(logits, logits.new_tensor(filters)), (bench.random(7, 2) * 4e8).int()
+    cutoffs, keys = kernels.cutoff(logits, np.array(filters, np.float32)), (bench.random(7, 2) * 4e8).int()
     temperatures, unfiltered = logits.new_tensor([1, 0, 2, 9, 1, 0.1, 0]), torch.full_like(cutoffs, -torch.inf)
     picks = torch.cat([kernels.pick(logits, temperatures, bars, keys, 1000) for bars in (cutoffs, unfiltered)])
     results = [kernels.log_sum_exp(logits), (logits >= cutoffs[:, None]).sum(1), picks[:, 0], picks[:, 1].long()]
@@ -216,21 +251,28 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
         for depth, widths in ((64, [64, 16, 16]), (37, [21, 5, 300]), (2101, [75]), (1, [1, 2]))
         for mix, slots in _MIXES.items()
     },
-    "linear, many tokens": partial(_linear, depth=300, widths=[130, 70], slots=[4] * 200 + [5, 2, -1] * 33),
+    "linear, many tokens": partial(_linear, depth=300, widths=[130, 70], slots=[4] * 451 + [5, 2, -1] * 21 + [0, 1, 1]),
     "linear, many tokens and deep": partial(_linear, depth=2101, widths=[130, 9, 3], slots=[0, 1, 2, 3, -1] * 15),
+    "linear, as deep as a real model's": partial(_linear, depth=4096, widths=[1040, 32], slots=[3, 4, 4, -1]),
     "head": _head,
     "bottleneck": partial(_bottleneck, width=54, slots=[4, 2, -1, 0, 5, 1, 3, *[5] * 9]),
     "experts, few tokens": partial(_experts, count=5, choices=2, slots=[4, 2, -1, 1]),
     "experts, many tokens": partial(_experts, count=3, choices=2, slots=[1, 1, 1, -1, 5] * 52),
     "attention, grouped": partial(_attention, heads=9, kv_heads=3, size=64, pairs=32),
+    "attention, Llama 3's heads": partial(_attention, heads=8, kv_heads=2, size=128, pairs=64),
+    "attention, long window": partial(_attention, heads=4, kv_heads=1, size=32, window=150),
     "attention, window": partial(_attention, heads=2, kv_heads=2, size=10, pairs=3, window=21),
     "attention, soft cap": partial(_attention, heads=71, kv_heads=1, size=16, soft_cap=1.5),
     "attention, wide heads": partial(_attention, heads=2, kv_heads=1, size=256, window=270, reach=9),
     "attention, bias by key": partial(_attention, heads=1, kv_heads=1, size=128, reach=320, bias_by_key=True),
     "attention, not causal": partial(_attention, heads=2, kv_heads=1, size=80, causal=False, reach=400),
-    **{f"norms of {width}": partial(_norms, width=width, centred=width < 99) for width in (1, 54, 576)},
+    **{
+        f"norms of {width}": partial(_norms, width=width, centred=width in (1, 54, 8192))
+        for width in (1, 54, 576, 4096, 8192)
+    },
     **{f"activation {kind}": partial(_activation, kind=kind) for kind in ACTIVATIONS},
     "embedding": _embedding,
+    "penalties": _penalties,
     **{f"sampling from {width}": partial(_sampling, width=width) for width in (4, 301, 9000)},
 }
 

@@ -8,10 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from manylora.kernels.stream import Stream
+from manylora.protocol.commands import Ints
 
 ROW_ALIGNMENT = 16  # elements; every row of an adapter's factors starts at a multiple of it
 
@@ -63,6 +66,18 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class StepShape:
+    """What a recorded step has in common with every step that replays it."""
+
+    tokens: int  # T
+    max_rows: int  # the most sequences
+    has_prompts: bool  # whether a sequence may have several tokens
+    heads: int
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
 class Batch:
     """Where each token's context lives. All int32."""
 
@@ -70,6 +85,7 @@ class Batch:
     rows: Tensor  # [T]: the token's row of block_tables, or -1 for padding
     tiles: Tensor  # [n, 4] runs of a sequence's queries: first token, tokens (0 for padding), context length, row
     block_tables: Tensor  # [rows, blocks]
+    tasks: tuple[Tensor, ...] = ()  # from Kernels.attention_tasks
 
 
 @dataclass(frozen=True)
@@ -84,7 +100,10 @@ class Tables:
     # followed by its activation's index in ACTIVATIONS.
     extras: Tensor
     memory: dict[int, Tensor]  # by slot: the bytes that the slot's pointers point into
-    rank_bound: int  # a multiple of 16 that no rank exceeds
+    # int64 [slot, 2]: the address of float32 memory that holds A x between two launches, and the length of its rows,
+    # which is a multiple of 16 and at least the adapter's rank. Only the Triton back end reads it.
+    scratch: Tensor
+    scratch_rows: int
 
 
 @dataclass(frozen=True)
@@ -94,6 +113,7 @@ class Routing:
     tables: Tables
     order: Tensor  # int32 [T]: tokens, grouped by adapter
     chunks: Tensor  # int32 [n, 4]: start in order, length (0 for padding, at most Kernels.chunk_tokens), slot, expert
+    num_chunks: Tensor  # int32 [1]: only padding comes after that many
     slots: Tensor  # int32 [T]: each token's slot, or -1 for the base
     bottlenecks: frozenset[str] = frozenset()  # the modules where any of these adapters has one
 
@@ -110,7 +130,6 @@ class Dispatch:
 
 class Kernels(ABC):
     name: str
-    records_prompts = False  # whether prefill steps can be recorded too, and not only decode steps
 
     def __init__(self, stream: Stream, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.stream, self.device = stream, stream.device
@@ -121,9 +140,16 @@ class Kernels(ABC):
         """Returns the most tokens in a chunk of a Routing, when T is `tokens`."""
         return 48
 
-    def tile_tokens(self, heads_per_kv_head: int) -> int:
+    def tile_tokens(self, shape: StepShape) -> int:
         """Returns the most tokens in a tile of a Batch."""
-        return max(1, 48 // heads_per_kv_head)
+        return max(1, (48 if shape.has_prompts else 16) * shape.kv_heads // shape.heads)
+
+    def attention_tasks(self, tiles: Ints, keys: Ints, shape: StepShape) -> tuple[Ints, ...]:
+        """Returns what `attend` needs beside the tiles, in sizes that depend only on `shape`.
+
+        `keys` has the number of keys that each tile reads. It guides only how the work is shared out.
+        """
+        return ()
 
     def in_background(self) -> "Kernels":
         """Returns the back end for use on the calling background thread, where it takes no cores from the steps."""
@@ -168,11 +194,11 @@ class Kernels(ABC):
 
         if routing is not None:
             rows = torch.arange(tokens * choices, dtype=torch.int32, device=self.device)
-            routing = Routing(routing.tables, rows, ints(experts * len(routing.chunks), 4), ints(0))
+            routing = Routing(routing.tables, rows, ints(experts * len(routing.chunks), 4), ints(1), ints(0))
         return Dispatch(ints(tokens, choices), ints(tokens, choices).view(torch.float32), ints(experts + 1), routing)
 
-    def bucket(self, tokens: int) -> int | None:
-        """Returns the T to which a decode step is padded for replay, or None if such a step is not recorded."""
+    def bucket(self, tokens: int, max_tokens: int, *, has_prompts: bool) -> int | None:
+        """Returns the T, at most `max_tokens`, to which a step is padded for replay; or None if it is not recorded."""
         return None
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -254,11 +280,27 @@ class Kernels(ABC):
         """Returns log(sum(exp(logits))) as [rows]. It is not finite where a logit is NaN or +inf."""
 
     @abstractmethod
-    def cutoff(self, logits: Tensor, filters: Tensor) -> Tensor:
+    def penalise(self, logits: Tensor, counts: Tensor, rows: Tensor, penalties: Tensor) -> None:
+        """Applies penalties in place. rows is int32 [n, 2]: a row of logits, and its row of counts.
+
+        counts is int32, and at least as wide as logits: twice the times that the answer has the token, plus 1 if the
+        prompt has it. penalties is [n, 4]: repetition, presence, frequency, and the score from which the first scales.
+        The repetition penalty counts the prompt too, as in transformers. The others count the answer, as at OpenAI.
+        """
+
+    @abstractmethod
+    def cutoff(self, logits: Tensor, filters: NDArray[np.float32]) -> Tensor:
         """Returns each row's lowest logit that passes. filters is [rows, 4]: temperature above 0, top_k, top_p, min_p.
 
         The filters apply in that order, as in transformers. Tokens that tie with one that passes also pass.
         """
+
+    def sharded_cutoff(
+        self, logits: Tensor, filters: NDArray[np.float32], widest: int, all_gather: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """`cutoff` for rows that are split over TP ranks, which all call this. None has over `widest` columns."""
+        own = torch.nn.functional.pad(logits, (0, widest - logits.shape[1]), value=-torch.inf)
+        return self.cutoff(all_gather(own).transpose(0, 1).reshape(len(logits), -1).contiguous(), filters)
 
     @abstractmethod
     def pick(self, logits: Tensor, temperatures: Tensor, cutoffs: Tensor, keys: Tensor, first_token: int) -> Tensor:

@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -190,8 +192,14 @@ class ReferenceKernels(DenseKernels):
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(-1)
 
-    def cutoff(self, logits: Tensor, filters: Tensor) -> Tensor:
-        temperature, top_k, top_p, min_p = filters.T[:, :, None]
+    def penalise(self, logits: Tensor, counts: Tensor, rows: Tensor, penalties: Tensor) -> None:
+        repetition, presence, frequency, zero = penalties.T[:, :, None]
+        scores, count = logits[rows[:, 0]], counts[rows[:, 1], : logits.shape[1]]
+        scaled = zero + torch.where(scores < zero, (scores - zero) * repetition, (scores - zero) / repetition)
+        logits[rows[:, 0]] = scaled.where(count > 0, scores) - (presence + frequency * (count // 2)) * (count > 1)
+
+    def cutoff(self, logits: Tensor, filters: NDArray[np.float32]) -> Tensor:
+        temperature, top_k, top_p, min_p = self.stream.upload(filters).T[:, :, None]
         ordered = logits.sort(descending=True).values
         kth = ordered.gather(1, (top_k.long().clamp(max=logits.shape[1]) - 1) % logits.shape[1])
         probabilities = (ordered.masked_fill(ordered < kth, -torch.inf) / temperature).softmax(-1)

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from manylora.protocol.processes import collector_paused
+
 
 class Stream:
     is_asynchronous = False
@@ -121,7 +123,8 @@ class CudaStream(Stream):
         """Records a CUDA graph. All graphs share one pool of scratch memory, which is safe as no result lives there."""
         graph = torch.cuda.CUDAGraph()
         # The adapter loader and NCCL's watchdog go on calling CUDA meanwhile, which the default mode forbids.
-        with torch.cuda.graph(graph, self._pool, self._capturing, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, self._pool, self._capturing, capture_error_mode="thread_local")
+        with collector_paused(), capturing:  # freeing an older graph would break the capture
             step()
         self._newest_graph = graph  # keeps the pool alive: its handle is invalid once its last graph is freed
         return graph.replay

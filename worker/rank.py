@@ -11,6 +11,7 @@ from manylora.errors import ManyLoraError
 from manylora.kernels.dense import HostCopy
 from manylora.kernels.interface import Kernels
 from manylora.kernels.select import select_kernels
+from manylora.model.budgets import LoraScratch, slot_bytes
 from manylora.model.layout import Layout
 from manylora.protocol import commands
 from manylora.worker.adapters.host_cache import HostCache
@@ -122,7 +123,8 @@ class Rank:
         self._watch = Watch(kernels.stream, self._timeline)
         self._loader_kernels = self._loader.submit(kernels.in_background)
         self._session.last_collective = self._watch.last_collective
-        self._model, self._tables = load, PointerTables(layout, kernels.stream)
+        self._model = load
+        self._tables = PointerTables(layout, kernels.stream, LoraScratch.of(kernels.name, options, load.spec))
         self._make_runner(self._session.tell_supervisor)
         if self._stream.is_asynchronous:  # what is free after this is free for good: torch keeps the scratch memory
             self._runner.allocate(commands.Allocate(1, options.max_model_len or load.spec.max_positions))
@@ -135,6 +137,7 @@ class Rank:
                 free_bytes=free_bytes(device, options.gpu_memory_utilization),
                 warnings=tuple(warnings),
                 free_host_bytes=free_bytes(torch.device("cpu"), 1),
+                slot_bytes=slot_bytes(layout),
             )
         )
 
@@ -183,8 +186,9 @@ class Rank:
             assert self._weights is not None
             with self._timeline.span("load", "adapters", adapter=key), torch.inference_mode(), self._stream.aside():
                 kernels, changes = self._loader_kernels.result(), self._session.unpack(command.changes)
+                cache, scratch = self._host_cache, self._tables.lora_scratch
                 adapter = read_slice(
-                    key, changes, self._layout, kernels, self._weights, self._host_cache, self._report_loading
+                    key, changes, self._layout, kernels, self._weights, cache, scratch, self._report_loading
                 )
             self._prepared[key] = adapter
 

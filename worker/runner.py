@@ -1,12 +1,15 @@
 """Executes steps on one rank: receive, compute, then send on or sample. On a GPU, all of that is only queued."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from manylora.kernels.batching import spread
 from manylora.kernels.interface import Kernels
+from manylora.model.budgets import max_outputs, max_source_tokens
 from manylora.model.layout import Layout
 from manylora.model.spec import ModelSpec
 from manylora.protocol.commands import Allocate, Outputs, Step
@@ -14,13 +17,23 @@ from manylora.protocol.options import Options
 from manylora.worker import warmup
 from manylora.worker.adapters.tables import PointerTables
 from manylora.worker.comm.groups import Communicator
+from manylora.worker.comm.handover import for_residuals
 from manylora.worker.model.decoder import Decoder, ParallelDecoder
 from manylora.worker.model.ends import Ends
 from manylora.worker.model.inputs import InputBuilder, Inputs
 from manylora.worker.model.seq2seq import Encoder, Seq2SeqLayers
 from manylora.worker.model.stack import LayerStack
 from manylora.worker.model.weights import Weights
+from manylora.worker.sampling.edits import Positions
 from manylora.worker.sampling.sampler import Sampler
+
+
+class _StepKind(NamedTuple):
+    """What the steps that share a recording have in common."""
+
+    tokens: int
+    has_prompts: bool
+    bottlenecks: frozenset[str] | None  # those in use; None for a step without adapters
 
 
 def _decoder_class(spec: ModelSpec) -> type[LayerStack]:
@@ -46,13 +59,12 @@ class Runner:
         assert options.max_num_batched_tokens is not None
         self._layout = layout
         self._kernels = kernels
-        self._peers = peers
+        self._peers = for_residuals(peers, layout, kernels.activation_dtype)
         self._max_rows = options.max_batch_size
         self._max_tokens = options.max_num_batched_tokens
-        self._max_outputs = max(self._max_rows, 64)  # rows of logits at once, so scoring a long prompt fits in memory
+        self._max_outputs = max_outputs(options)
         self._can_replay = peers.group.can_be_recorded and not options.enforce_eager
-        # By the number of tokens, and the bottlenecks in use; None in place of those for a step without adapters.
-        self._recordings: dict[tuple[int, frozenset[str] | None], Callable[[], None]] = {}
+        self._recordings: dict[_StepKind, Callable[[], None]] = {}
         self.tables = tables
         self._recorded_tables = self.tables.current
         decoder_class = _decoder_class(layout.spec)
@@ -60,9 +72,8 @@ class Runner:
         self._ends = Ends(weights, layout, kernels, peers.group, self.tables, self._max_outputs)
         self._sampler = Sampler(layout, kernels, peers.group, self._max_rows, options.logprobs_mode)
         self._encoder = None
-        self._max_source_tokens = 0
+        self._max_source_tokens = max_source_tokens(options, layout.spec)
         if layout.spec.encoder_layers:
-            self._max_source_tokens = max(self._max_tokens, options.max_model_len or layout.spec.max_positions)
             self._encoder = Encoder(weights, layout, kernels, peers.group, self._max_source_tokens)
         block = kernels.block_shape(len(layout.kv_heads), layout.spec.head_size)
         self._cache_shape = (max(1, len(layout.decoder_layers)), -1, *block)
@@ -73,6 +84,7 @@ class Runner:
         kernels = self._kernels
         self._max_length = sizes.max_model_len
         self._recordings = {}
+        self.tables.reserve(sizes.num_slots)
         self._caches = kernels.allocate(sizes.num_blocks * self.block_bytes).view(kernels.dtype).view(self._cache_shape)
         self._decoder.attach(self._caches.unbind()[: len(self._layout.decoder_layers)], self._max_length)
         if self._encoder:
@@ -85,14 +97,17 @@ class Runner:
     def warm_up(self, report: Callable[[], None], *, record: bool) -> None:
         """Compiles every kernel, and with `record` records every bucket. Nothing is sent between the stages."""
         most = min(self._max_rows, self._max_tokens)
-        decodes = list({min(self._bucket(rows) or most, most) for rows in range(1, most + 1)})
+        decodes = {min(self._bucket(rows, has_prompts=False) or most, most) for rows in range(1, most + 1)}
+        prompts = {self._bucket(size, has_prompts=True) or self._max_tokens for size in range(2, self._max_tokens + 1)}
         # Steps with bottlenecks are only compiled here. They have too many forms to record before their first use.
         self.tables.install(warmup.SLOT, warmup.empty_adapter(self._layout, with_bottlenecks=not record))
-        for step in warmup.dummy_steps(decodes, self._max_tokens, self._max_rows, self._max_length, self._max_outputs):
+        for step in warmup.dummy_steps(decodes, prompts, self._max_rows, self._max_length, self._max_outputs):
             step = warmup.with_source(step, self._max_rows, self._max_length) if self._encoder else step
-            self._compute(step, Communicator(self._peers.group, None, None), replay=record and self._can_replay)
-            if self._layout.is_last_stage:
-                self._sample(step)()
+            tokens = self._compute(
+                step, Communicator(self._peers.group, None, None), replay=record and self._can_replay
+            )
+            if self._layout.is_last_stage and not record:
+                self._sample(step, tokens)()
             self._kernels.stream.mark()()
             report()
         self.tables.clear(warmup.SLOT)
@@ -101,27 +116,26 @@ class Runner:
         """Runs a step. On the last stage, returns a function that waits for the step's outputs."""
         for source, target in step.copies.tolist() if self._layout.decoder_layers else ():
             self._caches[:, target] = self._caches[:, source]
-        self._compute(step, self._peers, replay=self._can_replay)
-        return self._sample(step) if self._layout.is_last_stage else None
+        tokens = self._compute(step, self._peers, replay=self._can_replay)
+        return self._sample(step, tokens) if self._layout.is_last_stage else None
 
-    def _bucket(self, tokens: int) -> int | None:
-        bucket = self._kernels.bucket(tokens)
-        return bucket and min(bucket, self._max_tokens)
+    def _bucket(self, tokens: int, *, has_prompts: bool) -> int | None:
+        return self._kernels.bucket(tokens, self._max_tokens, has_prompts=has_prompts)
 
-    def _compute(self, step: Step, peers: Communicator, *, replay: bool) -> None:
-        """Takes the step's tokens through this stage's layers, and leaves the result in the decoder's residual."""
+    def _compute(self, step: Step, peers: Communicator, *, replay: bool) -> Tensor | None:
+        """Takes the step's tokens through this stage's layers, and leaves the result in the decoder's residual.
+
+        Returns the tokens on the device, unless this stage has only encoder layers.
+        """
         self._inputs.update_rows(step)
         if self._encoder and len(step.sources):
             sources = self._inputs.build(step.sources, step.source_tokens, None, None)
             self._encoder.run(sources, self._ends, self._decoder, peers)
         if not self._layout.decoder_layers:
-            return
+            return None
         count = len(step.tokens)
         residual = self._decoder.residual
-        is_decode = count == len(step.segments)
-        bucket = self._bucket(count) if replay and is_decode else None
-        if replay and self._kernels.records_prompts and count == self._max_tokens:  # most prefill steps are full
-            bucket = count
+        bucket = self._bucket(count, has_prompts=count > len(step.segments)) if replay else None
         inputs = self._inputs.build(step.segments, step.tokens, bucket, self._sampler.last_samples)
         if self._layout.cell((None, "embedding")):
             self._ends.embed(residual[: len(inputs.tokens)], inputs)
@@ -133,33 +147,36 @@ class Runner:
             self._decoder.forward(inputs)
         if peers.following:
             peers.following.send(residual[:count])
+        return inputs.tokens
 
     def _recording(self, inputs: Inputs) -> Callable[[], None]:
         """Returns the recorded forward pass for inputs like these, and records it on first use."""
         if self._recorded_tables is not self.tables.current:  # only recordings without adapters are still valid
             self._kernels.stream.mark()()  # waits, since queued steps may still use the others
             self._recorded_tables = self.tables.current
-            self._recordings = {key: replay for key, replay in self._recordings.items() if key[1] is None}
-        key = (len(inputs.tokens), inputs.routing.bottlenecks if inputs.routing else None)
+            self._recordings = {key: replay for key, replay in self._recordings.items() if key.bottlenecks is None}
+        key = _StepKind(len(inputs.tokens), inputs.has_prompts, inputs.routing.bottlenecks if inputs.routing else None)
         if key not in self._recordings:
             self._recordings[key] = self._kernels.record(lambda: self._decoder.forward(inputs))
         return self._recordings[key]
 
-    def _sample(self, step: Step) -> Callable[[], Outputs]:
+    def _sample(self, step: Step, tokens: Tensor | None) -> Callable[[], Outputs]:
         """Samples at the last tokens of each segment. Returns a function that waits for the outputs."""
+        assert tokens is not None
         self._sampler.update_rows(step)
         rows, starts, lengths, counts = step.segments.T
-        tokens = spread(lengths.cumsum() - counts, counts)
+        places = spread(lengths.cumsum() - counts, counts)
         rows = np.repeat(rows, counts)
         positions = spread(starts + lengths - counts, counts)
         waits = []
         for first in range(0, len(rows), self._max_outputs):
             span = slice(first, first + self._max_outputs)
-            hidden = self._decoder.residual.index_select(0, self._kernels.stream.upload(tokens[span]))
+            where = self._kernels.stream.upload(places[span])
+            hidden = self._decoder.residual.index_select(0, where)
             logits, vocab_size = self._ends.logits(hidden, self._inputs.slots[rows[span]])
             masks = {index - first: mask for index, mask in step.masks.items()}
-            wait = self._sampler.sample(logits, vocab_size, rows[span], positions[span], step.targets[span], masks)
-            waits.append((span, wait))
+            at = Positions(rows[span], positions[span], tokens.index_select(0, where), step.targets[span], masks)
+            waits.append((span, self._sampler.sample(logits, vocab_size, at)))
 
         def outputs() -> Outputs:
             joined = Outputs(

@@ -3,7 +3,7 @@
 Their rows have no blocks of their own, so all of them write to block 0, which holds nothing yet.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +16,16 @@ from manylora.protocol.commands import NO_ADAPTER, SAMPLE, OpenRow, Sampling, St
 from manylora.worker.adapters.loading import AdapterSlice
 
 SLOT = 0
-_SAMPLING = Sampling(prompt_length=1, temperature=1, top_k=2, top_p=0.5, logit_bias={0: 1})
-_MIDDLING_PREFILLS = (2, 200)  # back ends have variants for few, some and many tokens
+_SAMPLING = Sampling(
+    prompt_length=1,
+    temperature=1,
+    top_p=0.5,
+    top_logprobs=1,
+    follows_logprobs_mode=True,
+    logit_bias={0: 1},
+    presence_penalty=1,
+)
+_LARGE_TOP_K = 10_000  # which makes TP ranks gather whole rows of logits
 
 
 def empty_adapter(layout: Layout, *, with_bottlenecks: bool = False) -> AdapterSlice:
@@ -31,11 +39,11 @@ def empty_adapter(layout: Layout, *, with_bottlenecks: bool = False) -> AdapterS
 
 
 def dummy_steps(
-    decodes: list[int], max_tokens: int, max_rows: int, max_length: int, max_outputs: int
+    decodes: Collection[int], prompts: Collection[int], max_rows: int, max_length: int, max_outputs: int
 ) -> Iterator[Step]:
-    """Yields prefill and decode steps. The largest comes first, so that the rest fit in its scratch memory."""
+    """Yields steps of these sizes. The largest comes first, so that the rest fit in its scratch memory."""
     for slot in (SLOT, NO_ADAPTER):
-        for tokens in sorted({max_tokens, *(min(size, max_tokens) for size in _MIDDLING_PREFILLS)}, reverse=True):
+        for tokens in sorted(prompts, reverse=True):
             lengths = [min(max_length, tokens - first) for first in range(0, tokens, max_length)][:max_rows]
             yield dummy_step(slot, lengths, max_outputs)
         for rows in sorted(decodes, reverse=True):
@@ -44,13 +52,15 @@ def dummy_steps(
 
 def dummy_step(slot: int, lengths: list[int], max_outputs: int) -> Step:
     outputs = [min(length, -(-max_outputs // len(lengths))) for length in lengths]
+    sampling = replace(_SAMPLING, top_k=_LARGE_TOP_K) if slot == NO_ADAPTER else _SAMPLING
     return Step(
-        opened=tuple(OpenRow(row, slot, _SAMPLING, np.zeros(0, np.int32)) for row in range(len(lengths))),
+        opened=tuple(OpenRow(row, slot, sampling, np.zeros(length, np.int32)) for row, length in enumerate(lengths)),
         copies=np.zeros((0, 2), np.int32),
         new_blocks=np.zeros((0, 3), np.int32),
         segments=np.array([range(len(lengths)), [0] * len(lengths), lengths, outputs], np.int32).T,
         tokens=np.zeros(sum(lengths), np.int32),
         targets=np.full(sum(outputs), SAMPLE, np.int32),
+        masks=dict.fromkeys(range(sum(outputs)), b"\1"),
     )
 
 
@@ -59,7 +69,10 @@ def with_source(step: Step, row: int, max_length: int) -> Step:
     length = max_length if len(step.tokens) > len(step.segments) else min(2, max_length)
     return replace(
         step,
-        opened=(*(replace(each, source=(row, length)) for each in step.opened), replace(step.opened[0], row=row)),
+        opened=(
+            *(replace(each, source=(row, length)) for each in step.opened),
+            replace(step.opened[0], row=row, sampling=Sampling(prompt_length=length)),
+        ),
         sources=np.array([[row, 0, length, 0]], np.int32),
         source_tokens=np.zeros(length, np.int32),
     )

@@ -104,7 +104,8 @@ def deploy(
             if previous
             else compute_budgets(options, model.spec, device, loaded, launcher.places, hosts)
         )
-        ranks.ask(Allocate(budgets.num_blocks, budgets.max_model_len, budgets.host_bytes), Ready, patience, report)
+        sizes = Allocate(budgets.num_blocks, budgets.max_model_len, budgets.host_bytes, budgets.num_slots)
+        ranks.ask(sizes, Ready, patience, report)
     except BaseException:
         ranks.close()
         raise

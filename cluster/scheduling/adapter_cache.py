@@ -6,6 +6,7 @@ Throughout, an adapter of None is the base model, which takes no room and is alw
 """
 
 import heapq
+import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -31,8 +32,9 @@ class CachedAdapter:
 
 
 class AdapterCache:
-    def __init__(self, budget: int, num_ranks: int, to_front_end: list[object]) -> None:
+    def __init__(self, budget: int, max_adapters: int | None, num_ranks: int, to_front_end: list[object]) -> None:
         self._budget = budget
+        self._max_adapters = max_adapters or math.inf
         self._num_ranks = num_ranks
         self._to_front_end = to_front_end
         self.known: dict[int, CachedAdapter] = {}
@@ -72,9 +74,10 @@ class AdapterCache:
         if adapter in self._held:
             self.hits += 1
         else:
-            if self.used_bytes - self._idle_bytes + adapter.size > self._budget:
+            is_out_of_slots = len(self._held) - len(self._idle) >= self._max_adapters
+            if is_out_of_slots or self.used_bytes - self._idle_bytes + adapter.size > self._budget:
                 return False
-            while self.used_bytes + adapter.size > self._budget:
+            while self.used_bytes + adapter.size > self._budget or len(self._held) >= self._max_adapters:
                 self._evict(next(iter(self._idle)))
                 self.evictions += 1
             self.loads += 1

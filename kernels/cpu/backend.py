@@ -8,7 +8,9 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from manylora.kernels import interface
@@ -64,7 +66,6 @@ class CpuKernels(Kernels):
     """The C kernels, for use by the thread that creates them. That thread's torch ops get the same thread count."""
 
     name = "cpu"
-    records_prompts = True
 
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype, threads: int, slab_bytes: int = 256 << 20) -> None:
         super().__init__(Stream(), dtype, torch.float32)
@@ -87,8 +88,9 @@ class CpuKernels(Kernels):
             self._recording.calls.append(call)
             self._recording.arguments.append(arguments)
 
-    def bucket(self, tokens: int) -> int | None:
-        return tokens if tokens <= _LARGEST_RECORDED else None
+    def bucket(self, tokens: int, max_tokens: int, *, has_prompts: bool) -> int | None:
+        is_full = tokens == max_tokens  # as most steps with prompts are
+        return tokens if is_full or (tokens <= _LARGEST_RECORDED and not has_prompts) else None
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         self._recording = recording = _Recording()
@@ -203,9 +205,12 @@ class CpuKernels(Kernels):
         self.call("log_sum_exp", out, logits, *logits.shape)
         return out
 
-    def cutoff(self, logits: Tensor, filters: Tensor) -> Tensor:
+    def penalise(self, logits: Tensor, counts: Tensor, rows: Tensor, penalties: Tensor) -> None:
+        self.call("penalise", logits, counts, rows, penalties, len(rows), logits.shape[1], counts.shape[1])
+
+    def cutoff(self, logits: Tensor, filters: NDArray[np.float32]) -> Tensor:
         out = logits.new_empty(len(logits))
-        self.call("cutoff", out, logits, *logits.shape, filters, torch.empty_like(logits))
+        self.call("cutoff", out, logits, *logits.shape, torch.from_numpy(filters), torch.empty_like(logits))
         return out
 
     def pick(self, logits: Tensor, temperatures: Tensor, cutoffs: Tensor, keys: Tensor, first_token: int) -> Tensor:

@@ -28,6 +28,27 @@ void log_sum_exp(const logit_rows *a, member *me) {
     }
 }
 
+typedef struct {
+    float *logits;
+    const int32_t *counts, (*rows)[2];
+    const struct { float repetition, presence, frequency, zero; } *penalties;
+    long count, width, counts_stride;
+} penalise_arguments;
+
+void penalise(const penalise_arguments *a, member *me) {
+    EACH_TASK(row, me, a->count) {
+        float *logits = a->logits + a->rows[row][0] * a->width;
+        const int32_t *counts = a->counts + a->rows[row][1] * a->counts_stride;
+        const __typeof__(*a->penalties) own = a->penalties[row];
+        for (long i = 0; i < a->width; i++) {
+            if (!counts[i]) continue;
+            float score = logits[i] - own.zero;
+            logits[i] = own.zero + (score < 0 ? score * own.repetition : score / own.repetition);
+            if (counts[i] > 1) logits[i] -= own.presence + own.frequency * (counts[i] >> 1);
+        }
+    }
+}
+
 // Returns the total weight of the logits that are at least `bar`. With null weights, returns their number.
 static float weight_from(float bar, const float *logits, const float *weights, long width) {
     vec sums = splat(0);

@@ -2,9 +2,12 @@
 
 import triton
 import triton.language as tl
+from manylora.kernels.triton.splitting import TASK_WORDS
 from manylora.protocol.commands import BLOCK_TOKENS
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
+_TASK_WORDS = tl.constexpr(TASK_WORDS)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -52,14 +55,42 @@ def store_kv(
     tl.store(targets + features, tl.load(sources + features, mask=as_it_is), mask=as_it_is)
 
 
+@triton.jit
+def _add_keys(state, queries, context, scoring, first, MASKED: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Adds BLOCK_N keys to a running softmax in base 2. Without MASKED, every query must see every one of them."""
+    gathered, peak, weight = state
+    q, position, heads, is_feature = queries
+    cache, table, block_stride, size, end_key = context
+    scale, soft_cap, window, last_seen, bias, reach, bias_origin = scoring
+    keys = tl.multiple_of(first, BLOCK_N) + tl.arange(0, BLOCK_N)
+    is_key = keys < end_key if MASKED else tl.full((BLOCK_N,), True, tl.int1)
+    blocks = tl.load(table + keys // _BLOCK, mask=is_key, other=0).to(tl.int64)
+    stored = cache + (blocks * block_stride + keys % _BLOCK * size)[:, None] + tl.arange(0, q.shape[1])[None, :]
+    k = tl.load(stored, mask=is_key[:, None] & is_feature, other=0.0)
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if soft_cap is not None:
+        scores, scale = 2 * tl.sigmoid(2 * scale / soft_cap * scores) - 1, soft_cap
+    if bias is not None:
+        index = tl.minimum(tl.maximum(keys[None, :] - bias_origin, -reach), reach)
+        scores, scale = scores * scale + tl.load(bias + heads * (2 * reach + 1) + reach + index), 1.0
+    if MASKED:
+        scores = tl.where((keys[None, :] > position - window) & (keys[None, :] <= last_seen), scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * (scale * _LOG2_E))
+    shrink, weights = tl.exp2(peak - new_peak), tl.exp2(scores * (scale * _LOG2_E) - new_peak[:, None])
+    v = tl.load(stored + block_stride // 2, mask=is_key[:, None] & is_feature, other=0.0)
+    gathered = tl.dot(weights.to(v.dtype), v, gathered * shrink[:, None], input_precision="ieee")
+    return gathered, new_peak, weight * shrink + tl.sum(weights, 1)
+
+
 @triton.jit(do_not_specialize=["table_stride", "window", "reach"])
 def attend(
-    out,  # if the context is split, float32 [token, head, split, head size]
-    log_sums,  # [token, head, split]; None where the context is not split
+    out,
+    partials,  # float32 [partial, KV head, BLOCK_M, head size], for the tiles whose context is split
+    log_sums,  # float32 [partial, KV head, BLOCK_M], in base 2
     qkv,
     cache,
     positions,
-    tiles,
+    tasks,  # from splitting.task_list
     block_tables,
     bias,
     table_stride,
@@ -73,83 +104,97 @@ def attend(
     QKV_STRIDE: tl.constexpr,
     CAUSAL: tl.constexpr,
     BIAS_BY_KEY: tl.constexpr,
+    FOR_PROMPTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Flash attention, with a KV head's query heads as rows of one matrix. Grid: (tile, KV head, context split)."""
-    tile, kv_head, split, splits = tiles + tl.program_id(0) * 4, tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    first_token, count = tl.load(tile).to(tl.int64), tl.load(tile + 1)
-    if count == 0:
-        return
-    table = block_tables + tl.load(tile + 3).to(tl.int64) * table_stride
-    queries, features = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
-    is_query, is_feature = queries < count * (HEADS // KV_HEADS), features < SIZE
-    tokens = first_token + queries // (HEADS // KV_HEADS)
-    heads = kv_head * (HEADS // KV_HEADS) + queries % (HEADS // KV_HEADS)
-    position = tl.load(positions + tokens, mask=is_query, other=0)[:, None]
-    sources = qkv + (tokens * QKV_STRIDE + heads * SIZE)[:, None] + features[None, :]
-    q = tl.load(sources, mask=is_query[:, None] & is_feature[None, :], other=0.0)
+    """Flash attention, with a KV head's query heads as rows of one matrix. Grid: (KV head, share of the tasks)."""
+    kv_head, rows, features = tl.program_id(0), tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    group: tl.constexpr = HEADS // KV_HEADS
+    for index in range(tl.program_id(1), tl.load(tasks), tl.num_programs(1)):
+        task = tasks + (1 + index) * _TASK_WORDS
+        first_token, count, split, splits = tl.load(task), tl.load(task + 1), tl.load(task + 4), tl.load(task + 5)
+        is_query, tokens, heads = rows < count * group, first_token + rows // group, kv_head * group + rows % group
+        position = tl.load(positions + tokens, mask=is_query, other=0)
+        sources = qkv + tokens.to(tl.int64) * QKV_STRIDE + heads * SIZE + features
+        q = tl.load(sources, mask=is_query & (features < SIZE), other=0.0)
 
-    first_key, end_key = tl.maximum(tl.load(positions + first_token) + 1 - window, 0), tl.load(tile + 2)
-    if CAUSAL:
-        end_key = tl.load(positions + first_token + count - 1) + 1
-    share = tl.cdiv(tl.cdiv(end_key - first_key, splits), BLOCK_N) * BLOCK_N
-    first_key += split * share
-    end_key = tl.minimum(end_key, first_key + share)
+        first_position, last_position = tl.load(positions + first_token), tl.load(positions + first_token + count - 1)
+        end_key = last_position + 1 if CAUSAL else tl.load(task + 2)
+        skipped = tl.maximum(first_position + 1 - window, 0) // BLOCK_N
+        steps = tl.cdiv(end_key, BLOCK_N) - skipped
+        first_step, end_step = skipped + steps * split // splits, skipped + steps * (split + 1) // splits
 
-    peak, weight = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    gathered = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    for first in range(first_key, end_key, BLOCK_N):
-        keys = first + tl.arange(0, BLOCK_N)
-        is_key = keys < end_key
-        blocks = tl.load(table + keys // _BLOCK, mask=is_key, other=0).to(tl.int64)
-        stored = cache + ((blocks * 2 * KV_HEADS + kv_head) * _BLOCK + keys % _BLOCK) * SIZE
-        k = tl.load(stored[None, :] + features[:, None], mask=is_key[None, :] & is_feature[:, None], other=0.0)
-        scores = tl.dot(q, k, input_precision="ieee") * scale
-        if soft_cap is not None:
-            scores = soft_cap * (2 * tl.sigmoid(2 * scores / soft_cap) - 1)
-        distance = keys[None, :] - position
-        if bias is not None:
-            index = distance + position if BIAS_BY_KEY else distance
-            scores += tl.load(
-                bias + heads[:, None] * (2 * reach + 1) + reach + tl.minimum(tl.maximum(index, -reach), reach)
+        queries = (q, position, heads, features < SIZE)
+        table = block_tables + tl.load(task + 3).to(tl.int64) * table_stride
+        context = (cache + kv_head * _BLOCK * SIZE, table, 2 * KV_HEADS * _BLOCK * SIZE, SIZE, end_key)
+        last_seen, bias_origin = position if CAUSAL else end_key - 1, 0 if BIAS_BY_KEY else position
+        gathered = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+        peak, weight = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+        plain_start, plain_end = end_step, end_step  # the steps whose keys all the queries see
+        if FOR_PROMPTS:  # decoding waits for memory, and gains nothing from a second loop
+            plain_start = tl.minimum(tl.maximum(tl.cdiv(last_position + 1 - window, BLOCK_N), first_step), end_step)
+            plain_end = (first_position + 1 if CAUSAL else end_key) // BLOCK_N
+            plain_end = tl.minimum(tl.maximum(plain_end, plain_start), end_step)
+            for step in range(plain_start, plain_end):
+                scoring = (scale, soft_cap, window, last_seen, bias, reach, bias_origin)
+                gathered, peak, weight = _add_keys(
+                    (gathered, peak, weight), queries, context, scoring, step * BLOCK_N, False, BLOCK_N
+                )
+        for edge in range(first_step, end_step - (plain_end - plain_start)):
+            first = tl.where(edge < plain_start, edge, edge + plain_end - plain_start) * BLOCK_N
+            scoring = (scale, soft_cap, window, last_seen, bias, reach, bias_origin)
+            gathered, peak, weight = _add_keys(
+                (gathered, peak, weight), queries, context, scoring, first, True, BLOCK_N
             )
-        is_seen = is_key[None, :] & (distance > -window)
-        if CAUSAL:
-            is_seen &= distance <= 0
-        scores = tl.where(is_seen, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shrink, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
-        values = stored[:, None] + KV_HEADS * _BLOCK * SIZE + features[None, :]
-        v = tl.load(values, mask=is_key[:, None] & is_feature[None, :], other=0.0)
-        gathered = tl.dot(weights.to(v.dtype), v, gathered * shrink[:, None], input_precision="ieee")
-        peak, weight = new_peak, weight * shrink + tl.sum(weights, 1)
 
-    weight = tl.where(weight == 0, 1.0, weight)  # a split with no keys; its low peak gives it no weight in the merge
-    rows = (tokens * HEADS + heads) * splits + split
-    tl.store(
-        out + rows[:, None] * SIZE + features[None, :],
-        gathered / weight[:, None],
-        mask=is_query[:, None] & is_feature[None, :],
-    )
-    if log_sums is not None:
-        tl.store(log_sums + rows, peak + tl.log(weight), mask=is_query)
+        weight = tl.where(
+            weight == 0, 1.0, weight
+        )  # a split with no keys; its low peak gives it no weight in the merge
+        gathered, is_result = gathered / weight[:, None], is_query & (features < SIZE)
+        if splits == 1:
+            tl.store(out + (tokens.to(tl.int64) * HEADS + heads) * SIZE + features, gathered, mask=is_result)
+        else:
+            places = ((tl.load(task + 6) + split).to(tl.int64) * KV_HEADS + kv_head) * BLOCK_M + rows
+            tl.store(partials + places * SIZE + features, gathered, mask=is_result)
+            tl.store(log_sums + places, (peak + tl.log2(weight))[:, None], mask=is_query)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def merge_splits(
-    out, partials, log_sums, rows, splits, SIZE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr
+    out,
+    partials,
+    log_sums,
+    tasks,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ):
-    """Averages the splits' results, weighted by their log-sum-exps. Grid: (token, head)."""
-    if tl.load(rows + tl.program_id(0)) < 0:
-        return
-    row, features = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1), tl.arange(0, BLOCK_D)
-    parts, is_part = row * splits + tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S) < splits
-    sums = tl.load(log_sums + parts, mask=is_part, other=float("-inf"))
-    weights = tl.exp(sums - tl.max(sums, 0))
-    is_value = is_part[:, None] & (features[None, :] < SIZE)
-    values = tl.load(partials + parts[:, None] * SIZE + features[None, :], mask=is_value, other=0.0)
-    tl.store(
-        out + row * SIZE + features, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), mask=features < SIZE
-    )
+    """Averages each split tile's partial results, weighted by their sums. Grid: (KV head, share of the queries)."""
+    kv_head, features, group = tl.program_id(0), tl.arange(0, BLOCK_D)[None, :], HEADS // KV_HEADS
+    tiles = tl.load(tasks + 1)
+    for index in range(tl.program_id(1), tiles * (BLOCK_M // BLOCK_Q), tl.num_programs(1)):
+        task, first_row = tasks + (1 + index % tiles) * _TASK_WORDS, index // tiles * BLOCK_Q
+        rows, num_rows, splits = first_row + tl.arange(0, BLOCK_Q), tl.load(task + 1) * group, tl.load(task + 5)
+        if first_row < num_rows:
+            gathered = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
+            peak, weight = tl.full((BLOCK_Q,), -1e30, tl.float32), tl.zeros((BLOCK_Q,), tl.float32)
+            for first in range(0, splits, BLOCK_S):
+                parts = first + tl.arange(0, BLOCK_S)[None, :]
+                places = ((tl.load(task + 6) + parts).to(tl.int64) * KV_HEADS + kv_head) * BLOCK_M + rows[:, None]
+                is_part = (rows < num_rows)[:, None] & (parts < splits)
+                sums = tl.load(log_sums + places, mask=is_part, other=float("-inf"))
+                is_value = is_part[:, :, None] & (features < SIZE)[None, :, :]
+                values = tl.load(partials + places[:, :, None] * SIZE + features[None, :, :], mask=is_value, other=0.0)
+                new_peak = tl.maximum(peak, tl.max(sums, 1))
+                shrink, weights = tl.exp2(peak - new_peak), tl.exp2(sums - new_peak[:, None])
+                gathered = gathered * shrink[:, None] + tl.sum(values * weights[:, :, None], 1)
+                peak, weight = new_peak, weight * shrink + tl.sum(weights, 1)
+            targets = ((tl.load(task) + rows // group).to(tl.int64) * HEADS + kv_head * group + rows % group) * SIZE
+            is_result = (rows < num_rows)[:, None] & (features < SIZE)
+            tl.store(out + targets[:, None] + features, gathered / weight[:, None], mask=is_result)

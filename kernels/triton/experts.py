@@ -19,17 +19,18 @@ def choose(chosen, weights, scores, EXPERTS: tl.constexpr, CHOICES: tl.constexpr
     tl.store(weights + token * CHOICES + turns, shares / tl.sum(shares, 0), mask=turns < CHOICES)
 
 
-@triton.jit(do_not_specialize=["count", "chunk_count"])
+@triton.jit(do_not_specialize=["count"])
 def sort_by_expert(
     places,
     bounds,
     expert_chunks,
+    num_expert_chunks,
     before,  # scratch [expert, count + 1]: the sorted row of each place in the order
     chosen,
     order,
     chunks,
+    num_chunks,
     count,
-    chunk_count,
     CHOICES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -57,6 +58,8 @@ def sort_by_expert(
         row += tl.sum(picks, 0)
     tl.store(bounds + expert + 1, row)
     if chunks is not None:
+        chunk_count = tl.load(num_chunks)
+        tl.store(num_expert_chunks, chunk_count * tl.num_programs(0), mask=expert == 0)
         tl.debug_barrier()  # other threads wrote the rows that are read here
         for first in range(0, chunk_count, BLOCK):
             source, is_chunk = chunks + (first + lanes) * 4, first + lanes < chunk_count

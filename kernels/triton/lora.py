@@ -1,10 +1,16 @@
 """LoRA through the pointer tables: one shrink and one expand launch per fused linear, for any mix of adapters.
 
-Ranks are read from the table and looped over, so neither the grid nor the compiled code depends on them.
+A graph freezes the grid, while the work depends on the batch. So a launch has at most as many programs as the GPU runs
+at once, and they share out the step's list of chunks. Ranks are read from the table and looped over, so neither the
+grid nor the compiled code depends on them.
 """
 
 import triton
 import triton.language as tl
+
+THIN_ROWS = tl.constexpr(16)  # the fewest that a matrix instruction takes
+_SPLITS_AT_ONCE = tl.constexpr(4)  # their loads overlap; more would take too many registers
+_TASKS_PER_PROGRAM = tl.constexpr(2)  # with fewer, the programs' shares would be uneven
 
 
 @triton.jit
@@ -39,123 +45,190 @@ def activation_of(x, kind):
 
 
 @triton.jit
-def _find_job(chunks, part, module_stride, PARTS: tl.constexpr):
-    chunk = chunks + tl.program_id(1) * 4
-    cell = (tl.load(chunk + 3) * PARTS + part).to(tl.int64) * module_stride + tl.load(chunk + 2)
-    return tl.load(chunk), tl.load(chunk + 1), cell
+def _padded(size):
+    """Rounds up to the alignment of rows. A mask with such a limit lets loads and stores stay 16 bytes wide."""
+    return tl.multiple_of((size + 15) // 16 * 16, 16)
 
 
 @triton.jit
+def _splits_for(jobs, programs, max_splits):
+    """Returns into how many parts a shrink cuts its input, so that `jobs` sums keep the programs busy."""
+    return tl.minimum(tl.cdiv(_TASKS_PER_PROGRAM * programs, tl.maximum(jobs, 1)), max_splits)
+
+
+@triton.jit
+def _find_job(chunk, part, scratch, module_stride, PARTS: tl.constexpr):
+    """Returns a chunk's start and length, its cell in the tables, and its adapter's scratch with that one's stride."""
+    slot = tl.load(chunk + 2)
+    cell = (tl.load(chunk + 3) * PARTS + part).to(tl.int64) * module_stride + slot
+    stride = tl.multiple_of(tl.load(scratch + 2 * slot + 1).to(tl.int32), 16)
+    return tl.load(chunk), tl.load(chunk + 1), cell, pointer_to(tl.load(scratch + 2 * slot), tl.float32), stride
+
+
+@triton.jit
+def _shrink_tile(job, DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr):
+    """Computes one split's partial sum of A x, for a chunk of at most ROWS tokens."""
+    x, order, length, a, rank, partials, row_stride, split, splits = job
+    rows = tl.arange(0, ROWS)[:, None]
+    inputs = x + tl.load(order + rows, mask=rows < length, other=0).to(tl.int64) * DEPTH
+    for first in range(0, rank, BLOCK_R):
+        js = first + tl.arange(0, BLOCK_R)[None, :]
+        factors = a + js * ((DEPTH + 15) // 16 * 16)
+        sums = tl.zeros((ROWS, BLOCK_R), tl.float32)
+        for k in range(split * BLOCK_K, DEPTH, splits * BLOCK_K):
+            ks = tl.multiple_of(k, BLOCK_K) + tl.arange(0, BLOCK_K)
+            left = tl.load(inputs + ks[None, :], mask=(rows < length) & (ks[None, :] < DEPTH), other=0.0)
+            right = tl.load(factors + ks[:, None], mask=(js < rank) & (ks[:, None] < DEPTH), other=0.0)
+            sums = tl.dot(left, right, sums, input_precision="ieee")
+        tl.store(partials + rows * row_stride + js, sums, mask=(rows < length) & (js < _padded(rank)))
+
+
+@triton.jit(do_not_specialize=["max_splits"])
 def shrink(
-    partials,  # float32 [place in order, part, split, rank_bound]
     x,
     order,
     chunks,
+    num_chunks,
     pointers,
     ranks,
+    scratch,  # points to float32 [place in order, part, split, rank]
     module_stride,
-    rank_bound,
+    max_splits,
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    RANK_LANES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """Computes A x, as one partial sum per split. Grid: (part and rank lane, chunk, split of the input)."""
-    part, lane, split = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS, tl.program_id(2)
-    start, length, cell = _find_job(chunks, part, module_stride, PARTS)
-    if length == 0:
-        return
-    rank = tl.load(ranks + cell)
-    a = pointer_to(tl.load(pointers + cell * 3), x.dtype.element_ty)
-    places, is_row = (start + tl.arange(0, BLOCK_M)).to(tl.int64), tl.arange(0, BLOCK_M) < length
-    inputs = x + tl.load(order + places, mask=is_row, other=0).to(tl.int64)[:, None] * DEPTH
-    outputs = partials + ((places[:, None] * PARTS + part) * SPLITS + split) * rank_bound
-    for first in range(lane * BLOCK_R, rank, RANK_LANES * BLOCK_R):
-        js = first + tl.arange(0, BLOCK_R)
-        factors = a + js[None, :] * ((DEPTH + 15) // 16 * 16)
-        sums = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
-        for k in range(split * BLOCK_K, DEPTH, SPLITS * BLOCK_K):
-            ks = tl.multiple_of(k, BLOCK_K) + tl.arange(0, BLOCK_K)
-            left = tl.load(inputs + ks[None, :], mask=is_row[:, None] & (ks[None, :] < DEPTH), other=0.0)
-            right = tl.load(factors + ks[:, None], mask=(js[None, :] < rank) & (ks[:, None] < DEPTH), other=0.0)
-            sums = tl.dot(left, right, sums, input_precision="ieee")
-        tl.store(outputs + js[None, :], sums, mask=is_row[:, None] & (js[None, :] < rank))
+    """Computes A x into the scratch, as partial sums. A task is a (chunk, part, split of the input)."""
+    jobs = tl.load(num_chunks) * PARTS
+    splits = _splits_for(jobs, tl.num_programs(0), max_splits)
+    for task in range(tl.program_id(0), jobs * splits, tl.num_programs(0)):
+        chunk, part, split = chunks + task // splits // PARTS * 4, task // splits % PARTS, task % splits
+        start, length, cell, partials, stride = _find_job(chunk, part, scratch, module_stride, PARTS)
+        a, rank = pointer_to(tl.load(pointers + cell * 3), x.dtype.element_ty), tl.load(ranks + cell)
+        partials += ((start.to(tl.int64) * PARTS + part) * splits + split) * stride
+        job = (x, order + start, length, a, rank, partials, PARTS * splits * stride, split, splits)
+        if BLOCK_M > THIN_ROWS and length > THIN_ROWS:
+            _shrink_tile(job, DEPTH, BLOCK_M, BLOCK_R, BLOCK_K)
+        elif length > 0:
+            _shrink_tile(job, DEPTH, THIN_ROWS, BLOCK_R, BLOCK_K)
 
 
 @triton.jit
+def _shrunk(sums, rows, js, IS_BOTTLENECK: tl.constexpr):
+    """Returns [rows, js] of A x from its partial sums, after a mix's weights or a bottleneck's activation."""
+    partials, row_stride, stride, splits, length, rank, weights = sums
+    shrunk = tl.zeros((rows.shape[0], js.shape[0]), tl.float32)
+    for first in range(0, splits, _SPLITS_AT_ONCE):
+        for offset in tl.static_range(_SPLITS_AT_ONCE):
+            is_sum = (rows < tl.where(first + offset < splits, length, 0)) & (js[None, :] < _padded(rank))
+            at = rows * row_stride + (first + offset) * stride + js[None, :]
+            shrunk += tl.load(partials + at, mask=is_sum, other=0.0)
+    if IS_BOTTLENECK:
+        kind = tl.load(weights.to(tl.pointer_type(tl.float32)) + rank)
+        shrunk = activation_of(shrunk + vector_or(weights, js, js < rank, 0.0)[None, :], kind)
+    else:
+        shrunk *= vector_or(weights, js, js < rank, 1.0)[None, :]
+    return shrunk
+
+
+@triton.jit
+def _expand_tiles(
+    job,
+    sums,
+    bias,
+    IS_BOTTLENECK: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    """Adds the adapter's term to a span of one part's columns, for a chunk of at most ROWS tokens."""
+    out, width, order, part_start, first_column, end_column, b, stride, scale, gains, offsets = job
+    length, rank, rows = sums[4], sums[5], tl.arange(0, ROWS)[:, None]
+    outputs = out + tl.load(order + rows, mask=rows < length, other=0).to(tl.int64) * width + part_start
+    for column in range(first_column, end_column, BLOCK_N):
+        columns = tl.multiple_of(column, 16) + tl.arange(0, BLOCK_N)
+        is_column = columns < end_column
+        targets, is_target = outputs + columns[None, :], (rows < length) & is_column[None, :]
+        y = tl.load(targets, mask=is_target, other=0.0)
+        delta = tl.zeros((ROWS, BLOCK_N), tl.float32)
+        for first in range(0, rank, BLOCK_R):
+            js = first + tl.arange(0, BLOCK_R)
+            is_factor = (js[:, None] < rank) & (columns[None, :] < _padded(end_column))
+            factors = tl.load(b + js[:, None].to(tl.int64) * stride + columns[None, :], mask=is_factor, other=0.0)
+            shrunk = _shrunk(sums, rows, js, IS_BOTTLENECK).to(factors.dtype)
+            if ROWS == 1:  # a matrix instruction would spend 15 of its 16 rows on padding
+                delta += tl.sum(tl.trans(shrunk).to(tl.float32) * factors.to(tl.float32), 0)[None, :]
+            else:
+                delta = tl.dot(shrunk, factors, delta, input_precision="ieee")
+        gain, shift = vector_or(gains, columns, is_column, 1.0), vector_or(offsets, columns, is_column, 0.0)
+        if bias is not None:
+            shift += (1 - gain) * tl.load(bias + part_start + columns, mask=is_column, other=0.0).to(tl.float32)
+        tl.store(targets, (y.to(tl.float32) + scale * delta) * gain[None, :] + shift[None, :], mask=is_target)
+
+
+@triton.jit(do_not_specialize=["shrink_programs", "max_splits"])
 def expand(
     out,
-    partials,
     bias,
     order,
     chunks,
+    num_chunks,
     pointers,
     ranks,
+    scratch,
     scales,
     extras,
     module_stride,
-    rank_bound,
+    shrink_programs,
+    max_splits,
     second,  # the columns where the second and third parts start, and the end
     third,
     width,
     DTYPE: tl.constexpr,
     IS_BOTTLENECK: tl.constexpr,
     PARTS: tl.constexpr,
-    SPLITS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    ONE_ROW_N: tl.constexpr,
 ):
-    """Adds scale * B (A x) to out = W x + bias. The gain spares the bias. Grid: (columns of a part, chunk, part)."""
-    part = tl.program_id(2)
-    first_column = (part == 1).to(tl.int32) * second + (part == 2).to(tl.int32) * third
-    size = (
-        width + (part == 0).to(tl.int32) * (second - width) + (part == 1).to(tl.int32) * (third - width) - first_column
-    )
-    start, length, cell = _find_job(chunks, part, module_stride, PARTS)
-    if (length == 0) | (tl.program_id(0) * BLOCK_N >= size):
-        return
-    rank, offset = tl.load(ranks + cell), tl.load(extras + cell * 2)
-    if (rank == 0) & (offset == 0):
-        return
-    b, weights = pointer_to(tl.load(pointers + cell * 3 + 1), DTYPE), tl.load(extras + cell * 2 + 1)
-    stride = tl.multiple_of((size + 15) // 16 * 16, 16)
-    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    places, is_row = (start + tl.arange(0, BLOCK_M)).to(tl.int64), tl.arange(0, BLOCK_M) < length
-    inputs = partials + (places[:, None] * PARTS + part) * SPLITS * rank_bound
-    delta = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for first in range(0, rank, BLOCK_R):
-        js = first + tl.arange(0, BLOCK_R)
-        shrunk = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
-        for split in tl.static_range(SPLITS):
-            is_sum = is_row[:, None] & (js[None, :] < rank)
-            shrunk += tl.load(inputs + split * rank_bound + js[None, :], mask=is_sum, other=0.0)
-        if IS_BOTTLENECK:
-            kind = tl.load(weights.to(tl.pointer_type(tl.float32)) + rank)
-            shrunk = activation_of(shrunk + vector_or(weights, js, js < rank, 0.0)[None, :], kind)
-        else:
-            shrunk *= vector_or(weights, js, js < rank, 1.0)[None, :]
-        is_factor = (js[:, None] < rank) & (columns[None, :] < stride)
-        factors = tl.load(b + js[:, None].to(tl.int64) * stride + columns[None, :], mask=is_factor, other=0.0)
-        delta = tl.dot(shrunk.to(DTYPE), factors, delta, input_precision="ieee")
-
-    is_column = columns < size
-    tokens = tl.load(order + places, mask=is_row, other=0).to(tl.int64)
-    targets, is_target = (
-        out + tokens[:, None] * width + first_column + columns[None, :],
-        is_row[:, None] & is_column[None, :],
-    )
-    gain, shift = (
-        vector_or(tl.load(pointers + cell * 3 + 2), columns, is_column, 1.0),
-        vector_or(offset, columns, is_column, 0.0),
-    )
-    if bias is not None:
-        shift += (1 - gain) * tl.load(bias + first_column + columns, mask=is_column, other=0.0).to(tl.float32)
-    y = tl.load(targets, mask=is_target, other=0.0).to(tl.float32) + tl.load(scales + cell) * delta
-    tl.store(targets, y * gain[None, :] + shift[None, :], mask=is_target)
+    """Adds scale * B (A x) to out = W x + bias. The gain spares the bias. A task is a (chunk, span of columns)."""
+    count = tl.load(num_chunks)
+    splits = _splits_for(count * PARTS, shrink_programs, max_splits)
+    span = BLOCK_N  # doubles while tasks are plenty, since each task has to look up its adapter first
+    for _ in tl.static_range(5):
+        span *= tl.where(count * tl.cdiv(width, 2 * span) >= _TASKS_PER_PROGRAM * tl.num_programs(0), 2, 1)
+    span = tl.multiple_of(span, 16)
+    before_second = tl.cdiv(second, span)
+    before_third = before_second + tl.cdiv(third - second, span)
+    spans = before_third + tl.cdiv(width - third, span)
+    for task in range(tl.program_id(0), count * spans, tl.num_programs(0)):
+        # Sums and not tl.where, which would hide from the compiler that the columns are multiples of 16.
+        past_second, past_third = (
+            (task % spans >= before_second).to(tl.int32),
+            (task % spans >= before_third).to(tl.int32),
+        )
+        part, part_start = past_second + past_third, past_second * second + past_third * (third - second)
+        size = second + past_second * (third - second) + past_third * (width - third) - part_start
+        column = (task % spans - past_second * before_second - past_third * (before_third - before_second)) * span
+        start, length, cell, partials, stride = _find_job(
+            chunks + task // spans * 4, part, scratch, module_stride, PARTS
+        )
+        rank, offsets, weights = tl.load(ranks + cell), tl.load(extras + cell * 2), tl.load(extras + cell * 2 + 1)
+        b, gains = pointer_to(tl.load(pointers + cell * 3 + 1), DTYPE), tl.load(pointers + cell * 3 + 2)
+        partials += (start.to(tl.int64) * PARTS + part) * splits * stride
+        sums = (partials, PARTS * splits * stride, stride, splits, length, rank, weights)
+        end, scale = tl.minimum(column + span, size), tl.load(scales + cell)
+        job = (out, width, order + start, part_start, column, end, b, _padded(size), scale, gains, offsets)
+        if (rank > 0) | (offsets != 0):
+            if BLOCK_M > THIN_ROWS and length > THIN_ROWS:
+                _expand_tiles(job, sums, bias, IS_BOTTLENECK, BLOCK_M, BLOCK_R, BLOCK_N)
+            elif length > 1:
+                _expand_tiles(job, sums, bias, IS_BOTTLENECK, THIN_ROWS, BLOCK_R, BLOCK_N)
+            elif length == 1:
+                _expand_tiles(job, sums, bias, IS_BOTTLENECK, 1, BLOCK_R, ONE_ROW_N)
 
 
 @triton.jit(do_not_specialize=["first_token", "end_token"])

@@ -18,7 +18,7 @@ from manylora.adapters.folder import AdapterFolder, Entry
 from manylora.adapters.mixing import mix, stack
 from manylora.adapters.rechecks import Rechecks
 from manylora.adapters.remote_folder import RemoteFolder
-from manylora.adapters.slices import largest_slice
+from manylora.adapters.slices import SliceSize, largest_slice
 from manylora.adapters.versions import digest_of, version_of
 from manylora.errors import ChangedError, ManyLoraError, StoreError, UnknownAdapterError, show, some, warn
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
@@ -46,7 +46,7 @@ class Registration:
     id: int
     name: str
     contents: Adapter
-    size: int  # bytes, on the rank that holds most of it
+    size: SliceSize
     version: str = ""
     weights: dict[str, float] | None = None  # of a mix
     files: object = None  # the state of a folder's entry when it was read

@@ -110,9 +110,21 @@ class SlicePacking:
         ]
 
     @property
+    def rank(self) -> int:
+        """The highest rank of any module."""
+        return max((entry.rank for entry in self.entries.values()), default=0)
+
+    @property
+    def sharded_doras(self) -> list[TableEntry]:
+        """The modules with DoRA whose inputs are sharded, so that a row's norm is a sum over the TP ranks."""
+        doras = (entry for entry in self.entries.values() if self._layout.tp > 1 and TableField.GAIN in entry.tensors)
+        return [each for each in doras if each.module[1] == "embedding" or self._modules[each.module][1] != "hidden"]
+
+    @property
     def total_bytes(self) -> int:
         row_bytes = self._layout.spec.hidden_size * self._dtype.itemsize
-        return self.size + sum(len(span) for _, span in self.rows) * row_bytes
+        partial_norms = sum(4 * entry.tensors[TableField.GAIN].shape[1] for entry in self.sharded_doras)
+        return self.size + sum(len(span) for _, span in self.rows) * row_bytes + partial_norms
 
     def _span(self, rows: Rows) -> range:
         """Returns the indices of those saved rows whose tokens this rank holds."""
@@ -213,6 +225,12 @@ def check_values(changes: Changes, spec: ModelSpec, dtype: str) -> None:
             read_checked(rows.values, getattr(torch, dtype), band)
 
 
-def largest_slice(changes: Changes, layouts: Iterable[Layout], dtype: torch.dtype) -> int:
-    """Returns the bytes of the largest slice. The adapter is charged that much on every rank."""
-    return max(SlicePacking(changes, layout, dtype).total_bytes for layout in layouts)
+class SliceSize(NamedTuple):
+    bytes: int
+    rank: int
+
+
+def largest_slice(changes: Changes, layouts: Iterable[Layout], dtype: torch.dtype) -> SliceSize:
+    """Returns the most bytes and the highest rank in any slice. The adapter is charged for those on every rank."""
+    packings = (SlicePacking(changes, layout, dtype) for layout in layouts)
+    return SliceSize(*map(max, zip(*((each.total_bytes, each.rank) for each in packings), strict=True)))

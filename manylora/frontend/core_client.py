@@ -19,6 +19,7 @@ from manylora.errors import EngineError, ManyLoraError, show
 from manylora.frontend.call import Call, wake
 from manylora.frontend.grammars.client import Grammars
 from manylora.frontend.requests import Generation, Request, Sleeping
+from manylora.model.budgets import LoraScratch
 from manylora.protocol import messages
 from manylora.protocol.commands import Span, Trace, Traced
 from manylora.protocol.processes import describe_exit, next_batch, start_child
@@ -39,6 +40,7 @@ class CoreClient:
 
     def __init__(self, deployment: Deployment, *, in_own_process: bool) -> None:
         self._config = config = _config_of(deployment)
+        self._lora_scratch = LoraScratch.of(deployment.infos[0].backend, deployment.options, deployment.model.spec)
         self._shipper = deployment.shipper
         self._pid = os.getpid()
         self._requests: dict[int, Request] = {}  # submitted, and neither ended nor cancelled
@@ -71,14 +73,17 @@ class CoreClient:
         for thread in self._threads:
             thread.start()
 
+    def _bytes_of(self, adapter: Registration) -> int:
+        return adapter.size.bytes + self._lora_scratch.own_bytes(adapter.size.rank)
+
     def submit(self, requests: Sequence[Request]) -> None:
         if os.getpid() != self._pid:
             raise EngineError("the engine belongs to the process that this one was forked from; start another here")
         budget = self._config.adapter_bytes
         for adapter in {request.adapter for request in requests if request.adapter}:
-            if adapter.size > budget:
+            if (size := self._bytes_of(adapter)) > budget:
                 raise ManyLoraError(
-                    f"adapter {show(adapter.name)} needs {adapter.size} bytes on a rank, but the room for adapters is "
+                    f"adapter {show(adapter.name)} needs {size} bytes on a rank, but the room for adapters is "
                     f"{budget}; raise adapter_cache_bytes"
                 )
         with self._submitting:
@@ -170,7 +175,7 @@ class CoreClient:
             self._adapters |= new
             for adapter in new.values():
                 changes = pack(adapter.contents.changes, self._shipper.note)
-                yield messages.AddAdapter(adapter.id, adapter.name, adapter.size, changes)
+                yield messages.AddAdapter(adapter.id, adapter.name, self._bytes_of(adapter), changes)
             yield messages.Submit(tuple(request.message() for request in item))
             for adapter in new.values():
                 if adapter.is_retired:  # it lost its name after these requests had looked it up
@@ -266,6 +271,7 @@ def _config_of(deployment: Deployment) -> messages.CoreConfig:
         num_blocks=budgets.num_blocks,
         max_idle_blocks=budgets.max_idle_blocks,
         adapter_bytes=budgets.adapter_bytes,
+        max_adapters=budgets.num_slots or None,
         step_timeout=options.step_timeout,
         is_asynchronous=deployment.is_asynchronous,
     )

@@ -57,6 +57,7 @@ class Loaded:
     free_bytes: int  # on this rank's device, which other ranks may share
     warnings: tuple[str, ...]
     free_host_bytes: int = 0  # within the job's limit
+    slot_bytes: int = 0  # of one adapter's column in the pointer tables
 
 
 @record()
@@ -66,6 +67,7 @@ class Allocate:
     num_blocks: int
     max_model_len: int
     host_bytes: int = 0  # for adapters, where the device is not the host
+    num_slots: int = 0  # of the pointer tables; with 0, they grow as adapters arrive
 
 
 @record()

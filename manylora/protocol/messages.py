@@ -27,6 +27,7 @@ class CoreConfig:
     adapter_bytes: int
     step_timeout: float
     is_asynchronous: bool  # a rank can queue a step while the one before still runs
+    max_adapters: int | None = None  # the slots in the ranks' tables, where those cannot grow
 
 
 @record()

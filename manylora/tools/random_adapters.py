@@ -60,7 +60,7 @@ def random_changes(model: Checkpoint, rank: int, modules: Sequence[str]) -> Chan
 def bytes_on_a_rank(model: Checkpoint, lora_rank: int, modules: Sequence[str], tp: int, pp: int) -> int:
     """Returns the bytes of such an adapter on the TP and PP rank that holds the most of it."""
     layouts = [Layout(model.spec, tp, pp, each) for each in range(tp * pp)]
-    return largest_slice(random_changes(model, lora_rank, modules), layouts, getattr(torch, model.dtype))
+    return largest_slice(random_changes(model, lora_rank, modules), layouts, getattr(torch, model.dtype)).bytes
 
 
 def write_random_loras(

@@ -8,7 +8,7 @@ import torch
 from manylora.adapters.slices import SlicePacking
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Changes, Checkpoint
-from manylora.model.budgets import compute_budgets
+from manylora.model.budgets import LoraScratch, compute_budgets, slot_bytes
 from manylora.model.layout import Layout
 from manylora.protocol.commands import BLOCK_TOKENS, Loaded
 from manylora.protocol.options import Options
@@ -102,15 +102,17 @@ def _choice(model: Checkpoint, options: Options, needs: Needs, adapter: Changes,
             block_bytes=rank.kv_bytes_per_token * BLOCK_TOKENS,
             free_bytes=max(0, usable - rank.weight_bytes),
             warnings=(),
+            slot_bytes=slot_bytes(layout),
         )
-        for rank in ranks
+        for rank, layout in zip(ranks, layouts, strict=True)
     ]
     places = [str(rank.rank) for rank in ranks]
     try:
         budgets = compute_budgets(replace(options, max_model_len=1), model.spec, "cuda", loaded, places, places)
-        blocks, room = budgets.num_blocks, budgets.adapter_bytes
+        blocks, room, slots = budgets.num_blocks, budgets.adapter_bytes, budgets.num_slots
     except ManyLoraError:
-        blocks = room = 0
+        blocks = room = slots = 0
+    own_scratch = LoraScratch.of("triton", options, model.spec).own_bytes(needs.adapter_rank)
     return Choice(
         tp=options.tp,
         pp=options.pp,
@@ -120,7 +122,7 @@ def _choice(model: Checkpoint, options: Options, needs: Needs, adapter: Changes,
         adapter_copies=sum(rank.bytes_per_adapter for rank in ranks) / whole.bytes_per_adapter,
         kv_tokens=blocks * BLOCK_TOKENS,
         adapter_cache_bytes=room,
-        adapters=room // max(rank.bytes_per_adapter for rank in ranks),
+        adapters=min(slots, room // (own_scratch + max(rank.bytes_per_adapter for rank in ranks))),
     )
 
 

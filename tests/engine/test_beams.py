@@ -3,12 +3,10 @@
 import json
 
 import pytest
-import torch
 from seq2seq import assert_generates, params_of
 from tiny import TOLERANCE, VOCAB, assert_matches, prompts, reference
 
 from manylora import ManyLoraError, SamplingParams
-from manylora.worker.sampling.sampler import _top_k
 
 ENDS = {"stop_token_ids": list(range(10, 40))}
 REQUESTS = [
@@ -71,9 +69,3 @@ def test_every_answer_follows_the_schema(llm, options):
 def test_what_beams_cannot_do_is_refused(llm, options):
     with pytest.raises(ManyLoraError, match=next(iter(options))):
         llm.generate("abc", SamplingParams(num_beams=2, **options))
-
-
-def test_the_quick_ranking_equals_the_plain_one():
-    logits = torch.randn(5, 9001, generator=torch.Generator().manual_seed(0))
-    logits[0, -3:], logits[1, 64:74] = torch.tensor([9, 8, 7]), torch.arange(10, 20)
-    assert all(map(torch.equal, _top_k(logits, 10), logits.topk(10)))

@@ -1,21 +1,29 @@
 """The GPU path without a GPU: Triton's interpreter, with only the CUDA calls replaced."""
 
+import gc
 import runpy
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import seq2seq
+import torch
 from fake_cuda import FakeCuda
 from families import build
 from tiny import assert_matches, make_adapter, make_model, prompts, sampled
 
 from manylora import LLM, ManyLoraError
+from manylora.cluster.deploy import startup
 from manylora.kernels.dense import DenseKernels
-from manylora.model.budgets import compute_budgets
+from manylora.kernels.stream import CudaStream
+from manylora.kernels.triton import sampling_ops
+from manylora.model.budgets import LOADING_BYTES, compute_budgets
 from manylora.protocol.commands import LAST_SAMPLE, Loaded
 from manylora.protocol.options import Options
+from manylora.worker import warmup
+from manylora.worker.adapters import tables
 from manylora.worker.runner import Runner
 
 pytestmark = pytest.mark.long
@@ -55,11 +63,72 @@ def test_sleep_empties_the_device_and_steps_are_recorded_again(one_layer, monkey
         assert llm._engine.stats().adapter_bytes_used == 0
         cuda.counts.clear()
         llm.wake_up()
-        assert (cuda.counts["captures"], len(weights)) == (2, count)
+        assert (cuda.counts["captures"], len(weights)) == (4, count)
         assert_matches(llm.generate(prompts(1), sampled(2), "a")[0], model, adapters["a"])
         assert cuda.counts["replays"] >= 2
 
 
+def test_a_recorded_step_with_prompts_equals_the_eager_one_on_another_batch(one_layer, monkeypatch, steps):
+    """The graph was captured on one prompt with one empty adapter. Here it meets prompts with eight, and a decode."""
+    (model, adapters), cuda, scores = one_layer, FakeCuda(monkeypatch), []
+    named = {str(number): adapters["abc"[number % 3]] for number in range(8)}
+    options = SMALL | {"max_batch_size": 8, "max_num_batched_tokens": 32}
+    monkeypatch.setattr(warmup, "dummy_steps", lambda *_: [warmup.dummy_step(warmup.SLOT, [32], 1)])
+    for is_eager in (False, True):
+        with LLM(model, named, enforce_eager=is_eager, **options) as llm:
+            cuda.counts.clear(), steps.clear()
+            scores.append(llm.score(prompts(2, 4, 3, 12, 3, 4, 3, 5), list(named)))
+            assert [(len(step.segments), len(step.tokens) <= 32) for step in steps] == [(8, True)]
+            assert (cuda.counts["captures"], cuda.counts["replays"]) == (0, not is_eager)
+    for replayed, eager in zip(*scores, strict=True):
+        assert replayed == pytest.approx(eager, abs=1e-5)
+
+
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.thorough)])
+def test_filters_and_penalties_give_the_c_back_ends_tokens_while_steps_overlap(one_layer, monkeypatch, steps, tp):
+    (model, adapters), names = one_layer, ["a", None, "a", None]
+    params = [
+        sampled(5, top_p=0.9, temperature=2, frequency_penalty=-2, presence_penalty=-2, logprobs=2),
+        sampled(5, top_k=6, top_p=0.8, repetition_penalty=0.1, min_tokens=3, stop_token_ids=[5]),
+        sampled(5, top_p=0.05, frequency_penalty=2, logit_bias={7: 12, 290: 11}, logprobs=5),
+        sampled(5, min_p=0.1, repetition_penalty=2, logit_bias={9: 9}),
+    ]
+    options = SMALL | {"tp": tp, "enforce_eager": True, "logprobs_mode": "processed_logprobs"}
+    with LLM(model, {"a": adapters["a"]}, **options | {"backend": "cpu"}) as llm:
+        expected = llm.generate(prompts(3, 1, 2, 2), params, names)
+    FakeCuda(monkeypatch)
+    monkeypatch.setattr(Runner, "warm_up", lambda *_, record: None)
+    monkeypatch.setattr(sampling_ops, "CANDIDATES", 8)  # so that some rows' candidates hold too little mass
+    monkeypatch.setattr(sampling_ops, "GATHERED_BYTES", 0)
+    with LLM(model, {"a": adapters["a"]}, **options) as llm:
+        steps.clear()
+        results = llm.generate(prompts(3, 1, 2, 2), params, names)
+    assert sum((step.tokens == LAST_SAMPLE).sum() for step in steps) >= 4 * 3 * tp
+    for (ours,), (theirs,) in zip(*([each.outputs for each in both] for both in (results, expected)), strict=True):
+        assert ours.token_ids == theirs.token_ids
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+
+
+@pytest.mark.thorough
+def test_tables_that_cannot_grow_make_room_by_evicting(one_layer, monkeypatch):
+    (model, adapters), cuda = one_layer, FakeCuda(monkeypatch)
+    monkeypatch.setattr(tables, "FIRST_SLOTS", 1)
+    monkeypatch.setattr(startup, "compute_budgets", lambda *known: replace(compute_budgets(*known), num_slots=2))
+    with LLM(model, adapters["a"].parent, **SMALL) as llm:
+        cuda.counts.clear()
+        for result in llm.generate(prompts(2, 2, 2), sampled(1), ["a", "b", "c"]):
+            assert_matches(result, model, adapters[result.adapter])
+        assert (cuda.counts["captures"], llm._engine.stats().adapter_evictions) == (0, 1)
+
+
+def test_the_collector_does_not_run_during_a_capture(monkeypatch):
+    FakeCuda(monkeypatch)
+    seen = []
+    CudaStream(torch.device("cpu")).capture(lambda: seen.append(gc.isenabled()))
+    assert (*seen, gc.isenabled()) == (False, True)
+
+
+@pytest.mark.thorough
 def test_graphs_and_overlap(one_layer, monkeypatch, steps):
     (model, adapters), cuda = one_layer, FakeCuda(monkeypatch)
 
@@ -70,11 +139,11 @@ def test_graphs_and_overlap(one_layer, monkeypatch, steps):
         return [result.outputs[0].token_ids for result in results]
 
     with LLM(model, adapters["a"].parent, **SMALL) as llm:
-        assert cuda.counts["captures"] == 6  # buckets of 1, 2 and 4, with and without adapters
+        assert cuda.counts["captures"] == 8  # decodes of 1, 2 and 4 and prompts of 8, with and without adapters
         cuda.counts.clear()
         # The graphs were captured on one empty adapter. Here they meet three, base rows, and a batch that drains.
         together = check(["a", None, "b", "c"], [sampled(count) for count in (5, 3, 4, 2)])
-        assert cuda.counts["replays"] >= 4
+        assert cuda.counts["replays"] == len(steps)  # those with prompts too
         assert cuda.counts["side stream waits on manylora-adapters"] == 3
         assert cuda.counts["waits on the rank's own thread"] == 0
         assert sum((step.tokens == LAST_SAMPLE).sum() for step in steps) > 0
@@ -82,14 +151,15 @@ def test_graphs_and_overlap(one_layer, monkeypatch, steps):
         # A stop token comes to light a step late, when the next is already queued.
         assert check(["a"], sampled(5, stop_token_ids=together[0][1:2])) == [together[0][:2]]
         steps.clear()
-        check(["a", "b"], [sampled(3, repetition_penalty=1.3), sampled(3)])
+        check(["a", "b"], [sampled(3, no_repeat_ngram_size=2), sampled(3)])
         assert all(LAST_SAMPLE not in step.tokens for step in steps)
-        assert cuda.counts["captures"] == 0
 
+        before = llm._engine.stats().adapter_bytes_used
         check(["wider than the scratch"], sampled(3))
-        assert cuda.counts["captures"] == 1
-        llm.remove_adapter("a")
+        llm.remove_adapter("wider than the scratch")
         check(["c", None], sampled(2, n=2))
+        assert llm._engine.stats().adapter_bytes_used == before
+        assert cuda.counts["captures"] == 0
 
 
 @pytest.mark.thorough
@@ -98,7 +168,7 @@ def test_experts_replay_in_the_middle_of_a_pipeline(tmp_path, monkeypatch):
     with LLM(model, {"a": adapter}, pp=2, **SMALL | {"max_batch_size": 1, "max_num_batched_tokens": 2}) as llm:
         cuda.counts.clear()
         assert_matches(llm.generate(prompts(2), sampled(3), "a")[0], model, adapter)
-    assert cuda.counts["replays"] == 4
+    assert cuda.counts["replays"] == 6
 
 
 @pytest.mark.thorough
@@ -141,7 +211,7 @@ def test_kv_gets_what_the_weights_the_scratch_and_the_adapters_leave():
 
     def budgets(**options):
         ranks = [
-            Loaded(backend="triton", is_asynchronous=True, block_bytes=block, free_bytes=free, **about)
+            Loaded(backend="triton", is_asynchronous=True, block_bytes=block, free_bytes=LOADING_BYTES + free, **about)
             for block, free in ((100, 90_000), (50, 60_000))
         ]
         planned = compute_budgets(Options(**options), spec, "cuda", ranks, ["GPU 0", "GPU 1"], ["node"] * 2)
@@ -149,6 +219,9 @@ def test_kv_gets_what_the_weights_the_scratch_and_the_adapters_leave():
         return planned.num_blocks, planned.adapter_bytes
 
     assert budgets() == (780, 12_000)
+    about["slot_bytes"] = 10
+    assert budgets(max_batch_size=8) == (778, 12_000)  # 16 slots
+    del about["slot_bytes"]
     assert budgets(adapter_cache_bytes=40_000) == (400, 40_000)
     assert budgets(kv_cache_bytes=55_000) == (550, 5_000)
     with pytest.raises(ManyLoraError, match="60000 bytes are free"):

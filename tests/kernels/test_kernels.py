@@ -6,7 +6,8 @@ import torch
 from manylora.kernels.checks import CASES, check
 from manylora.kernels.cpu.backend import CpuKernels
 from manylora.kernels.cpu.build import load_library
-from manylora.kernels.interface import Attention, Batch
+from manylora.kernels.interface import Attention, Batch, StepShape
+from manylora.kernels.ranking import largest, largest_values
 from manylora.kernels.reference import ReferenceKernels
 from manylora.kernels.select import select_kernels
 from manylora.kernels.stream import Stream
@@ -36,6 +37,17 @@ def test_against_the_reference(backend, dtype, case):
     check(make_kernels(backend, dtype), CASES[case])
 
 
+@pytest.mark.parametrize(("width", "count"), [(9001, 10), (9001, 256), (70, 70), (1, 1)])
+def test_the_quick_ranking_equals_a_stable_sort(width, count):
+    logits = torch.randn(6, width, generator=torch.Generator().manual_seed(0))
+    logits[0, -3:] += 9
+    logits[1, 64:74] += 9
+    logits[2], logits[3], logits[4, 3:] = logits[2].round() - 9, 1, -torch.inf  # ties
+    values, columns = (part[:, :count] for part in logits.sort(descending=True, stable=True))
+    assert all(map(torch.equal, largest(logits, count), (values, columns)))
+    assert torch.equal(largest_values(logits, count), values)
+
+
 def test_the_checks_can_fail():
     class Careless(ReferenceKernels):
         def linear(self, out, x, linear, routing):
@@ -61,7 +73,9 @@ def test_offsets_past_2_to_the_31(backend):
 
     blocks, attention = 2**31 // (2 * 16 * 64) + 9, Attention(1, 1, 64, 1)
     cache = kernels.allocate(blocks * 2 * 16 * 64 * 2).view(torch.float16).view(blocks, *kernels.block_shape(1, 64))
-    batch = Batch(ints(0), ints(0), ints([0, 1, 1, 0]), ints([blocks - 1]))
+    tiles = ints([0, 1, 1, 0])
+    tasks = kernels.attention_tasks(tiles.numpy(), ints(1).numpy(), StepShape(1, 1, False, 1, 1, 64))
+    batch = Batch(ints(0), ints(0), tiles, ints([blocks - 1]), tuple(map(torch.from_numpy, tasks)))
     qkv, out = values.repeat(1, 3).to(kernels.activation_dtype), torch.empty(1, 64, dtype=kernels.activation_dtype)
     kernels.store_kv(qkv, cache, batch, attention)
     kernels.attend(out, qkv, cache, batch, attention)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,13 @@ from manylora.kernels.triton import attention, experts, lora, rowwise, sampling
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # per block; sm_86 and sm_89 have less than sm_80 itself
 HELPERS = {"activation_of", "pointer_to", "vector_or"}
+KERNELS = {
+    name
+    for module in (attention, experts, lora, rowwise, sampling)
+    for name, value in vars(module).items()
+    if isinstance(value, triton.KernelInterface) and not name.startswith("_")
+} - HELPERS
+NOT_IN_LLAMA = {"choose", "sort_by_expert", "scatter", "multiply", "combine"}
 
 
 def compile_ahead(cache, capability, *cases):
@@ -25,31 +33,52 @@ def compile_ahead(cache, capability, *cases):
     return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 
 
+def assert_fit(variants, capability):
+    faulty = [v for v in variants if v["shared"] > SHARED_MEMORY[capability] or v["atomics"]]
+    assert [(v["kernel"], v["constants"], v["shared"]) for v in faulty] == []
+
+
 def test_the_lora_kernels_compile_to_tensor_core_instructions(cache):
-    variants = compile_ahead(cache, 90, "linear 64 to [64, 16, 16], distinct")
+    variants = compile_ahead(cache, 90, "linear 64 to [64, 16, 16], distinct")["variants"]
     assert {variant["kernel"] for variant in variants if variant["tensor cores"]} == {"shrink", "expand"}
-    assert [v for v in variants if v["shared"] > SHARED_MEMORY[90] or v["atomics"]] == []
+    assert_fit(variants, 90)
 
 
 @pytest.mark.thorough
 @pytest.mark.long
-@pytest.mark.timeout(900)
+@pytest.mark.parametrize("model", ["8B", "70B"])
 @pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
-def test_ahead_of_time(capability, cache):
-    report = compile_ahead(cache, capability)
-    variants = report["llama"] + report["others"]
-
-    kernels = {
-        name
-        for module in (attention, experts, lora, rowwise, sampling)
-        for name, value in vars(module).items()
-        if isinstance(value, triton.KernelInterface) and not name.startswith("_")
-    }
-    assert {variant["kernel"] for variant in variants} == kernels - HELPERS
-    assert report["compiled later"] == []  # not by other batches, a new rank of 777, or wider tables
-    assert [v for v in variants if v["shared"] > SHARED_MEMORY[capability] or v["atomics"]] == []
-    for variant in report["llama"]:
+def test_llama_3(capability, model, cache):
+    report = compile_ahead(cache, capability, model)
+    variants = report["variants"]
+    unused = NOT_IN_LLAMA | ({"search_turn"} if model == "8B" else set())  # that is for TP
+    assert {variant["kernel"] for variant in variants} == KERNELS - unused
+    # Other batches, other ways of sampling, a rank of 777 and a 301st slot need nothing new.
+    assert (report["compiled later"], report["recorded later"]) == ([], 0)
+    assert_fit(variants, capability)
+    assert [(v["kernel"], v["constants"]) for v in variants if v["spilled"]] == []
+    for variant in variants:
         if variant["kernel"] in ("shrink", "expand", "attend"):
             assert (variant["tensor cores"], variant["2-byte loads"]) == (True, 0), variant
             assert variant["16-byte loads"], variant
+
+    (for_prompts,) = (variant for variant in variants if variant["constants"].get("FOR_PROMPTS"))
+    unmasked, masked = sorted(map(Counter, for_prompts["loops"]), key=Counter.total)
+    scores = 32  # of each thread, in one turn of a loop; masking takes a comparison and a choice for each
+    assert for_prompts["constants"]["BLOCK_M"] == 128
+    assert unmasked["FSEL"] + unmasked["ISETP"] < scores / 2
+    assert masked["FSEL"] >= scores
+    assert capability != 90 or unmasked.total() < 450
+
+
+@pytest.mark.thorough
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
+def test_what_llama_does_not_use(capability, cache):
+    """Sizes matter little here, but the widest heads set the need for shared memory, of which older GPUs are short."""
+    cases = ["experts, few tokens", "experts, many tokens", "norms of 54", "bottleneck"]
+    wide = ["attention, wide heads", "attention, soft cap", "attention, bias by key", "attention, wide heads: float32"]
+    variants = compile_ahead(cache, capability, *cases, *(wide if capability < 90 else []))["variants"]
+    assert {variant["kernel"] for variant in variants} >= NOT_IN_LLAMA
+    assert_fit(variants, capability)
     assert all(variant["tensor cores"] for variant in variants if variant["kernel"] == "multiply")

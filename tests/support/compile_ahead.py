@@ -1,144 +1,117 @@
-"""Compiles what a GPU would launch, with no driver: python tests/support/compile_ahead.py 90 > report.json
+"""Compiles what a GPU would launch, with no driver: python tests/support/compile_ahead.py 90 8B > report.json
 
-Names of kernel checks may follow the capability, and then only their kernels are compiled.
-
-The real runner warms up on real models' shapes while a stand-in driver names the target, so Triton specialises every
-argument as it would there. The weights are never touched, and so take no memory. This needs a process of its own,
-without TRITON_INTERPRET.
+After the capability comes a model from MODELS, or else names of kernel checks. The real runner warms up on the model's
+shape while a stand-in driver names the target, so Triton specialises every argument as it would there. This needs a
+process of its own, without TRITON_INTERPRET.
 """
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from stub_gpu import LLAMA_3_8B, LLAMA_3_70B, StubKernels, make_runner, make_step, pretend_gpu
 
 from manylora.adapters.slices import TableEntry
 from manylora.kernels.checks import CASES, Bench
-from manylora.kernels.dense import DenseWeight
-from manylora.kernels.stream import Stream
-from manylora.kernels.triton.backend import TritonKernels
-from manylora.model.families import parse_config
-from manylora.model.layout import Layout
-from manylora.protocol.commands import Allocate
-from manylora.protocol.fields import Fields
-from manylora.protocol.options import Options
 from manylora.worker import warmup
-from manylora.worker.adapters.tables import PointerTables
-from manylora.worker.comm.groups import Communicator, SingleRank
-from manylora.worker.model.weights import WeightReader
-from manylora.worker.runner import Runner
 
-LLAMA_3_8B = {"model_type": "llama", "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
-# What Llama does not use. Their sizes matter little, but the widest heads set the need for shared memory.
-OTHER_CASES = [
-    "experts, few tokens",
-    "experts, many tokens",
-    "attention, wide heads",
-    "attention, soft cap",
-    "norms of 54",
-    "bottleneck",
-]
+MODELS = {"8B": (LLAMA_3_8B, 1), "70B": (LLAMA_3_70B, 8)}  # with their TP
 variants = {}  # the kernels compiled so far, by hash
 
 
-class Compiling(TritonKernels):
-    def __init__(self, dtype):
-        super().__init__(Stream(), dtype)
-        self.processors, self.stream.is_asynchronous = 20, True
-
+class Compiling(StubKernels):
     def launch(self, kernel, grid, *arguments, **constants):
         compiled = kernel.warmup(*arguments, grid=grid, **constants, enable_fp_fusion=True)
-        variants[compiled.hash] = compiled
-        for argument in arguments[:1]:  # the output, which Python may go on to use as indices
-            argument.view(-1)[:4096].zero_()
-
-    def linear(self, out, x, linear, routing):
-        """Without cuBLAS's part."""
-        if routing is not None:
-            self._adapt(out, x, linear.cell, linear, routing, len(x))
-
-    def add(self, *arguments):
-        pass
-
-    def record(self, step):
-        return step
-
-
-def warm_runner(config):
-    spec = parse_config(Fields(config | {"num_hidden_layers": 1}, "config"))
-    layout, kernels = Layout(spec, 1, 1, 0), Compiling(torch.bfloat16)
-    unread = SimpleNamespace(read=lambda rows, columns=None: torch.zeros(len(rows)))
-    weights = WeightReader(dict.fromkeys(spec.tensors(), unread), layout, kernels).read(lambda _: None)
-    options = Options(max_batch_size=24, max_num_batched_tokens=300)
-    runner = Runner(
-        weights, PointerTables(layout, kernels.stream), layout, options, kernels, Communicator(SingleRank(), None, None)
-    )
-    runner.allocate(Allocate(9, 512))
-    runner.warm_up(lambda: None, record=True)
-    return runner, layout
+        variants[compiled.hash] = compiled, constants
+        if kernel.__name__ == "pick":
+            arguments[0].zero_()
 
 
 def serve_other_steps(runner, layout):
-    adapter = warmup.empty_adapter(layout)
-    runner.tables.install(300, replace(adapter, entries=adapter.entries | {(0, 0): TableEntry((0, "q"), rank=777)}))
+    adapter, scratch = warmup.empty_adapter(layout), torch.empty(1, 784)
+    entries = adapter.entries | {(0, 0): TableEntry((0, "q"), rank=777)}
+    runner.tables.install(300, replace(adapter, entries=entries, scratch=scratch))
     rng = np.random.default_rng(0)
-    for rows in (1, 3, 16, 23):
-        for longest in (1, 2, 13):
+    samplings = [{}, {"temperature": 1, "top_k": 5}, {"temperature": 1, "top_p": 0.9, "frequency_penalty": 1}]
+    for rows in (1, 3, 16, 39):
+        for longest, sampling in zip((1, 2, 15), samplings, strict=True):
             for slot in (300, -1):
-                runner.step(warmup.dummy_step(slot, rng.integers(1, longest + 1, rows).tolist(), rows))
+                runner.step(make_step(rng.integers(1, longest + 1, rows).tolist(), slot, 400, **sampling))
 
 
-def describe(compiled):
-    ptx = compiled.asm["ptx"]
+def disassemble(compiled, option):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        tool = triton.knobs.nvidia.nvdisasm if option == "-c" else triton.knobs.nvidia.cuobjdump
+        return subprocess.check_output([tool.path, option, file.name], text=True)
+
+
+def matrix_loops(compiled):
+    """Lists the innermost loops that have matrix instructions, each as its instructions' names."""
+    labels, names, loops = {}, [], []
+    for line in disassemble(compiled, "-c").splitlines():
+        if label := re.match(r"(\.L\w+):", line):
+            labels[label[1]] = len(names)
+        elif instruction := re.match(r"\s+/\*\w+\*/\s+(?:@\S+\s+)?(\w+)", line):
+            names.append(instruction[1])
+            if (target := re.search(r"BRA.*`\((\.L\w+)\)", line)) and target[1] in labels:
+                loops.append(range(labels[target[1]], len(names)))
+    loops = [loop for loop in loops if any("MMA" in names[index] for index in loop)]
+    inner = [
+        loop for loop in loops if not any(other != loop and other[0] in loop and other[-1] in loop for other in loops)
+    ]
+    return [names[loop.start : loop.stop] for loop in inner]
+
+
+def describe(compiled, constants):
+    ptx, usage = compiled.asm["ptx"], disassemble(compiled, "--dump-resource-usage")
     return {
         "kernel": compiled.name,
+        "constants": {name: value for name, value in constants.items() if isinstance(value, int)},
         "shared": compiled.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor cores": bool(re.search(r"mma\.sync|wgmma\.mma_async", ptx)),
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
         "16-byte loads": len(
             re.findall(r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)|cp\.async\.c[ag]\.shared\.global[^;]*0x10", ptx)
         ),
         "2-byte loads": len(re.findall(r"ld\.global(\.\w+)*(?<!\.v[248])\.[bu]16", ptx)),
+        "loops": matrix_loops(compiled) if compiled.name == "attend" else [],
     }
 
 
-def pretend_gpu(capability):
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: capability,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-    )
-
-
-def compile_cases(cases, dtype):
-    variants.clear()
+def compile_cases(capability, cases):
+    """A case's name may end in ": float32"."""
     for case in cases:
-        CASES[case](Bench(Compiling(dtype), dtype, torch.Generator()))
-    return list(map(describe, variants.values()))
+        dtype = torch.float32 if case.endswith(": float32") else torch.bfloat16
+        CASES[case.partition(":")[0]](Bench(Compiling(dtype, capability), dtype, torch.Generator()))
+    return {"variants": [describe(*each) for each in variants.values()]}
 
 
-def compile_everything(capability):
-    runner, layout = warm_runner(LLAMA_3_8B)
-    at_start = dict(variants)
+def compile_model(capability, config, tp):
+    kernels = Compiling(torch.bfloat16, capability)
+    runner, layout, _ = make_runner(kernels, config, tp=tp, max_batch_size=40, max_num_batched_tokens=600, slots=304)
+    runner.warm_up(lambda: None, record=False)
+    runner.warm_up(lambda: None, record=True)
+    at_start, recordings = dict(variants), kernels.recordings
     serve_other_steps(runner, layout)
-    later = [compiled.name for key, compiled in variants.items() if key not in at_start]
-    if capability < 90:  # only the older GPUs are short of shared memory
-        others = compile_cases(OTHER_CASES, torch.float16) + compile_cases(["attention, wide heads"], torch.float32)
-    else:
-        others = compile_cases([case for case in OTHER_CASES if "attention" not in case], torch.float16)
-    return {"llama": list(map(describe, at_start.values())), "compiled later": later, "others": others}
+    return {
+        "variants": [describe(*each) for each in at_start.values()],
+        "compiled later": [compiled.name for key, (compiled, _) in variants.items() if key not in at_start],
+        "recorded later": kernels.recordings - recordings,
+    }
 
 
 if __name__ == "__main__":
-    DenseWeight.write = lambda *arguments: None
-    capability, cases = int(sys.argv[1]), sys.argv[2:]
+    capability, names = int(sys.argv[1]), sys.argv[2:]
     pretend_gpu(capability)
-    json.dump(compile_cases(cases, torch.bfloat16) if cases else compile_everything(capability), sys.stdout)
+    report = compile_model(capability, *MODELS[names[0]]) if names[0] in MODELS else compile_cases(capability, names)
+    json.dump(report, sys.stdout)

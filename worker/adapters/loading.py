@@ -12,8 +12,8 @@ from torch import Tensor
 from manylora.adapters.slices import PackedTensor, SlicePacking, TableEntry, TableField, is_finite_in, read_checked
 from manylora.formats.canonical import Changes, Rows
 from manylora.kernels.interface import Cell, Kernels, Weight
+from manylora.model.budgets import LoraScratch
 from manylora.model.layout import Layout
-from manylora.model.spec import modules_of
 from manylora.worker.adapters.host_cache import HostCache
 from manylora.worker.comm.groups import TPGroup
 from manylora.worker.model.weights import Weights, bands
@@ -31,12 +31,11 @@ class Patch:
 
 
 @dataclass(frozen=True)
-class _DoraNorms:
-    """DoRA's squared row norms. The first `partial` are sums over this rank's share of the inputs only."""
+class _PartialNorms:
+    """DoRA's squared row norms, summed over only this rank's share of the inputs."""
 
     squares: Tensor
-    places: Tensor  # the gains' indices in the slice's memory, viewed as float32
-    partial: int
+    gains: list[Tensor]  # views of the slice's memory, which still hold the magnitudes
 
 
 @dataclass
@@ -47,14 +46,16 @@ class AdapterSlice:
     entries: dict[Cell, TableEntry]
     vocab_size: int
     patches: dict[str, list[Patch]] = field(default_factory=dict)  # by module; later ones win
-    norms: _DoraNorms | None = None
+    scratch: Tensor | None = None  # for a rank that the shared scratch is too narrow for
+    norms: _PartialNorms | None = None
 
     def finish(self, group: TPGroup) -> None:
-        """Turns DoRA's magnitudes into gains. This may all-reduce, so all ranks call it on the same command."""
+        """Turns DoRA's remaining magnitudes into gains. This all-reduces, so all ranks call it on the same command."""
         if self.norms:
-            if self.norms.partial:
-                group.all_reduce(self.norms.squares[: self.norms.partial])
-            self.memory.view(torch.float32)[self.norms.places] /= self.norms.squares.sqrt()
+            group.all_reduce(self.norms.squares)
+            norms = self.norms.squares.sqrt_().split([len(gains) for gains in self.norms.gains])
+            torch._foreach_div_(self.norms.gains, norms)
+            self.norms = None
 
 
 def read_slice(
@@ -64,6 +65,7 @@ def read_slice(
     kernels: Kernels,
     base: Weights,
     cache: HostCache,
+    scratch: LoraScratch,
     report: Callable[[], None],
 ) -> AdapterSlice:
     """Loads the slice from the host cache or from its files. `report` is called after each read, as a sign of life."""
@@ -80,8 +82,9 @@ def read_slice(
             cache.keep(adapter_id, host)
     for rows, span in packing.rows:
         adapter.patches.setdefault(rows.module, []).append(_read_patch(rows, span, kernels, report))
-    if doras := [entry for entry in packing.entries.values() if TableField.GAIN in entry.tensors]:
-        adapter.norms = _row_norms(adapter, doras, layout, kernels, base)
+    if width := scratch.own_width(packing.rank):
+        adapter.scratch = torch.empty(scratch.rows, width, dtype=torch.float32, device=kernels.device)
+    _apply_row_norms(adapter, packing, kernels, base)
     return adapter
 
 
@@ -118,39 +121,48 @@ def _read_patch(rows: Rows, span: range, kernels: Kernels, report: Callable[[], 
     return Patch(weight, kernels.stream.upload(np.array(tokens, np.int32)), rows.tokens is None)
 
 
-def _row_norms(
-    adapter: AdapterSlice, doras: list[TableEntry], layout: Layout, kernels: Kernels, base: Weights
-) -> _DoraNorms:
-    modules = modules_of(layout.spec)
-
-    def is_partial(entry: TableEntry) -> bool:
-        """Whether the module's inputs are sharded, so that a row's norm is a sum over the TP ranks."""
-        return entry.module[1] == "embedding" or modules[entry.module][1] != "hidden"
-
-    doras = sorted(doras, key=is_partial, reverse=True)
-    gains = [entry.tensors[TableField.GAIN] for entry in doras]
-    places = np.concatenate([gain.start // 4 + np.arange(gain.shape[1]) for gain in gains])
-    squares = torch.cat([_squares(adapter, entry, kernels, base) for entry in doras])
-    partial = sum(gain.shape[1] for entry, gain in zip(doras, gains, strict=True) if is_partial(entry))
-    return _DoraNorms(squares, kernels.stream.upload(places), partial)
+def _apply_row_norms(adapter: AdapterSlice, packing: SlicePacking, kernels: Kernels, base: Weights) -> None:
+    """Divides DoRA's magnitudes by the row norms, but leaves for `finish` those that are sums over the TP ranks."""
+    sizes = [entry.tensors[TableField.GAIN].shape[1] for entry in packing.sharded_doras]
+    partial = _PartialNorms(torch.empty(sum(sizes), dtype=torch.float32, device=kernels.device), [])
+    places = {
+        entry.module: place for entry, place in zip(packing.sharded_doras, partial.squares.split(sizes), strict=True)
+    }
+    for entry in packing.entries.values():
+        if TableField.GAIN in entry.tensors:
+            gains, squares = (
+                entry.tensors[TableField.GAIN].within(adapter.memory)[0],
+                _squares(adapter, entry, kernels, base),
+            )
+            if entry.module in places:
+                places[entry.module].copy_(squares)
+                partial.gains.append(gains)
+            else:
+                gains /= squares.sqrt_()
+    adapter.norms = partial if sizes else None
 
 
 def _squares(adapter: AdapterSlice, entry: TableEntry, kernels: Kernels, base: Weights) -> Tensor:
-    """Returns the squared row norms of W + scale * B A in float32, from the resident (rounded) weights."""
-    values = {which: tensor.within(adapter.memory).float() for which, tensor in entry.tensors.items()}
-    scaled_b = values[TableField.B].T * (entry.scale * values.get(TableField.WEIGHTS, 1))
+    """Returns the squared row norms of W + scale * B A in float32, from the resident (rounded) weights.
+
+    It converts a band of each matrix at a time, so that its temporaries fit in budgets.LOADING_BYTES at any rank.
+    """
+    values = {which: tensor.within(adapter.memory) for which, tensor in entry.tensors.items()}
+    a, b = values[TableField.A], values[TableField.B]
+    scales = entry.scale * values.get(TableField.WEIGHTS, b.new_ones(1, len(b), dtype=torch.float32))[0]
     is_embedding = entry.module[1] == "embedding"
     own_table = adapter.patches.get(entry.module[1])
     weight, first_row = (own_table[0].weight, 0) if own_table else base.places[entry.module]
-    left, right = (values[TableField.A], scaled_b.T) if is_embedding else (scaled_b, values[TableField.A])
-    squares = scaled_b.new_zeros(len(scaled_b))
+    left, right = (a, b) if is_embedding else (b.T, a)
+    squares = scales.new_zeros(b.shape[1])
     for band in bands(weight, len(left)):
-        rows = scaled_b.new_empty(len(band), weight.shape[1])
+        rows = scales.new_empty(len(band), weight.shape[1])
         indices = torch.arange(band.start, band.stop, dtype=torch.int32, device=rows.device)
         kernels.embed(rows, weight, indices, -first_row)
-        rows.addmm_(left[band.start : band.stop], right).square_()
+        for ranks in (slice(some.start, some.stop) for some in bands(weight, len(right))):
+            rows.addmm_(left[band.start : band.stop, ranks] * scales[ranks], right[ranks].float())
         if is_embedding:  # DoRA takes an embedding as its transpose, so the norms are over columns
-            squares += rows.sum(0)
+            squares += rows.square_().sum(0)
         else:
-            squares[band.start : band.stop] = rows.sum(1)
+            squares[band.start : band.stop] = rows.square_().sum(1)
     return squares

@@ -4,20 +4,24 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from manylora.adapters.slices import TableField
 from manylora.kernels.interface import Tables
 from manylora.kernels.stream import Stream
+from manylora.model.budgets import LoraScratch
 from manylora.model.layout import Layout
 from manylora.protocol.commands import Ints
 from manylora.worker.adapters.loading import AdapterSlice
 
-FIRST_SLOTS, FIRST_RANK_BOUND = 256, 128
+FIRST_SLOTS = 256
 
 
 class PointerTables:
-    def __init__(self, layout: Layout, stream: Stream) -> None:
+    def __init__(self, layout: Layout, stream: Stream, scratch: LoraScratch) -> None:
         self._stream = stream
+        self.lora_scratch = scratch
+        self._shared_scratch = torch.empty(scratch.rows, scratch.shared_rank, dtype=torch.float32, device=stream.device)
         self._base_vocab_size = layout.spec.vocab_size
         shape = (len(layout.table_rows), len(layout.layers), FIRST_SLOTS)
         device = stream.device
@@ -27,7 +31,8 @@ class PointerTables:
             scales=torch.zeros(shape, dtype=torch.float32, device=device),
             extras=torch.zeros((*shape, 2), dtype=torch.int64, device=device),
             memory={},
-            rank_bound=FIRST_RANK_BOUND,
+            scratch=torch.zeros((FIRST_SLOTS, 2), dtype=torch.int64, device=device),
+            scratch_rows=scratch.rows,
         )
         self._adapters: dict[int, AdapterSlice] = {}
         self._bottlenecks: dict[int, frozenset[str]] = {}  # by slot, for the adapters that have any
@@ -35,10 +40,11 @@ class PointerTables:
         self.changing_the_ends: dict[int, AdapterSlice] = {}  # by slot: adapters that change an end module
 
     def install(self, slot: int, adapter: AdapterSlice) -> None:
-        """Writes an adapter's column. This may replace `current` by larger tables, which outdates recorded steps."""
+        """Writes an adapter's column. A slot past the reserved ones doubles the tables."""
         assert slot >= 0
         assert slot not in self._adapters
-        self._make_room(slot, max((entry.rank for entry in adapter.entries.values()), default=0))
+        while slot >= len(self.current.scratch):
+            self.reserve(2 * len(self.current.scratch))
         tables = self.current
         cells = tables.ranks.shape[:2]
         addresses = np.zeros((*cells, len(TableField)), np.int64)
@@ -52,6 +58,9 @@ class PointerTables:
                 addresses[cell][which] = adapter.memory.data_ptr() + tensor.start
         tables.pointers[:, :, slot], tables.extras[:, :, slot] = self._stream.upload(addresses).split([3, 2], 2)
         tables.ranks[:, :, slot], tables.scales[:, :, slot] = self._stream.upload(ranks), self._stream.upload(scales)
+        scratch = self._shared_scratch if adapter.scratch is None else adapter.scratch
+        assert not len(scratch) or ranks.max(initial=0) <= scratch.shape[1]
+        tables.scratch[slot] = self._stream.upload(np.array([scratch.data_ptr(), scratch.shape[1]]))
         tables.memory[slot] = adapter.memory
         self._adapters[slot] = adapter
         if own := self._bottleneck_modules.intersection(entry.module[1] for entry in adapter.entries.values()):
@@ -74,10 +83,15 @@ class PointerTables:
         self._bottlenecks.pop(slot, None)
         return self._adapters.pop(slot)
 
-    def _make_room(self, slot: int, rank: int) -> None:
-        while rank > self.current.rank_bound:
-            self.current = replace(self.current, rank_bound=2 * self.current.rank_bound)
-        while slot >= self.current.ranks.shape[2]:
-            old = self.current
-            wider = [torch.cat([t, torch.zeros_like(t)], 2) for t in (old.pointers, old.ranks, old.scales, old.extras)]
-            self.current = replace(old, pointers=wider[0], ranks=wider[1], scales=wider[2], extras=wider[3])
+    def reserve(self, slots: int) -> None:
+        """Makes room for that many adapters. This may replace `current`, which outdates recorded steps."""
+        old = self.current
+        if (more := slots - len(old.scratch)) > 0:
+            self.current = replace(
+                old,
+                pointers=pad(old.pointers, (0, 0, 0, more)),
+                ranks=pad(old.ranks, (0, more)),
+                scales=pad(old.scales, (0, more)),
+                extras=pad(old.extras, (0, 0, 0, more)),
+                scratch=pad(old.scratch, (0, 0, 0, more)),
+            )

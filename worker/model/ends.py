@@ -123,5 +123,6 @@ class Ends:
             return None
         slots = np.where(is_wanted, slots, NO_ADAPTER).astype(np.int32)
         order, chunks = group_by_adapter(slots, self._kernels.chunk_tokens(len(slots)))
-        tables, upload = self._tables, self._kernels.stream.upload
-        return Routing(tables.current, upload(order), upload(chunks), upload(slots), tables.bottlenecks_of(slots))
+        tables, upload, count = self._tables, self._kernels.stream.upload, np.array([len(chunks)], np.int32)
+        bottlenecks = tables.bottlenecks_of(slots)
+        return Routing(tables.current, upload(order), upload(chunks), upload(count), upload(slots), bottlenecks)

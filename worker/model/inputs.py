@@ -1,18 +1,19 @@
 """Turns a Step's segments into the per-token tensors that kernels read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from manylora.kernels.batching import cut, group_by_adapter, spread
-from manylora.kernels.interface import Batch, Kernels, Routing
+from manylora.kernels.interface import Batch, Kernels, Routing, StepShape
 from manylora.model.layout import Layout
 from manylora.protocol.commands import BLOCK_TOKENS, LAST_SAMPLE, NO_ADAPTER, Ints, Step
 from manylora.worker.adapters.tables import PointerTables
 
-_CROSS_TILE_QUERIES = 16  # the most that every back end takes in a tile of a decode step
+_WORDS_PER_TOKEN = 17  # five vectors, and three tables of four columns
+_ALIGNMENT = 4  # words; Triton would compile its kernels again for a part that is not aligned to 16 bytes
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,11 @@ class Inputs:
     to_source: Batch | None  # for cross-attention: the same queries, with their sources' blocks
     routing: Routing | None
     slots: Ints  # the adapter slot of each segment's row
+    has_prompts: bool
 
 
 class InputBuilder:
-    """Builds each step's Inputs. Those of one size always lie at the same addresses, so a recording can read them."""
-
-    _WORDS_PER_TOKEN = 17  # five vectors, and three tables of four columns
+    """Builds each step's Inputs. Those of one shape lie at the same addresses, so a recording can read them."""
 
     def __init__(
         self, kernels: Kernels, layout: Layout, tables: PointerTables, max_rows: int, max_tokens: int, max_length: int
@@ -37,15 +37,18 @@ class InputBuilder:
         self._kernels = kernels
         self._tables = tables
         self._has_encoder = bool(layout.spec.encoder_layers)
-        heads_per_kv_head = len(layout.heads) // len(layout.kv_heads)
-        self._tile_tokens = kernels.tile_tokens(heads_per_kv_head)
-        self._cross_tile_tokens = max(1, _CROSS_TILE_QUERIES // heads_per_kv_head)
+        self._largest = StepShape(
+            max_tokens, max_rows, True, len(layout.heads), len(layout.kv_heads), layout.spec.head_size
+        )
+        self._widest_window = max(layout.spec.layers[layer].window or max_length for layer in layout.layers)
         rows = 2 * max_rows if self._has_encoder else max_rows  # a source has a row of its own
         self.slots = np.full(rows, NO_ADAPTER, np.int32)
         self._sources = np.zeros((rows, 2), np.int32)  # by row: its source's row and length
         blocks = -(-max_length // BLOCK_TOKENS)
         self._block_tables = torch.zeros(rows, blocks, dtype=torch.int32, device=kernels.device)
-        self._words = torch.zeros(self._WORDS_PER_TOKEN * (max_tokens + 3), dtype=torch.int32, device=kernels.device)
+        tasks = kernels.attention_tasks(np.zeros((0, 4), np.int32), np.zeros(0, np.int32), self._largest)
+        words = _WORDS_PER_TOKEN * (max_tokens + _ALIGNMENT) + 2 * sum(table.size for table in tasks)
+        self._words = torch.zeros(words, dtype=torch.int32, device=kernels.device)
 
     def update_rows(self, step: Step) -> None:
         """Notes the adapter slots of the rows that the step opens, and the new blocks in the rows' block tables."""
@@ -62,47 +65,59 @@ class InputBuilder:
         """
         rows, starts, lengths, _ = segments.T
         size = bucket or len(host_tokens)
-        cross_attends = self._has_encoder and last_samples is not None
-        token_rows = np.repeat(rows, lengths)
+        shape = replace(self._largest, tokens=size, has_prompts=len(host_tokens) > len(segments))
+        host_positions, token_rows = spread(starts, lengths), np.repeat(rows, lengths)
         token_slots = np.full(size, NO_ADAPTER, np.int32)
         token_slots[: len(token_rows)] = self.slots[token_rows]
         host_order, host_chunks = group_by_adapter(token_slots, self._kernels.chunk_tokens(size))
-        tokens, positions, device_rows, tiles, order, chunks, slots, *cross_tiles = self._upload(
-            size,
-            bucket,
-            (host_tokens, 0),
-            (spread(starts, lengths), 0),
-            (token_rows, -1),
-            (cut(lengths, self._tile_tokens, starts + lengths, rows), 0),
-            (host_order, 0),
-            (host_chunks, 0),
-            (token_slots, NO_ADAPTER),
-            *([(self._cross_tiles(rows, lengths), 0)] if cross_attends else []),
+
+        def padded(part: Ints, padding: int = 0) -> Ints:
+            whole = np.full((bucket or len(part), *part.shape[1:]), padding, np.int32)
+            whole[: len(part)] = part
+            return whole
+
+        def tiling(tiles: Ints, keys: Ints) -> list[Ints]:
+            return [padded(tiles), *self._kernels.attention_tasks(tiles, keys, shape)]
+
+        tiles = cut(lengths, self._kernels.tile_tokens(shape), starts + lengths, rows)
+        keys = tiles[:, 2] if last_samples is None else host_positions[tiles[:, 0]] + tiles[:, 1]
+        tilings = [tiling(tiles, np.minimum(keys, self._widest_window))]
+        if self._has_encoder and last_samples is not None:
+            tiles = self._cross_tiles(rows, lengths, shape)
+            tilings.append(tiling(tiles, tiles[:, 2]))
+        (tokens, positions, device_rows), by_adapter, *on_device = self._upload(
+            [padded(host_tokens), padded(host_positions), padded(token_rows, -1)],
+            [host_order, padded(host_chunks), np.array([len(host_chunks)], np.int32), token_slots],
+            *tilings,
         )
         if last_samples is not None and (host_tokens == LAST_SAMPLE).any():
             tokens = torch.where(tokens == LAST_SAMPLE, last_samples[device_rows], tokens)
-        bottlenecks = self._tables.bottlenecks_of(self.slots[rows])
-        routing = Routing(self._tables.current, order, chunks, slots, bottlenecks) if len(host_chunks) else None
-        batch, *to_source = (Batch(positions, device_rows, each, self._block_tables) for each in (tiles, *cross_tiles))
-        return Inputs(tokens, batch, next(iter(to_source), None), routing, self.slots[rows])
+        routing = None
+        if len(host_chunks):
+            order, chunks, num_chunks, slots = by_adapter
+            bottlenecks = self._tables.bottlenecks_of(self.slots[rows])
+            routing = Routing(self._tables.current, order, chunks, num_chunks, slots, bottlenecks)
+        batch, *to_source = (
+            Batch(positions, device_rows, own_tiles, self._block_tables, tuple(tasks))
+            for own_tiles, *tasks in on_device
+        )
+        return Inputs(tokens, batch, next(iter(to_source), None), routing, self.slots[rows], shape.has_prompts)
 
-    def _cross_tiles(self, rows: Ints, lengths: Ints) -> Ints:
+    def _cross_tiles(self, rows: Ints, lengths: Ints, shape: StepShape) -> Ints:
         """Returns the tiles of cross-attention. A request's beams are adjacent, so one tile serves several."""
         source_rows, source_lengths = self._sources[rows].T
         firsts = np.flatnonzero(np.diff(source_rows, prepend=-1))
         runs = np.add.reduceat(lengths, firsts).astype(np.int32)
-        return cut(runs, self._cross_tile_tokens, source_lengths[firsts], source_rows[firsts])
+        return cut(runs, self._kernels.tile_tokens(shape), source_lengths[firsts], source_rows[firsts])
 
-    def _upload(self, size: int, bucket: int | None, *parts: tuple[Ints, int]) -> list[Tensor]:
-        """Uploads (array, padding value) pairs in one copy, and returns each array's view on the device."""
-        room = size + -size % 4  # Triton would compile its kernels again for a part that is not aligned to 16 bytes
-        words = np.empty(room * self._WORDS_PER_TOKEN, np.int32)
-        views, offset = [], 0
-        for part, padding in parts:
-            width = part.shape[1] if part.ndim == 2 else 1
-            words[offset : offset + room * width] = padding
-            words[offset : offset + part.size] = part.ravel()
-            views.append(self._words[offset : offset + (bucket or len(part)) * width].view(-1, *part.shape[1:]))
-            offset += room * width
-        self._words[: len(words)].copy_(self._kernels.stream.upload(words))
+    def _upload(self, *groups: list[Ints]) -> list[list[Tensor]]:
+        """Uploads all the arrays in one copy, and returns their views on the device, in the same groups."""
+        words, end, views = np.empty(len(self._words), np.int32), 0, []
+        for group in groups:
+            views.append(list[Tensor]())
+            for part in group:
+                words[end : end + part.size] = part.ravel()
+                views[-1].append(self._words.as_strided(part.shape, (*part.shape[1:], 1), end))
+                end += part.size + -part.size % _ALIGNMENT
+        self._words[:end].copy_(self._kernels.stream.upload(words[:end]))
         return views

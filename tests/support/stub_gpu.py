@@ -1,0 +1,132 @@
+"""The real runner and Triton back end at real models' shapes, on a GPU that only notes what it is asked to do.
+
+The weights are never touched, and so take no memory.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from manylora.kernels.stream import Stream
+from manylora.kernels.triton.backend import TritonKernels
+from manylora.kernels.triton.settings import settings_for
+from manylora.model.budgets import LoraScratch
+from manylora.model.families import parse_config
+from manylora.model.layout import Layout
+from manylora.protocol.commands import SAMPLE, Allocate, OpenRow, Sampling, Step
+from manylora.protocol.fields import Fields
+from manylora.protocol.options import Options
+from manylora.worker.adapters.tables import PointerTables
+from manylora.worker.comm.groups import Communicator, Link, TPGroup
+from manylora.worker.model.weights import WeightReader
+from manylora.worker.runner import Runner
+
+LLAMA_3_8B = {"model_type": "llama", "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+LLAMA_3_70B = LLAMA_3_8B | {"hidden_size": 8192, "num_attention_heads": 64, "intermediate_size": 28672}
+H100_PROCESSORS = 132
+
+
+class StubKernels(TritonKernels):
+    """Lists its launches, and counts its recordings and their replays."""
+
+    def __init__(self, dtype=torch.bfloat16, capability=90):
+        super().__init__(Stream(), dtype)
+        self.stream.is_asynchronous = True
+        self.processors, self.settings = H100_PROCESSORS, settings_for(f"sm_{capability}")
+        self.launches, self.recordings, self.replays = [], 0, 0
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        self.launches.append(SimpleNamespace(kernel=kernel, grid=grid, arguments=arguments, constants=constants))
+        if kernel.__name__ == "pick":  # Python goes on to use its output as indices
+            arguments[0].zero_()
+
+    def new_weights(self, *sizes):
+        weights = super().new_weights(*sizes)
+        for weight in weights:
+            weight.write = lambda *_: None
+        return weights
+
+    def linear(self, out, x, linear, routing):
+        """Without cuBLAS's part."""
+        if routing is not None:
+            self._adapt(out, x, linear.cell, linear, routing, len(x))
+
+    def add(self, *arguments):
+        pass
+
+    def record(self, step):
+        self.recordings += 1
+        step()
+        return self.replay
+
+    def replay(self):
+        self.replays += 1
+
+
+class StubPeers(TPGroup, Link):
+    """Stands for peers that hold what this rank holds, and lists the bytes that this rank offers them."""
+
+    name = "stub"
+    can_be_recorded = True
+
+    def __init__(self, tp):
+        self.tp, self.gathered, self.sent = tp, [], []
+
+    def all_gather(self, x):
+        self.gathered.append(x.nbytes)
+        return x.expand(self.tp, *x.shape)
+
+    def all_reduce(self, x):
+        pass
+
+    def send(self, x):
+        self.sent.append(x.nbytes)
+
+    def receive(self, x):
+        pass
+
+
+def pretend_gpu(capability):
+    """Has Triton compile for this GPU with no driver. That needs a process without TRITON_INTERPRET."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+
+
+def make_runner(kernels, config, *, rank=0, max_length=512, slots=0, **options):
+    """Returns a runner, with its layout and its peers. The model has one layer a stage, unless `config` says more."""
+    options = Options(**options)
+    spec = parse_config(Fields({"num_hidden_layers": options.pp} | config, "config"))
+    layout, peers = Layout(spec, options.tp, options.pp, rank), StubPeers(options.tp)
+    unread = SimpleNamespace(read=lambda rows, columns=None: torch.zeros(len(rows)))
+    weights = WeightReader(dict.fromkeys(spec.tensors(), unread), layout, kernels).read(lambda _: None)
+    tables = PointerTables(layout, kernels.stream, LoraScratch.of(kernels.name, options, spec))
+    links = (None if layout.is_first_stage else peers, None if layout.is_last_stage else peers)
+    runner = Runner(weights, tables, layout, options, kernels, Communicator(peers, *links))
+    runner.allocate(Allocate(1, max_length, num_slots=slots))
+    return runner, layout, peers
+
+
+def make_step(lengths, slots, starts=0, *, opens=True, **sampling):
+    """Returns a step in which row i has lengths[i] tokens from starts[i] on, and the adapter in slots[i]."""
+    count = len(lengths)
+    slots, starts = np.broadcast_to(slots, count).tolist(), np.broadcast_to(starts, count).tolist()
+    opened = (
+        OpenRow(row, slot, Sampling(prompt_length=1, **sampling), np.zeros(start + length, np.int32))
+        for row, (slot, start, length) in enumerate(zip(slots, starts, lengths, strict=True))
+    )
+    return Step(
+        opened=tuple(opened) if opens else (),
+        copies=np.zeros((0, 2), np.int32),
+        new_blocks=np.zeros((0, 3), np.int32),
+        segments=np.array([range(count), starts, lengths, [1] * count], np.int32).T,
+        tokens=np.zeros(sum(lengths), np.int32),
+        targets=np.full(count, SAMPLE, np.int32),
+    )

@@ -1,0 +1,116 @@
+"""Applies biases, bans, penalties and grammars' masks to logits, in the same few operations for any number of rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from manylora.kernels.interface import Kernels
+from manylora.protocol.commands import SAMPLE, Ints, Sampling, Step
+from manylora.worker.comm.groups import TPGroup
+from manylora.worker.sampling.counts import TokenCounts
+from manylora.worker.sampling.rules import Rules
+
+
+@dataclass(frozen=True)
+class Positions:
+    """The positions of a step that give outputs, with an entry for each row of their logits."""
+
+    rows: Ints
+    positions: Ints
+    tokens: Tensor  # the input at each position
+    targets: Ints  # a token to force, or SAMPLE
+    masks: dict[int, bytes]  # a grammar's allowed tokens, by index
+
+
+class _Biases:
+    """One row's biases and bans, as arrays of tokens and of the values that they add."""
+
+    def __init__(self, sampling: Sampling, history: Ints) -> None:
+        biases = sampling.logit_bias or {}
+        self._own = (np.array(list(biases), np.int64), np.array(list(biases.values()), np.float32))
+        self._stop_tokens = np.array(sampling.stop_token_ids, np.int64)
+        self._ngram_size = sampling.no_repeat_ngram_size
+        self.history: list[int] = history.tolist() if self._ngram_size else []
+
+    def listed(self, *, bans_stopping: bool) -> list[tuple[NDArray[np.int64], NDArray[np.float32]]]:
+        bans = [self._stop_tokens] if bans_stopping else []
+        if self._ngram_size and len(self.history) >= self._ngram_size:
+            runs = np.lib.stride_tricks.sliding_window_view(tokens := np.array(self.history), self._ngram_size)
+            bans.append(runs[(runs[:, :-1] == tokens[len(tokens) + 1 - self._ngram_size :]).all(1), -1])
+        return [self._own, *((tokens, np.full(len(tokens), -np.inf, np.float32)) for tokens in bans)]
+
+
+class Editor:
+    def __init__(self, kernels: Kernels, group: TPGroup, max_rows: int, vocab: range) -> None:
+        self._kernels = kernels
+        self._group = group
+        self._upload = kernels.stream.upload
+        self._counts = TokenCounts(kernels, max_rows, vocab)
+        self._biases: dict[int, _Biases] = {}  # by row
+        self._banning_ngrams: set[int] = set()
+        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+        self._byte_of_a_mask = self._upload(np.where(bits, 0, -np.inf).astype(np.float32))  # as 8 values to add
+
+    def update_rows(self, step: Step) -> None:
+        """Notes the rows that the step opens, and adds its tokens to the histories of those that ban n-grams."""
+        for opened in step.opened:
+            row, sampling = opened.row, opened.sampling
+            self._counts.open(opened)
+            self._biases.pop(row, None)
+            if sampling.logit_bias or sampling.min_tokens or sampling.no_repeat_ngram_size:
+                self._biases[row] = _Biases(sampling, opened.history)
+            self._banning_ngrams.add(row) if sampling.no_repeat_ngram_size else self._banning_ngrams.discard(row)
+        end = 0
+        for row, start, length, _ in step.segments.tolist() if self._banning_ngrams else ():
+            end += length
+            if row in self._banning_ngrams and (unseen := start + length - len(self._biases[row].history)) > 0:
+                self._biases[row].history += step.tokens[end - unseen : end].tolist()
+
+    def edit(self, logits: Tensor, log_sums: Tensor, vocab: range, at: Positions, rules: Rules) -> Tensor:
+        """Returns the edited logits of this rank's `vocab`. `logits` stays as it is, for the log-probabilities."""
+        if len(counted := np.flatnonzero(rules["is_penalised"])):
+            self._counts.update(at.rows[counted], at.positions[counted], at.tokens[self._upload(counted)], vocab)
+        is_free, bans_stopping = at.targets == SAMPLE, at.positions < rules["first_stop"]
+        biased = np.flatnonzero(is_free & (rules["has_biases"] | bans_stopping))
+        penalised = counted[is_free[counted]]
+        masked = [index for index in at.masks if 0 <= index < len(logits) and is_free[index]]
+        if not (len(biased) or len(penalised) or masked):
+            return logits
+        edited = logits.clone()
+        if len(biased):
+            self._add_biases(edited, vocab, biased, at.rows[biased], bans_stopping[biased])
+        if len(penalised):
+            where = self._upload(np.stack([penalised, at.rows[penalised]], 1).astype(np.int32))
+            penalties = self._upload(rules["penalties"][penalised])
+            # transformers penalises a beam's log-probabilities, and elsewhere the logits.
+            if len(beams := np.flatnonzero(rules["candidates"][penalised])):
+                whole_sums = self._group.all_gather(log_sums).logsumexp(0)
+                penalties[self._upload(beams), 3] = whole_sums[self._upload(penalised[beams])]
+            self._kernels.penalise(edited, self._counts.table, where, penalties)
+        if masked:
+            self._add_masks(edited, vocab, masked, [at.masks[index] for index in masked])
+        return edited
+
+    def _add_biases(
+        self, logits: Tensor, vocab: range, indices: NDArray[np.intp], rows: Ints, bans_stopping: NDArray[np.bool_]
+    ) -> None:
+        parts = [
+            (index, *part)
+            for index, row, bans in zip(indices.tolist(), rows.tolist(), bans_stopping.tolist(), strict=True)
+            for part in self._biases[row].listed(bans_stopping=bans)
+        ]
+        owners, tokens, values = zip(*parts, strict=True)
+        columns = np.concatenate(tokens) - vocab.start
+        is_here = (columns >= 0) & (columns < len(vocab))
+        places = np.repeat(owners, list(map(len, tokens))) * len(vocab) + columns
+        # A token is listed twice only if it is banned, so the order of these sums does not matter.
+        logits.view(-1).index_add_(0, self._upload(places[is_here]), self._upload(np.concatenate(values)[is_here]))
+
+    def _add_masks(self, logits: Tensor, vocab: range, indices: list[int], masks: list[bytes]) -> None:
+        first, end = vocab.start // 8, -(-vocab.stop // 8)
+        joined = bytearray().join(mask[first:end].ljust(end - first, b"\0") for mask in masks)
+        values = self._byte_of_a_mask.index_select(0, self._upload(np.frombuffer(joined, np.uint8)).int())
+        own = values.view(len(masks), -1)[:, vocab.start % 8 :][:, : len(vocab)]
+        logits.index_add_(0, self._upload(np.array(indices)), own)
