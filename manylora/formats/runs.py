@@ -7,6 +7,7 @@ from pathlib import Path
 
 from manylora.errors import some
 from manylora.formats import torchtune
+from manylora.formats.beside import can_matter
 from manylora.formats.hf import reader as hf
 from manylora.formats.peft import reader as peft
 from manylora.storage.files import reading
@@ -53,7 +54,7 @@ def last_checkpoint(names: Iterable[str]) -> str | None:
     """
     held: dict[tuple[int, str], set[str]] = {}
     for name in names:
-        if "/" not in name and name.endswith(WEIGHT_SUFFIXES) and name != TRAINER_SETTINGS_FILE:
+        if "/" not in name and name.endswith(WEIGHT_SUFFIXES) and can_matter(name):
             return None
         if found := _IN_CHECKPOINT.fullmatch(name):
             held.setdefault((int(found["step"]), found["folder"]), set()).add(found["file"])

@@ -309,6 +309,7 @@ def test_a_checkpoint_that_is_half_written_is_passed_over(scores, run, caplog):
         (["checkpoint-9", "checkpoint-10"], ["checkpoint-9/trainer_state.json"], "checkpoint-9"),
         (["checkpoint-9"], ["checkpoint-10/pytorch_model.bin"], "checkpoint-10"),
         (["checkpoint-9"], ["params.p"], None),
+        (["epoch_0"], ["recipe_state.pt", "optimizer.pt", "rng_state.pth"], "epoch_0"),
         (["epoch_9", "epoch_10"], ["recipe_state/recipe_state.pt"], "epoch_10"),
         (["global_step_5/actor/lora_adapter"], [], "global_step_5/actor/lora_adapter"),
         (["other/checkpoint-9", "tmp-checkpoint-9"], [], None),
