@@ -34,7 +34,6 @@ _READ = {
 }
 _HEAD_FILES = ("model_head.safetensors", "pytorch_model_head.bin")  # AdapterHub's, read if head_config.json is there
 _NEMO_FILES = re.compile(r"model_config\.yaml|model_weights.*|(mp|tp)_rank_.*")
-_MERGED_MODEL = re.compile(r"(ft-)?model-\d+-of-\d+\.(safetensors|bin)")
 _MAX_NAMED = 8  # files in one warning
 
 
@@ -98,7 +97,7 @@ class Account:
                 self._record(name, "applied", text if kind == "adapter" else "an adapter's weights")
             elif kind == "adapter":
                 self._record(name, "unneeded", "part of another adapter, or of a copy of this one")
-            elif torchtune.OWN_FILE in names and _MERGED_MODEL.fullmatch(name):
+            elif torchtune.is_merged_model(name, names):
                 self._record(name, "unneeded", "the base with this adapter merged in, which torchtune saves too")
             elif name.endswith(".index.json"):
                 self._record(name, "unneeded", "a list of other files")

@@ -164,9 +164,9 @@ _FORMATS: tuple[tuple[Callable[[Candidate], bool], Callable[[Candidate], Checkpo
     (torchtune.is_export, torchtune.open_export),  # also its file
     (peft.has_config_and_weights, open_with_stated_alpha),
     (mlx.is_folder, mlx.open_mlx),
+    (_is_torchtune_folder, lambda each: torchtune.open_own_file(Candidate(each.path / torchtune.OWN_FILE, each.facts))),
     (raw.is_trainer_folder_with_config, raw.open_raw),
     (peft.has_config, peft.open_peft),
-    (_is_torchtune_folder, lambda each: torchtune.open_own_file(Candidate(each.path / torchtune.OWN_FILE, each.facts))),
     (hf.has_config, hf.open_hf),
     (meta.has_params, meta.open_meta),
     (nemo.has_config, nemo.open_nemo),

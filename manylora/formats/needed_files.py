@@ -1,5 +1,6 @@
 """Chooses, from their names, the files of a remote folder that an adapter needs."""
 
+from manylora.formats import torchtune
 from manylora.formats.beside import can_matter
 from manylora.formats.meta import reader as meta
 from manylora.formats.nemo import reader as nemo
@@ -14,7 +15,7 @@ def adapter_files(names: list[str]) -> list[str]:
     inside = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
     if peft.WEIGHTS_FILE in inside:
         inside.discard("adapter_model.bin")
-    needed = [name for name in inside if can_matter(name)]
+    needed = [name for name in inside if can_matter(name) and not torchtune.is_merged_model(name, inside)]
     weights = [name for name in needed if name.endswith(WEIGHT_SUFFIXES) or name in nemo.CONFIG_FILES]
     if len(weights) != 1 and all(name.endswith(WHOLE_FILE_SUFFIXES) for name in weights):
         return []  # no weights, or several files that are each an adapter

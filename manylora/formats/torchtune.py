@@ -5,6 +5,7 @@ family, and DoRA's magnitudes for none. Where that is wrong, its own file is rea
 """
 
 import re
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -48,6 +49,11 @@ def is_export(candidate: Candidate) -> bool:
             return _has_own_keys(open_tensors(own))
         return list(read_json(candidate.folder / peft.CONFIG_FILE).values)[:4] == _EXPORTED_FIELDS
     return False
+
+
+def is_merged_model(name: str, names: Container[str]) -> bool:
+    """Whether a file is a shard of the base with the adapter merged in. `names` has the files of its folder."""
+    return OWN_FILE in names and bool(re.fullmatch(r"(ft-)?model-\d+-of-\d+\.(safetensors|bin)", name))
 
 
 def is_own_file(candidate: Candidate) -> bool:

@@ -15,6 +15,7 @@ from tiny import TOLERANCE, edit_json, edit_tensors, expected_scores, make_adapt
 
 from manylora import LLM, Described, ManyLoraError, ManyLoraWarning, convert, inspect, merge
 from manylora.formats.detect import open_model
+from manylora.formats.needed_files import adapter_files
 from manylora.formats.runs import last_checkpoint
 
 ROOT = Path(__file__).parents[1] / "support/trainers"
@@ -375,4 +376,8 @@ def test_torchtunes_merged_model_beside_its_adapter(scores, copy, tmp_path):
             "weight_map": dict.fromkeys(load_file(shutil.copy(merged / "model.safetensors", folder / shard)), shard)
         }
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        assert scores(Described(folder, alpha=6) if name == PHI else folder, model) == recorded(name)
+        names = [file.name for file in folder.iterdir()]
+        assert set(names) - set(adapter_files(names)) == {shard}  # so it is not downloaded
+        (folder / shard).unlink()
         assert scores(Described(folder, alpha=6) if name == PHI else folder, model) == recorded(name)
