@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from manylora.errors import ManyLoraError, show, some, warn
@@ -13,6 +14,7 @@ from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Changes, Checkpoint, FileAction, FileUse
 from manylora.formats.hf.generation import differing_options
 from manylora.formats.other_base import config_differences, has_other_rotary
+from manylora.formats.runs import left_in_run
 from manylora.formats.stored import Stored
 from manylora.formats.tokenizer_files import SETTINGS_FILE, SETTINGS_FILES, TEMPLATE_FILE, TokenizerFiles
 from manylora.formats.tokenizer_loading import behaviour_and_end
@@ -76,21 +78,22 @@ def _entries(folder: Path) -> list[str]:
 class Account:
     """What is done with each file, and what the files that are applied add to the adapter."""
 
+    _why_not_applied = "may belong to another adapter"
+
     def __init__(self, stored: Stored, candidate: Candidate, model: Checkpoint | None) -> None:
         """Without a model, files are only sorted by name."""
         self._stored = stored
         self._candidate = candidate
         self._folder = candidate.folder
         self._model = model
-        # A packed file is complete, so the files beside one that the user named may well be another adapter's.
-        self._may_apply = not (_is_packed(stored, candidate) and Path(candidate.facts).name == candidate.path.name)
+        self._may_apply = self._can_apply()
         self.uses: dict[str, FileUse] = {}
         self.weights: dict[str, LazyTensor] = {}
         self.tokenizer: TokenizerFiles | None = None
         self.template: str | None = None
         self.end_tokens: tuple[int, ...] = ()
         self._undecided: list[str] = []  # the files that could matter, and have not been decided on
-        own = self._own_files(names := _listing(candidate))
+        own = self._own_files(names := self._names())
         for name in names:
             kind, text = beside.kind_of(name)
             if name in own:
@@ -113,6 +116,14 @@ class Account:
             self._take_templates(model)
             self._take_end_tokens(model)
 
+    def _can_apply(self) -> bool:
+        """A packed file is complete, so the files beside one that the user named may well be another adapter's."""
+        candidate = self._candidate
+        return not (_is_packed(self._stored, candidate) and Path(candidate.facts).name == candidate.path.name)
+
+    def _names(self) -> list[str]:
+        return _listing(self._candidate)
+
     def _record(self, name: str, action: FileAction, description: str | None = None) -> None:
         if name in self._undecided:
             self._undecided.remove(name)
@@ -126,7 +137,7 @@ class Account:
         if self._may_apply:
             self._record(name, "applied")
         else:
-            self._record(name, "ignored", "differs from the base's, and may belong to another adapter")
+            self._record(name, "ignored", f"differs from the base's, and {self._why_not_applied}")
         return self._may_apply
 
     @contextmanager
@@ -287,3 +298,19 @@ class Account:
                 if own.samefile(model.folder / theirs) or filecmp.cmp(own, model.folder / theirs, shallow=False):
                     return True
         return False
+
+
+class RunAccount(Account):
+    """The files of a training run's folder that its served checkpoint lacks. They are compared, and never applied."""
+
+    _why_not_applied = "lies outside the checkpoint; copy it there to apply it"
+
+    def __init__(self, stored: Stored, run: Candidate, checkpoint: Path, model: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        super().__init__(replace(stored, as_peft=None, outline=None), run, model)
+
+    def _can_apply(self) -> bool:
+        return False
+
+    def _names(self) -> list[str]:
+        return left_in_run(super()._names(), _listing(Candidate(self._checkpoint, self._candidate.facts)))

@@ -11,7 +11,7 @@ from manylora.formats import adapterhub, fairseq, mlx, raw, torchtune
 from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.described import Described, described
-from manylora.formats.folder import with_folder
+from manylora.formats.folder import with_folder, with_run
 from manylora.formats.gguf import reader as gguf
 from manylora.formats.hf import reader as hf
 from manylora.formats.meta import reader as meta
@@ -53,14 +53,14 @@ def open_adapter(source: Source, model: Checkpoint) -> Adapter:
 
 
 def open_stored(source: Source) -> Stored:
-    path, facts = find_source(source, "adapter", needed=adapter_files)
-    path = choose_checkpoint(path)
+    given, facts = find_source(source, "adapter", needed=adapter_files)
+    path = choose_checkpoint(given)
     if isinstance(opened := open_path(path, facts), Checkpoint):
         advice = f"; give {path / VERL_FOLDER}" if (path / VERL_FOLDER).exists() else ""
         raise ManyLoraError(f"{path} holds a whole model, not an adapter{advice}")
     if facts.alpha is not None and opened.records_scale:
         warn(f"{path} records its own scale, so the alpha that was given is not used")
-    return opened
+    return opened if path == given else with_run(opened, Candidate(given, facts), path)
 
 
 def can_be_adapter(entry: Source) -> bool:

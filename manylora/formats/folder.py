@@ -1,9 +1,10 @@
 """Joins an adapter of any format with the files that lie beside it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from manylora.errors import ManyLoraError
-from manylora.formats.accounting import Account, warn_of_ignored
+from manylora.formats.accounting import Account, RunAccount, warn_of_ignored
 from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, FileUse
 from manylora.formats.described import UnrecordedError
@@ -53,3 +54,15 @@ def with_folder(stored: Stored, candidate: Candidate) -> Stored:
 
     has_state = trained and stored.format != "adapterhub"
     return replace(stored, bind=bind, as_peft=as_peft if has_state else stored.as_peft, files=files)
+
+
+def with_run(stored: Stored, run: Candidate, checkpoint: Path) -> Stored:
+    """Returns a checkpoint's adapter, which names the files of its run's folder that could change the answers."""
+
+    def bind(model: Checkpoint) -> Adapter:
+        adapter, found = stored.bind(model), RunAccount(stored, run, checkpoint, model)
+        found.check_configs(adapter.changes)
+        warn_of_ignored(list(found.uses.values()), run.path)
+        return adapter
+
+    return replace(stored, bind=bind)

@@ -5,7 +5,7 @@ from manylora.formats.beside import can_matter
 from manylora.formats.meta import reader as meta
 from manylora.formats.nemo import reader as nemo
 from manylora.formats.peft import reader as peft
-from manylora.formats.runs import last_checkpoint
+from manylora.formats.runs import last_checkpoint, left_in_run
 from manylora.storage.selection import WEIGHT_SUFFIXES, WHOLE_FILE_SUFFIXES, matching, model_files
 
 
@@ -19,7 +19,7 @@ def adapter_files(names: list[str]) -> list[str]:
     weights = [name for name in needed if name.endswith(WEIGHT_SUFFIXES) or name in nemo.CONFIG_FILES]
     if len(weights) != 1 and all(name.endswith(WHOLE_FILE_SUFFIXES) for name in weights):
         return []  # no weights, or several files that are each an adapter
-    return [prefix + name for name in needed]
+    return [prefix + name for name in needed] + (left_in_run(names, inside) if checkpoint else [])
 
 
 def model_or_adapter_files(names: list[str]) -> list[str]:

@@ -2,12 +2,12 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from manylora.errors import some
 from manylora.formats import torchtune
-from manylora.formats.beside import can_matter
+from manylora.formats.beside import can_matter, kind_of
 from manylora.formats.hf import reader as hf
 from manylora.formats.peft import reader as peft
 from manylora.storage.files import reading
@@ -62,6 +62,11 @@ def last_checkpoint(names: Iterable[str]) -> str | None:
     # A Trainer writes its state last. If no checkpoint has that file, the run is another trainer's or was tidied.
     finished = [checkpoint for checkpoint in saved if _STATE_FILE in held[checkpoint]] or saved
     return max(finished)[1] if finished else None
+
+
+def left_in_run(names: Iterable[str], in_checkpoint: Collection[str]) -> list[str]:
+    """Returns the configs and tokenizer files in a run's own folder of which its checkpoint has no version."""
+    return [name for name in names if kind_of(name)[0] in ("config", "tokenizer") and name not in in_checkpoint]
 
 
 def _holds_adapter(files: set[str]) -> bool:

@@ -5,6 +5,7 @@ import functools
 import json
 import re
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -289,6 +290,25 @@ def test_a_runs_output_serves_its_last_checkpoint(scores, run, caplog, tmp_path)
     assert (tmp_path / "peft/tokenizer.json").exists()
     shutil.copytree(ROOT / "unsloth/lora", run, dirs_exist_ok=True)
     assert scores(run) == recorded("unsloth/lora")
+
+
+def test_a_runs_own_files_that_its_checkpoint_lacks_are_named(scores, run):
+    for name in (CONFIG, "config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(ROOT / "axolotl/run" / name, run)  # axolotl writes them before the first step
+    with warnings.catch_warnings(action="error", category=ManyLoraWarning):
+        scores(run)
+    shutil.copy(ROOT / "llamafactory/run/chat_template.jinja", run)
+    (run / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    edit_json(run / "config.json", rms_norm_eps=0.1)
+    named = r"chat_template.jinja' differs.*outside the checkpoint.*'rms_norm_eps'.*generation_config.json' differs"
+    with pytest.warns(ManyLoraWarning, match=named):
+        assert scores(run) == recorded("axolotl/run")
+    downloaded = adapter_files([file.relative_to(run).as_posix() for file in run.rglob("*") if file.is_file()])
+    assert {name for name in downloaded if "/" not in name} == {
+        "chat_template.jinja",
+        "config.json",
+        "generation_config.json",
+    }
 
 
 def test_a_checkpoint_that_is_half_written_is_passed_over(scores, run, caplog):
