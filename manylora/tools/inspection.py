@@ -10,10 +10,13 @@ from pathlib import Path
 
 from manylora.errors import ManyLoraError, ManyLoraWarning, some
 from manylora.formats.beside import CHECKPOINT, OTHER_FOLDER, kind_of
+from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Checkpoint, FileUse
 from manylora.formats.described import Described, UnrecordedError
 from manylora.formats.detect import RESULTS, NothingToOpenError, find_source, open_path
+from manylora.formats.folder import with_run
 from manylora.formats.peft.survey import UNGATED_NAMES
+from manylora.formats.runs import served_folder
 from manylora.formats.stored import Entry, Stored
 from manylora.formats.trtllm import reader as trtllm
 from manylora.storage.files import Source, reading
@@ -32,6 +35,8 @@ def inspect(path: Source, base: Source | None = None) -> Inspection:
     found, facts = find_source(path, "path")
     model = open_base(base) if base else None
     with reading(found):
+        if (served := served_folder(found)) != found and (run := _run(found, served, facts, model, base)):
+            return run
         has_checkpoints = any(found.glob("checkpoint-*"))
         try:
             own = _describe(found, facts, model, base)
@@ -41,6 +46,22 @@ def inspect(path: Source, base: Source | None = None) -> Inspection:
             raise
         is_training = own.format in ("raw", "trainer") or has_checkpoints or any(found.glob("trainer_*"))
         return _with_files(found, facts, own, model, base) if found.is_dir() and is_training else own
+
+
+def _run(
+    folder: Path, served: Path, facts: Described, model: Checkpoint | None, base: Source | None
+) -> Inspection | None:
+    """Describes a training run's output by the checkpoint that is served. Returns None if that is unusable."""
+    inside = served.relative_to(folder)
+    own = replace(facts, path=Path(facts, inside))
+    try:
+        opened = open_path(served, own)
+    except ManyLoraError:
+        return None
+    if not isinstance(opened, Stored):
+        return None
+    last = _adapter(served, own, with_run(opened, Candidate(folder, facts), served), model, base)
+    return _with_files(folder, facts, None, model, base, {inside.parts[0]: last})
 
 
 def _describe(path: Path, facts: Described, model: Checkpoint | None, base: Source | None) -> Inspection:
@@ -164,16 +185,26 @@ def _modules(stored: Stored, model: Checkpoint | None) -> tuple[ModuleInfo, ...]
 
 
 def _with_files(
-    folder: Path, facts: Described, own: Inspection | None, model: Checkpoint | None, base: Source | None
+    folder: Path,
+    facts: Described,
+    own: Inspection | None,
+    model: Checkpoint | None,
+    base: Source | None,
+    served: dict[str, Inspection] | None = None,
 ) -> Inspection:
-    """Lists a folder's entries, and marks the one to use: the run's final result, or else its latest checkpoint."""
+    """Lists a folder's entries, and marks the one to use: the run's final result, or else its latest checkpoint.
+
+    `served` has the checkpoint that the folder is served from, under its entry's name.
+    """
     visible = (entry for entry in folder.iterdir() if entry.name[0] != ".")
     entries = sorted(visible, key=lambda entry: _natural(entry.name))
-    files, usable = [], {}
-    for entry in entries[:MAX_LISTED]:
+    files, usable = [], dict(served or {})
+    for entry in dict.fromkeys([*entries[:MAX_LISTED], *(folder / name for name in usable)]):
         kind, text = kind_of(entry.name + "/" * entry.is_dir())
         is_result = kind in ("adapter", "weights") or text in (OTHER_FOLDER, CHECKPOINT)
-        if is_result and (entry.is_dir() or entry.suffix in WEIGHT_SUFFIXES):
+        if entry.name in usable:
+            text = usable[entry.name].description
+        elif is_result and (entry.is_dir() or entry.suffix in WEIGHT_SUFFIXES):
             try:
                 usable[entry.name] = _describe(entry, replace(facts, path=Path(facts, entry.name)), model, base)
                 text = usable[entry.name].description
@@ -183,7 +214,9 @@ def _with_files(
     if not own and not usable:
         cause = next((f"; one is {file.description}" for file in files if file.description.startswith("unusable")), "")
         raise ManyLoraError(f"{folder} holds no model and no adapter, only {some((f.name for f in files), 4)}{cause}")
-    checkpoints = [name for name in usable if re.fullmatch(r"(checkpoint|params)-\d+(\.p)?", name)]
+    checkpoints = list(served or ()) or [
+        name for name in usable if re.fullmatch(r"(checkpoint|params)-\d+(\.p)?", name)
+    ]
     finals = [name for name in (*RESULTS, "model.safetensors", "pytorch_model.bin") if name in usable]
     chosen = finals[0] if finals else checkpoints[-1] if checkpoints and not own else None
     # An adapter that lies in this folder itself has accounted for its files.

@@ -317,6 +317,7 @@ def test_a_checkpoint_that_is_half_written_is_passed_over(scores, run, caplog):
         shutil.copy(run / "checkpoint-90" / file, late)
         assert scores(run) == recorded("axolotl/run")
         assert caplog.messages[-1].endswith("checkpoint-100; 'checkpoint-110' is not completely written")
+        assert [file.name for file in inspect(run).files if file.use] == ["checkpoint-100"]
     for folder in run.glob("checkpoint-*"):
         (folder / CONFIG).unlink()
     with pytest.raises(ManyLoraError, match=r"no final result.*completely written"):
@@ -340,6 +341,21 @@ def test_the_last_checkpoint_is_chosen_by_names(folders, others, chosen):
     assert (
         last_checkpoint([*(f"{folder}/{file}" for folder in folders for file in (WEIGHTS, CONFIG)), *others]) == chosen
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [("torchtune/llama_lora/epoch_0", "epoch_{}"), ("verl/merged/lora_adapter", "global_step_{}/actor/lora_adapter")],
+)
+def test_inspect_marks_the_checkpoint_that_is_served(copy, tmp_path, name, place):
+    for step in (9, 10):
+        last = copy(name, f"run/{place.format(step)}")
+    shutil.copy(ROOT / "llamafactory/run/chat_template.jinja", tmp_path / "run")
+    found = inspect(tmp_path / "run", LLAMA)
+    assert found.fits
+    assert [file.name for file in found.files if file.use] == [place.format(10).partition("/")[0]]
+    assert found.next_command.endswith(f"tuned={last}")
+    assert "chat_template.jinja" in "".join(found.notes)
 
 
 def test_verls_other_folders(scores, copy, tmp_path):
