@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
@@ -34,20 +35,25 @@ class Client:
 
     def __init__(self, url: str, api_key: str | None, timeout: float | None) -> None:
         if not isinstance(url, str) or not url.strip().startswith(("http://", "https://")):
-            raise ManyLoraError(f"the URL is {show(url)}; expected one such as http://127.0.0.1:8000")
+            raise ManyLoraError(
+                f"the URL is {show(_without_password(url))}; expected one such as http://127.0.0.1:8000"
+            )
         if api_key and not (isinstance(api_key, str) and api_key.isascii() and api_key.isprintable()):
             raise ManyLoraError("the API key must be printable ASCII characters")
-        self._url = url.strip().rstrip("/").removesuffix("/v1")  # users may paste OpenAI's base_url, which ends so
+        url = url.strip().rstrip("/").removesuffix("/v1")  # users may paste OpenAI's base_url, which ends so
+        self._url = _without_password(url)  # for messages
         self._timeout = None if timeout is None else number("timeout", timeout, 0, 1e9, above=True)
         try:
             self._http = httpx.Client(
-                base_url=self._url,
+                base_url=url,
                 headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
                 timeout=httpx.Timeout(self._timeout, connect=self._timeout or _CONNECT_SECONDS),
                 limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
             )
         except httpx.InvalidURL as error:
-            raise ManyLoraError(f"the URL is {show(url)}: {error}") from None
+            raise ManyLoraError(
+                f"the URL is {show(self._url)}: {error if self._url == url else 'it is not valid'}"
+            ) from None
         try:
             info = self._ask("manylora/v1/info")
         except BaseException:
@@ -180,6 +186,11 @@ class Client:
             return _error(json.loads(response.read())["error"])
         except (ValueError, KeyError, TypeError):
             return EngineError(f"{self._url} answered {response.status_code}, and not as manylora does")
+
+
+def _without_password(url: Any) -> Any:
+    """Hides the user and password that a URL may have for a proxy in front of the server."""
+    return re.sub(r"^(\s*\w+://)?.*@", r"\1***@", url, flags=re.DOTALL) if isinstance(url, str) else url
 
 
 def _as_json(value: object) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import socket
 import subprocess
 import sys
 import threading
@@ -129,6 +130,15 @@ def test_remote_errors(url, remote, monkeypatch):
         pytest.raises(EngineError, match="timed"),
     ):
         hasty.generate("a")
+
+
+@pytest.mark.parametrize("form", ["http://me:secret@{}", "me:secret@{}", "http://me:secret@{}:x"])
+def test_errors_hide_the_password_in_a_url(form):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(ManyLoraError, match=r"\*\*\*@127.0.0.1") as caught:
+            manylora.connect(form.format(f"127.0.0.1:{deaf.getsockname()[1]}"))
+    assert "secret" not in str(caught.value)
 
 
 def test_adapters_and_the_key_over_connect(zoo, monkeypatch):
