@@ -10,7 +10,7 @@ Kind = Literal["adapter", "weights", "config", "tokenizer", "inert"]
 
 CHECKPOINT, OTHER_FOLDER = "a checkpoint of the training run", "a folder of other files"
 _RESUMING = "needed only to resume training"
-_WEIGHTS = "|".join(map(re.escape, (*WEIGHT_SUFFIXES, ".npz")))
+_WEIGHTS = "|".join(map(re.escape, (*WEIGHT_SUFFIXES, ".npz", ".pkl", ".pickle", ".h5", ".msgpack")))
 # The first row whose pattern matches the whole name describes it. A folder's name ends in a slash.
 _NAMES: tuple[tuple[str, Kind, str], ...] = (
     (r"\..*", "inert", "a hidden file"),
@@ -20,7 +20,8 @@ _NAMES: tuple[tuple[str, Kind, str], ...] = (
     (r"(rng_state|random_states).*", "inert", f"the random generators' state, {_RESUMING}"),
     (
         r"global_step\d+/|pytorch_model_fsdp.*|.*_(optim|model)_states\.pt|(model|extra_state)_world_size_.*"
-        r"|(recipe|training|trainer)_state(\.pt|\.bin|/)|(data|dataloader|sampler|dl_state_dict)(_\d+)?\.(pt|bin)",
+        r"|(recipe|training|trainer)_state(\.pt|\.bin|/)|(data|dataloader|sampler|dl_state_dict)(_\d+)?\.(pt|bin)"
+        r"|custom_checkpoint_\d+\.pkl",
         "inert",
         f"the trainer's state, {_RESUMING}",
     ),

@@ -292,6 +292,15 @@ def test_a_runs_output_serves_its_last_checkpoint(scores, run, caplog, tmp_path)
     assert scores(run) == recorded("unsloth/lora")
 
 
+@pytest.mark.parametrize("name", ["norms.pkl", "flax_model.msgpack", "tf_model.h5"])
+def test_weights_in_a_container_of_another_framework_are_named(scores, copy, name):
+    folder = copy("unsloth/lora")
+    (folder / name).write_bytes(b"weights")
+    (folder / "custom_checkpoint_0.pkl").write_bytes(b"accelerate's state")
+    with pytest.warns(ManyLoraWarning, match=f"applied: '{name}' may hold more weights[^;]*$"):
+        assert scores(folder) == recorded("unsloth/lora")
+
+
 def test_a_runs_own_files_that_its_checkpoint_lacks_are_named(scores, run):
     for name in (CONFIG, "config.json", "tokenizer.json", "tokenizer_config.json"):
         shutil.copy(ROOT / "axolotl/run" / name, run)  # axolotl writes them before the first step
