@@ -1,11 +1,13 @@
-"""What starts the ranks: Ray (ray_launcher.py), or threads of this process."""
+"""What starts the ranks: Ray (ray_launcher.py), child processes (process_launcher.py), or threads of this process."""
 
 import os
 import socket
 import threading
 from abc import ABC, abstractmethod
+from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
 from manylora.kernels.select import may_use_gpus
 from manylora.protocol.options import Options
@@ -19,6 +21,40 @@ def uses_ray(options: Options) -> bool:
     if options.launcher == "auto":
         return options.world_size > 1 or options.address is not None
     return options.launcher == "ray"
+
+
+def has_gpu(options: Options) -> bool:
+    """Whether this machine has a GPU that the back end can use."""
+    return may_use_gpus(options.backend) and torch.cuda.is_available()
+
+
+def uses_child_process(options: Options) -> bool:
+    return options.launcher == "auto" and not uses_ray(options) and has_gpu(options)
+
+
+def current_gpu() -> str:
+    """Returns the name of this thread's CUDA device, without initialising CUDA. Choosing a device initialises it."""
+    return f"cuda:{torch.cuda.current_device() if torch.cuda.is_initialized() else 0}"
+
+
+def threads_per_rank(ranks: int) -> tuple[int, ...]:
+    """Shares this process's cores among ranks on its machine."""
+    return (max(1, min(usable_cores(), torch.get_num_threads()) // ranks),) * ranks
+
+
+def open_store(host: str, timeout: float) -> tuple[dist.TCPStore, tuple[str, int]]:
+    """Starts the store at which ranks find each other, and returns it with its address. It ends when it is dropped."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    meeting = socket.create_server((host, 0), family=family, backlog=1024)  # torch's own would listen everywhere
+    address = (host, meeting.getsockname()[1])
+    store = dist.TCPStore(
+        *address,
+        is_master=True,
+        wait_for_workers=False,
+        timeout=timedelta(seconds=timeout),
+        master_listen_fd=meeting.detach(),
+    )
+    return store, address
 
 
 def forwarded_environment() -> dict[str, str]:
@@ -43,6 +79,10 @@ class Launcher(ABC):
     def start(self, token: str) -> None: ...
 
     @abstractmethod
+    def successor(self) -> "Launcher":
+        """Returns a launcher of ranks to replace these, on the same kind of device. Any thread may call it."""
+
+    @abstractmethod
     def accept(self, timeout: float) -> socket.socket | None:
         """The next connection that claims to be a rank's."""
 
@@ -57,14 +97,19 @@ class Launcher(ABC):
 
 class ThreadLauncher(Launcher):
     def __init__(self, options: Options, device: str | None = None) -> None:
+        """With no `device`, the ranks share the current GPU if there is one."""
+        self._options = options
         self._size = options.world_size
-        self.device = device or ("cuda" if may_use_gpus(options.backend) and torch.cuda.is_available() else "cpu")
-        self.devices = (f"cuda:{torch.cuda.current_device()}" if self.device == "cuda" else "cpu",) * self._size
+        self.devices = (device or (current_gpu() if has_gpu(options) else "cpu"),) * self._size
+        self.device = torch.device(self.devices[0]).type
         self.places = ["here"] * self._size
-        self.threads = (max(1, min(usable_cores(), torch.get_num_threads()) // self._size),) * self._size
+        self.threads = threads_per_rank(self._size)
         self._fabric = ThreadFabric(options.tp, options.pp)
         self._connections: list[socket.socket] = []
         self._ranks: list[threading.Thread] = []
+
+    def successor(self) -> "ThreadLauncher":
+        return ThreadLauncher(self._options, self.devices[0])
 
     def start(self, token: str) -> None:
         for rank in range(self._size):

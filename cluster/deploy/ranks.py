@@ -40,7 +40,7 @@ class Ranks:
     """Each rank makes two connections. This class keeps one, and the other is for the core's command stream."""
 
     def __init__(self, launcher: Launcher, layouts: list[Layout], shipper: Shipper) -> None:
-        self._launcher = launcher
+        self.launcher = launcher
         self._layouts = layouts
         self._shipper = shipper
         self._channels: dict[int, Channel] = {}
@@ -52,10 +52,10 @@ class Ranks:
     def start(self, timeout: float) -> None:
         """Launches the ranks, and waits until all have joined."""
         token = secrets.token_hex(16)
-        self._launcher.start(token)
+        self.launcher.start(token)
         deadline = time.monotonic() + timeout
         while absent := self._absent():
-            if (connection := self._launcher.accept(0.2)) and self._greet(connection, token):
+            if (connection := self.launcher.accept(0.2)) and self._greet(connection, token):
                 deadline = time.monotonic() + timeout
                 continue
             if time.monotonic() > deadline:
@@ -64,7 +64,7 @@ class Ranks:
                     "this one and can import manylora, or raise start_timeout"
                 )
             for rank in absent:
-                if cause := self._launcher.death(rank, 0):
+                if cause := self.launcher.death(rank, 0):
                     raise ManyLoraError(f"{self._describe(rank)} died before it joined: {cause}")
 
     def take_core_sockets(self) -> list[socket.socket]:
@@ -120,7 +120,7 @@ class Ranks:
             connection.close()
         if not self._is_closed:
             self._is_closed = True
-            self._launcher.stop()
+            self.launcher.stop()
 
     def _absent(self) -> list[int]:
         return [rank for rank in range(len(self._layouts)) if rank not in self._channels or rank not in self._for_core]
@@ -167,7 +167,7 @@ class Ranks:
             first = next((reply for reply in self._replies(_GRACE_SECONDS) if reply.message is None), first)
         if first.message is not None:
             return f"{self._describe(first.rank)} failed: {first.message.reason}"
-        return f"{self._describe(first.rank)} died: {self._launcher.death(first.rank, 2) or 'its connection closed'}"
+        return f"{self._describe(first.rank)} died: {self.launcher.death(first.rank, 2) or 'its connection closed'}"
 
     def _explain_stall(self, what: str) -> str:
         """Probes the ranks. Blames those that do not answer, else those that the others are waiting for."""

@@ -5,14 +5,12 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from datetime import timedelta
 from typing import Any
 
 import ray
-import torch.distributed as dist
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from manylora.cluster.deploy.launcher import Launcher, forwarded_environment
+from manylora.cluster.deploy.launcher import Launcher, forwarded_environment, open_store
 from manylora.cluster.deploy.ray_session import ray_session
 from manylora.errors import ManyLoraError
 from manylora.kernels.select import may_use_gpus
@@ -32,6 +30,10 @@ class RayLauncher(Launcher):
         self._required_device = device
         self._undo = ExitStack()
         self._calls: list[Any] = []
+        self._store: object = None
+
+    def successor(self) -> "RayLauncher":
+        return RayLauncher(self._options, self.device)
 
     def start(self, token: str) -> None:
         options = self._options
@@ -104,15 +106,7 @@ class RayLauncher(Launcher):
     def _listen(self, host: str) -> tuple[str, int]:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = self._undo.enter_context(socket.create_server((host, 0), family=family, backlog=1024))
-        meeting = socket.create_server((host, 0), family=family, backlog=1024)  # torch's own would listen everywhere
-        self.store = (host, meeting.getsockname()[1])
-        self._store: dist.TCPStore | None = dist.TCPStore(
-            *self.store,
-            is_master=True,
-            wait_for_workers=False,
-            timeout=timedelta(seconds=self._options.start_timeout),
-            master_listen_fd=meeting.detach(),
-        )
+        self._store, self.store = open_store(host, self._options.start_timeout)
         return host, self._listener.getsockname()[1]
 
     def _on_stop(self, release: Callable[[Any], None], resource: object) -> None:

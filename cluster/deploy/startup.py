@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-from manylora.cluster.deploy.launcher import Launcher, ThreadLauncher, uses_ray
+from manylora.cluster.deploy.launcher import Launcher, ThreadLauncher, uses_child_process, uses_ray
+from manylora.cluster.deploy.process_launcher import ProcessLauncher
 from manylora.cluster.deploy.ranks import Ranks
 from manylora.cluster.deploy.shipping import Shipper
 from manylora.errors import ManyLoraError, warn
@@ -38,14 +39,16 @@ class Deployment:
     shipper: Shipper
 
 
-def _choose_launcher(options: Options, device: str | None) -> Launcher:
+def _choose_launcher(options: Options) -> Launcher:
+    if uses_child_process(options):
+        return ProcessLauncher.on_current_gpu(options)
     if not uses_ray(options):
-        return ThreadLauncher(options, device)
+        return ThreadLauncher(options)
     try:
         from manylora.cluster.deploy.ray_launcher import RayLauncher
     except ImportError as error:
         raise ManyLoraError(f"several ranks need Ray ({error}); pip install 'ray[default]'") from None
-    return RayLauncher(options, device)
+    return RayLauncher(options)
 
 
 def hold_cluster(options: Options) -> AbstractContextManager[None]:
@@ -69,7 +72,7 @@ def deploy(
         raise ManyLoraError(
             f"max_model_len is {options.max_model_len}, but the model has {model.spec.max_positions} positions"
         )
-    launcher = _choose_launcher(options, previous.device if previous else None)
+    launcher = previous.ranks.launcher.successor() if previous else _choose_launcher(options)
     shipper = previous.shipper if previous else Shipper()
     ranks = Ranks(launcher, layouts, shipper)
     try:

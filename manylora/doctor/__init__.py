@@ -1,11 +1,11 @@
 """Proves a machine or a cluster: what it has, that its kernels are right, and that its ranks can talk."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from manylora.cluster.deploy.launcher import forwarded_environment, uses_ray
+from manylora.cluster.deploy.launcher import forwarded_environment, uses_child_process, uses_ray
 from manylora.doctor.node import Finding, examine_node
 from manylora.doctor.ranks import examine_ranks
 from manylora.errors import ManyLoraError
@@ -13,6 +13,9 @@ from manylora.protocol.options import Options
 
 
 def examine(options: Options) -> Iterator[Finding]:
+    ranks: Iterable[Finding] = _examine_ranks(options)
+    if uses_child_process(options):
+        ranks = list(ranks)  # before this process takes the GPU, which in exclusive mode admits only one
     with ExitStack() as stack:
         if uses_ray(options):
             from manylora.cluster.deploy.ray_session import ray_session
@@ -21,10 +24,14 @@ def examine(options: Options) -> Iterator[Finding]:
             yield from _examine_every_node(options)
         else:
             yield from examine_node(options.backend, options.network_interface)
-        try:
-            yield from examine_ranks(options)
-        except ManyLoraError as error:
-            yield Finding("ranks", f"TP {options.tp} x PP {options.pp}", str(error), is_fine=False)
+        yield from ranks
+
+
+def _examine_ranks(options: Options) -> Iterator[Finding]:
+    try:
+        yield from examine_ranks(options)
+    except ManyLoraError as error:
+        yield Finding("ranks", f"TP {options.tp} x PP {options.pp}", str(error), is_fine=False)
 
 
 def _examine_every_node(options: Options) -> Iterator[Finding]:

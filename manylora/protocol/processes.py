@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -39,7 +39,9 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def start_child(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
+def start_child(
+    module: str, variables: Mapping[str, str] = os.environ
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """Runs one of our modules in a new process, and returns that and a socket to it.
 
     This uses `python -m`, because multiprocessing would import the user's script again.
@@ -49,7 +51,7 @@ def start_child(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", module],
             stdin=theirs.fileno(),
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+            env={**variables, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the parent
         )
     return child, ours

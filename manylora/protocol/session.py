@@ -24,6 +24,14 @@ def code_version() -> str:
 
 
 @record()
+class Launch:
+    """Tells a child process which rank it is. Its two connections follow."""
+
+    token: str
+    rank: int
+
+
+@record()
 class Hello:
     """The first message on each of a rank's two connections."""
 

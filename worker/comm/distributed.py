@@ -107,7 +107,8 @@ def _over_shared_memory(gloo: TPGroup, kernels: Kernels, layout: Layout) -> TPGr
 
 def connect(own_host: str, load: Load, layout: Layout, kernels: Kernels) -> Communicator:
     """Connects to all peers. gloo listens on `own_host`, the address from which this rank reaches the core."""
-    assert load.store is not None
+    if load.store is None:  # a single rank, in a child process
+        return Communicator(SingleRank(), None, None)
     store = dist.TCPStore(*load.store, is_master=False, timeout=_PATIENCE)
     on_gpu = kernels.device.type == "cuda"
 

@@ -1,0 +1,24 @@
+"""A child rank that evaluates an expression for `processes.Inspector` whenever it gets SIGUSR1."""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from manylora.worker.process import run_as_child
+
+
+def answer_questions(folder):
+    while signal.sigwait({signal.SIGUSR1}):
+        names = {"ctypes": ctypes, "os": os, "sys": sys, "torch": sys.modules["torch"]}
+        (folder / "draft").write_text(json.dumps(eval((folder / "question").read_text(), names)))
+        (folder / "draft").rename(folder / "answer")
+
+
+if __name__ == "__main__":
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})  # later threads inherit this
+    threading.Thread(target=answer_questions, args=(Path(os.environ["INSPECTOR_FOLDER"]),), daemon=True).start()
+    run_as_child()
