@@ -30,6 +30,14 @@ class Stream:
         """Returns a function that waits for the work queued so far."""
         return lambda: None
 
+    def flag(self) -> Callable[[], bool]:
+        """Returns a function that says, without waiting, whether the work queued so far is done."""
+        return lambda: True
+
+    def is_idle(self) -> bool:
+        """Says, without waiting, whether all queued work is done. A new thread must call this before any flag."""
+        return True
+
     def stopwatch(self) -> Callable[[], Callable[[], float]]:
         """Starts timing. Use as `stop = stopwatch(); read = stop(); seconds = read()`; only `read` waits."""
         started = time.perf_counter()
@@ -90,6 +98,15 @@ class CudaStream(Stream):
             event.synchronize()
 
         return wait
+
+    def flag(self) -> Callable[[], bool]:
+        event = torch.cuda.Event()
+        event.record()
+        return event.query
+
+    def is_idle(self) -> bool:
+        torch.cuda.set_device(self.device)
+        return bool(torch.cuda.current_stream().query())
 
     def stopwatch(self) -> Callable[[], Callable[[], float]]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

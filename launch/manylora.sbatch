@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs a manylora command on a Ray cluster that spans the allocation. docs/slurm.md explains it.
 #   sbatch -N2 launch/manylora.sbatch batch MODEL --pp 2 -i in.jsonl -o out.jsonl
+# Slurm gives a node one CPU unless you ask for more with -c. On GPUs, ask for at least two a GPU, and one more.
 # Options given to sbatch win over these:
 #SBATCH --job-name=manylora
 #SBATCH --ntasks-per-node=1
@@ -49,6 +50,7 @@ run_node() {
     echo '{}' >"$folder/ray_bootstrap_config.yaml"
     export PYTHONUSERBASE=${PYTHONUSERBASE:-${HOME:-}/.local} # packages from `pip install --user` stay in reach
     export RAY_USAGE_STATS_REPORT_URL=off # an invalid URL, or a head would report that statistics are disabled
+    ulimit -Sl hard # Slurm passes on the login node's limit on locked memory, which is too low for NCCL over InfiniBand
     HOME=$folder RAY_TMPDIR=$folder "$ray" start --block "${role[@]}" --temp-dir="$folder" \
         --num-cpus="$SLURM_CPUS_ON_NODE" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" --object-store-memory=$((256 << 20)) \
         --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 --include-log-monitor=false \
@@ -93,6 +95,7 @@ stop_ray() {
     trap - EXIT
     exec {to_nodes}>&-
     wait "$srun" || true
+    if [[ -d $job_logs ]] && ! rmdir "$job_logs" 2>/dev/null; then say "the ranks' logs are in $job_logs"; fi
 }
 
 # Runs the command and sets `status`. If a signal arrived before the command began, stops the command at once.
@@ -114,6 +117,11 @@ on_signal() {
 manylora=$(command -v manylora) || fail "manylora is not on the PATH; activate its environment before sbatch"
 ray=$(dirname "$(realpath "$manylora")")/ray # from the same environment, whichever other Ray is on the PATH
 [[ -x $ray ]] || ray=$(command -v ray) || fail "ray is neither beside $manylora nor on the PATH"
+
+# The ranks write their logs here, and not in a node's /tmp, which may be wiped with the job or be out of reach after it.
+# The engine removes the logs unless a rank fails.
+job_logs=$PWD/manylora-$SLURM_JOB_ID-logs
+export MANYLORA_LOG_DIR=${MANYLORA_LOG_DIR:-$job_logs}
 
 command='' signal='' status=0
 trap 'on_signal warning' USR1

@@ -5,9 +5,12 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
-import torch
+
+if TYPE_CHECKING:  # a rank reports its CPUs before it imports torch
+    import torch
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -28,9 +31,22 @@ def usable_cores() -> int:
     Hyperthreads count once, since the kernels already fill a core's vector units. Two CPUs always count as two,
     because small virtual machines often present two separate cores as a pair of hyperthreads.
     """
-    logical = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    cores = min(allowed, psutil.cpu_count(logical=False) or logical) if allowed > 2 else allowed
+    allowed = _allowed_cpus()
+    return _within_quota(min(allowed, psutil.cpu_count(logical=False) or allowed) if allowed > 2 else allowed)
+
+
+def granted_cpus() -> int:
+    """Returns the number of CPUs, hyperthreads included, that this process has been given."""
+    cpus = _within_quota(_allowed_cpus())
+    allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")  # Slurm does not always enforce it
+    return min(cpus, int(allocated)) if allocated.isdecimal() else cpus
+
+
+def _allowed_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _within_quota(cores: int) -> int:
     for file in _cgroup_files("cpu", "cpu.max"):
         quota, period = file.read_text().split()
         if quota != "max":
@@ -38,8 +54,10 @@ def usable_cores() -> int:
     return cores
 
 
-def free_bytes(device: torch.device, gpu_memory_utilization: float) -> int:
+def free_bytes(device: "torch.device", gpu_memory_utilization: float) -> int:
     if device.type == "cuda":
+        import torch
+
         free, total = torch.cuda.mem_get_info(device)
         return max(0, int(free - total * (1 - gpu_memory_utilization)))
     free = psutil.virtual_memory().available

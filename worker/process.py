@@ -8,6 +8,7 @@ import socket
 from manylora.protocol.processes import collector_paused, connect_to_parent
 from manylora.protocol.wire import Channel
 from manylora.worker.comm.network import address_of
+from manylora.worker.output import redirect_output
 from manylora.worker.session import Session
 
 
@@ -38,7 +39,7 @@ def run_as_child() -> None:
 
 def _serve(to_supervisor: socket.socket, to_core: socket.socket, token: str, rank: int, own_host: str) -> None:
     """Carries out commands, and ends this process when the supervisor goes."""
-    session = Session(to_supervisor, to_core, token, rank)
+    session = Session(to_supervisor, to_core, token, rank, redirect_output(token, rank))
     with collector_paused():
         from manylora.worker.comm.distributed import connect
         from manylora.worker.rank import Rank

@@ -94,7 +94,7 @@ class Rank:
         rows, tokens = len(step.segments), len(step.tokens) + len(step.source_tokens)
         with self._timeline.span("decode" if rows == tokens else "prefill", rows=rows, tokens=tokens):
             outputs = self._runner.step(step)
-        self._watch.pause()
+        self._watch.end_step()
         replies: list[Callable[[], object]] = [outputs] if outputs else []
         if time.monotonic() > self._busy_due:
             self._busy_due, spans, self._watch.spans = time.monotonic() + _REPORT_SECONDS, self._watch.spans, []
@@ -123,6 +123,7 @@ class Rank:
         self._watch = Watch(kernels.stream, self._timeline)
         self._loader_kernels = self._loader.submit(kernels.in_background)
         self._session.last_collective = self._watch.last_collective
+        self._session.gpu_progress = self._watch.gpu_progress
         self._model = load
         self._tables = PointerTables(layout, kernels.stream, LoraScratch.of(kernels.name, options, load.spec))
         self._make_runner(self._session.tell_supervisor)

@@ -8,12 +8,15 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from manylora.errors import ManyLoraError
-from manylora.protocol.session import Failed, Fetch, Hello, Parcel, Probe, Status, code_version
+from manylora.protocol.commands import Step
+from manylora.protocol.session import Failed, Fetch, GpuProgress, Hello, Parcel, Probe, Status, code_version
 from manylora.protocol.wire import Channel, unpack
 from manylora.worker.comm.shipping import ReachableFile
+from manylora.worker.host import granted_cpus
 
 _NO_PARCEL = Parcel(error="the engine has gone")
 
@@ -21,7 +24,9 @@ _NO_PARCEL = Parcel(error="the engine has gone")
 class Session:
     """Commands from both connections join one queue. The supervisor's all come before the core's first."""
 
-    def __init__(self, to_supervisor: socket.socket, to_core: socket.socket, token: str, rank: int) -> None:
+    def __init__(
+        self, to_supervisor: socket.socket, to_core: socket.socket, token: str, rank: int, log: str | None = None
+    ) -> None:
         self.rank = rank
         self._supervisor = Channel(to_supervisor, {"File": lambda file: ReachableFile(file, self._fetch, True)})
         self._core = Channel(to_core)
@@ -30,10 +35,12 @@ class Session:
         self._fetching = threading.Lock()
         self._lost = threading.Event()
         self._is_busy = False
+        self._steps_received = 0
         self.last_collective: Callable[[], str] = lambda: "none"
-        identity = (token, code_version(), rank, socket.gethostname(), os.getpid())
-        self.tell_supervisor(Hello(*identity))
-        self.tell_core(Hello(*identity, is_for_core=True))
+        self.gpu_progress: Callable[[], GpuProgress | None] = lambda: None
+        hello = Hello(token, code_version(), rank, socket.gethostname(), os.getpid(), cpus=granted_cpus(), log=log)
+        self.tell_supervisor(hello)
+        self.tell_core(replace(hello, is_for_core=True))
 
     def tell_supervisor(self, message: object) -> None:
         with contextlib.suppress(OSError):  # the listener notices the loss
@@ -76,7 +83,9 @@ class Session:
         """Reads ahead, so that the core never waits for a rank that is busy."""
         with contextlib.suppress(OSError):
             while True:
-                self._commands.put(self._core.receive())
+                command = self._core.receive()
+                self._steps_received += isinstance(command, Step)
+                self._commands.put(command)
 
     def _listen_to_supervisor(self, main_thread: int, on_lost: Callable[[], None]) -> None:
         with contextlib.suppress(OSError):
@@ -97,4 +106,6 @@ class Session:
         top = sys._current_frames()[main_thread]
         waits = any(frame.f_globals.get("WAITS_FOR_PEERS") for frame, _ in traceback.walk_stack(top))
         stack = "".join(traceback.format_stack(top, limit=6))
-        return Status(self._is_busy and not waits, stack, self.last_collective())
+        return Status(
+            self._is_busy and not waits, stack, self.last_collective(), self._steps_received, self.gpu_progress()
+        )

@@ -5,12 +5,15 @@ import socket
 import threading
 from abc import ABC, abstractmethod
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from manylora.kernels.cpu.build import cache_folder
 from manylora.kernels.select import may_use_gpus
 from manylora.protocol.options import Options
+from manylora.protocol.session import LOG_FOLDER_VARIABLE
 from manylora.worker.comm.groups import ThreadFabric
 from manylora.worker.host import usable_cores
 from manylora.worker.rank import Rank
@@ -59,11 +62,23 @@ def open_store(host: str, timeout: float) -> tuple[dist.TCPStore, tuple[str, int
 
 def forwarded_environment() -> dict[str, str]:
     """The variables that ranks on Ray get from this process. For all others, they have their node's."""
-    return {
+    variables = {
         name: value
         for name, value in os.environ.items()
         if name.startswith(("NCCL_", "TORCH_NCCL_", "TRITON_INTERPRET"))
     }
+    for name in ("TRITON_CACHE_DIR", LOG_FOLDER_VARIABLE):
+        if (folder := os.environ.get(name)) and not _is_default_triton_cache(folder):
+            variables[name] = str(Path(folder).absolute())  # an actor has another working directory
+    return variables
+
+
+def _is_default_triton_cache(folder: str) -> bool:
+    """Whether a rank in this process may have set TRITON_CACHE_DIR to this. Each node must choose its own default."""
+    try:
+        return Path(folder) == cache_folder() / "triton"
+    except OSError:
+        return False
 
 
 class Launcher(ABC):

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from manylora.cluster.deploy.launcher import Launcher
+from manylora.cluster.deploy.logs import RankLogs
 from manylora.cluster.deploy.shipping import Shipper
+from manylora.cluster.deploy.stalls import describe_progress, find_blame
 from manylora.errors import ManyLoraError
 from manylora.model.layout import Layout
 from manylora.protocol.commands import Progress
@@ -46,6 +48,7 @@ class Ranks:
         self._channels: dict[int, Channel] = {}
         self._for_core: dict[int, socket.socket] = {}
         self.hellos: dict[int, Hello] = {}
+        self._logs = RankLogs(self.hellos)
         self._inbox = queue.SimpleQueue[_Reply | str | None]()  # and what `interrupt` is given
         self._is_closed = False
 
@@ -84,7 +87,9 @@ class Ranks:
             try:
                 channel.send_within(data, patience)
             except TimeoutError:
-                raise ManyLoraError(f"{self._describe(rank)} has read nothing for {patience:g} s") from None
+                raise ManyLoraError(
+                    f"{self._describe(rank)} has read nothing for {patience:g} s{self._logs.keep()}"
+                ) from None
             except OSError:
                 continue  # its listener reports the loss
         answers: dict[int, T] = {}
@@ -120,7 +125,10 @@ class Ranks:
             connection.close()
         if not self._is_closed:
             self._is_closed = True
-            self.launcher.stop()
+            try:
+                self.launcher.stop()
+            finally:
+                self._logs.tidy()
 
     def _absent(self) -> list[int]:
         return [rank for rank in range(len(self._layouts)) if rank not in self._channels or rank not in self._for_core]
@@ -166,8 +174,12 @@ class Ranks:
         if first.message is not None and len(self._layouts) > 1:
             first = next((reply for reply in self._replies(_GRACE_SECONDS) if reply.message is None), first)
         if first.message is not None:
-            return f"{self._describe(first.rank)} failed: {first.message.reason}"
-        return f"{self._describe(first.rank)} died: {self.launcher.death(first.rank, 2) or 'its connection closed'}"
+            fate = f"failed: {first.message.reason}"
+        else:
+            fate = f"died: {self.launcher.death(first.rank, 2) or 'its connection closed'}"
+        if tail := self._logs.tail(first.rank):
+            _log.error("the last output of %s:\n%s", self._describe(first.rank), tail)
+        return f"{self._describe(first.rank)} {fate}{self._logs.keep()}"
 
     def _explain_stall(self, what: str) -> str:
         """Probes the ranks. Blames those that do not answer, else those that the others are waiting for."""
@@ -176,12 +188,14 @@ class Ranks:
                 channel.send_within(encode(Probe()), _GRACE_SECONDS)
         statuses = {r.rank: r.message for r in self._replies(_PROBE_SECONDS) if isinstance(r.message, Status)}
         for rank, status in sorted(statuses.items()):
-            _log.error("%s; last collective: %s\n%s", self._describe(rank), status.last_collective, status.stack)
+            facts = f"last collective: {status.last_collective}{describe_progress(status)}"
+            _log.error("%s; %s\n%s", self._describe(rank), facts, status.stack)
         if silent := sorted(self._channels.keys() - statuses.keys()):
-            return f"{what}: {self._describe(*silent)} does not answer"
-        suspects = sorted([rank for rank, status in statuses.items() if status.is_computing] or statuses)
-        stacks = "".join(f"\n{self._describe(rank)} is at\n{statuses[rank].stack}" for rank in suspects)
-        return f"{what}. If this is only slow, raise step_timeout.{stacks}"
+            return f"{what}: {self._describe(*silent)} does not answer{self._logs.keep()}"
+        blame = find_blame(statuses, self._layouts[0].tp, self._describe)
+        reason = blame.reason and f" {blame.reason}"
+        stacks = "".join(f"\n{self._describe(rank)} is at\n{statuses[rank].stack}" for rank in blame.ranks)
+        return f"{what}.{reason} If this is only slow, raise step_timeout.{stacks}{self._logs.keep()}"
 
     def _replies(self, seconds: float) -> list[_Reply]:
         """All that come in that time."""

@@ -1,11 +1,13 @@
 """Brings up the ranks: launch, load the weights, then size and allocate the KV cache."""
 
 import logging
+import socket
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
+from manylora.cluster.deploy.cpus import cpu_shortages
 from manylora.cluster.deploy.launcher import Launcher, ThreadLauncher, uses_child_process, uses_ray
 from manylora.cluster.deploy.process_launcher import ProcessLauncher
 from manylora.cluster.deploy.ranks import Ranks
@@ -78,6 +80,9 @@ def deploy(
     try:
         ranks.start(options.start_timeout)
         device, patience = launcher.device, max(options.start_timeout, options.step_timeout)
+        if device == "cuda" and not previous:
+            for shortage in cpu_shortages(ranks.hellos.values(), socket.gethostname()):
+                warn(shortage)
         batched_tokens = options.max_num_batched_tokens or max(_BATCHED_TOKENS[device], options.max_batch_size)
         shares_a_gpu = device == "cuda" and len(set(launcher.places)) < options.world_size  # then one cannot capture
         options = replace(

@@ -11,6 +11,8 @@ from manylora.protocol.wire import record
 if TYPE_CHECKING:
     from manylora.storage.identity import File
 
+LOG_FOLDER_VARIABLE = "MANYLORA_LOG_DIR"
+
 
 @functools.cache
 def code_version() -> str:
@@ -41,6 +43,8 @@ class Hello:
     host: str
     pid: int
     is_for_core: bool = False  # this connection carries the command stream; the other one is the supervisor's
+    cpus: int = 0  # how many the rank may run on, shared with the other ranks on its host
+    log: str | None = None  # the path of its output, on its host
 
 
 @record()
@@ -53,11 +57,26 @@ class Probe:
     """Asks for a Status, which the rank sends at once, however busy it is."""
 
 
+@record(kw_only=True)
+class GpuProgress:
+    """How far a rank's GPU has come through the work that the rank has queued."""
+
+    # "idle", "compute", "receive" or "send"; else "unknown" if the driver does not answer, or "fault"
+    activity: str
+    steps_begun: int
+    steps_queued: int  # whole
+    steps_finished: int = 0
+    marks_passed: int = 0  # TP peers queue the same marks, so the one with the fewest is behind
+    fault: str = ""
+
+
 @record()
 class Status:
     is_computing: bool  # neither idle nor, as far as its stack shows, waiting for a peer
     stack: str
     last_collective: str
+    steps_received: int
+    gpu: GpuProgress | None
 
 
 @record()

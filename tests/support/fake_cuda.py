@@ -40,6 +40,7 @@ class FakeCuda:
             "set_device": lambda device: None,
             "graph_pool_handle": object,
             "Stream": lambda device: Stream(self),
+            "current_stream": lambda: Stream(self),
             "stream": lambda stream: contextlib.nullcontext(),
             "Event": lambda enable_timing=False: Event(self),
             "CUDAGraph": lambda: Graph(self),
@@ -51,6 +52,9 @@ class FakeCuda:
 class Stream:
     def __init__(self, cuda):
         self.cuda = cuda
+
+    def query(self):
+        return True
 
     def synchronize(self):
         self.cuda.counts[f"side stream waits on {threading.current_thread().name.partition('_')[0]}"] += 1
@@ -65,6 +69,9 @@ class Event:
         if self.download is not None:
             self.values = self.download.numpy().copy()
             self.download.fill_(torch.nan)
+
+    def query(self):
+        return True
 
     def elapsed_time(self, end):
         return 1

@@ -39,6 +39,7 @@ stack.close()
 
 def test_each_rank_gets_a_gpu_of_its_own_and_sees_its_peers():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "4,6,7", "TRITON_INTERPRET": "", "NCCL_IB_HCA": "mlx5_2"}
+    environment["TRITON_CACHE_DIR"] = "/shared/triton"
     environment["RAY_AUTH_TOKEN"] = secrets.token_hex()  # or Ray would save one in the home folder
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM], env=environment, check=True, stdout=subprocess.PIPE, text=True
@@ -49,5 +50,6 @@ def test_each_rank_gets_a_gpu_of_its_own_and_sees_its_peers():
         visible = settings["CUDA_VISIBLE_DEVICES"].split(",")
         assert (len(visible), visible[int(device.removeprefix("cuda:"))]) == (2, own)
         assert (settings["NCCL_IB_HCA"], settings["NCCL_SOCKET_IFNAME"]) == ("mlx5_2", "=lo")
+        assert settings["TRITON_CACHE_DIR"] == "/shared/triton"
     assert "needs 4 GPUs, but the Ray cluster has 3" in report["too many"]
     assert "no room" in report["taken"]

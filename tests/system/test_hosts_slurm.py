@@ -19,7 +19,8 @@ echo n1:1 >"$RAY_TMPDIR/ray_current_cluster"
 exec sleep 600
 """
 FAKE_MANYLORA = """
-[[ ! $SLURM_RESTART_COUNT ]] || { printf '<%s>' "$@"; exit 3; }
+mkdir -p "$MANYLORA_LOG_DIR"
+[[ ! $SLURM_RESTART_COUNT ]] || { printf '<%s>' "$@"; echo NCCL WARN >"$MANYLORA_LOG_DIR/rank0.log"; exit 3; }
 trap 'sleep 1; echo drained; exit 75' TERM
 echo working
 while true; do sleep 0.1; done
@@ -79,7 +80,7 @@ def test_a_batch_on_two_nodes_beside_a_server_that_outlives_it(slurm, zoo, llm, 
     server.warn()
     assert server.status() == 0, server.log()
     wait_for(lambda: not ray_processes(slurm), lambda: ray_processes(slurm), seconds=20)
-    assert not any(path.exists() for path in (url_file, *temp_folders))
+    assert not any(path.exists() for path in (url_file, *temp_folders, *folder.glob("*-logs")))
 
 
 def test_the_warning_drains_and_requeues_and_the_status_is_passed_on(slurm, tmp_path, fakes):
@@ -88,6 +89,9 @@ def test_the_warning_drains_and_requeues_and_the_status_is_passed_on(slurm, tmp_
     job.warn()
     assert job.status() == 3
     assert re.search(r"(?s)drained.*requeueing.*<batch><two words><\$HOME;\*><>", job.log())
+    logs = tmp_path / f"manylora-{job.number}-logs"
+    assert job.log().count(f"the ranks' logs are in {logs}") == 1  # the first run left none
+    assert (logs / "rank0.log").exists()
     for node in ("n1", "n2"):
         assert (tmp_path / f"ray-{node}").read_text().count("--num-cpus=3 --num-gpus=2") == 2
     assert not ray_processes(slurm)

@@ -1,11 +1,13 @@
-"""Tracks a rank's last collective, for the report when it hangs, and its busy time, for the metrics."""
+"""Tracks where a rank is, for the report when it hangs, and its busy time, for the metrics."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
 from manylora.kernels.stream import Stream
+from manylora.protocol.session import GpuProgress
 from manylora.worker.comm.groups import Communicator, Link, TPGroup
+from manylora.worker.comm.marks import Marks
 from manylora.worker.timeline import Timeline
 
 
@@ -14,6 +16,7 @@ class Watch:
         self._stream = stream
         self.timeline = timeline
         self._steps = 0
+        self._marks = Marks(stream) if stream.is_asynchronous else None
         self._last: tuple[str, int, tuple[int, ...]] | None = None
         self._stop: Callable[[], Callable[[], float]] | None = None
         self.spans: list[Callable[[], float]] = []  # of busy time; each waits for the device and returns seconds
@@ -32,9 +35,21 @@ class Watch:
             return f"none, by step {self._steps}"
         return f"{self._last[0]} of {list(self._last[2])} in step {self._last[1]}; it has begun {self._steps}"
 
+    def gpu_progress(self) -> GpuProgress | None:
+        return self._marks.progress(self._steps) if self._marks else None
+
     def begin_step(self) -> None:
         self._steps += 1
         self.resume()
+
+    def end_step(self) -> None:
+        self.pause()
+        if self._marks:
+            self._marks.end_step()
+
+    def mark_end_of(self, activity: str) -> None:
+        if self._marks:
+            self._marks.add(activity)
 
     def resume(self) -> None:
         self._stop = self._stream.stopwatch()
@@ -74,6 +89,8 @@ class _WatchedLink(Link):
     def _wait(self, name: str, transfer: Callable[[Tensor], None], x: Tensor) -> None:
         self._watch.note(name, x)
         self._watch.pause()
+        self._watch.mark_end_of("compute")
         with self._watch.timeline.span(name):
             transfer(x)
+        self._watch.mark_end_of(name)
         self._watch.resume()
