@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from manylora.doctor.limits import locked_memory, shared_memory
 from manylora.errors import ManyLoraError
 from manylora.kernels.checks import CASES, check
 from manylora.kernels.select import may_use_gpus, select_kernels
@@ -58,6 +59,9 @@ def _facts(device: torch.device, interface: str | None) -> Iterator[tuple[str, s
         cards = sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         yield "NCCL", f"{nccl}, CUDA {torch.version.cuda}; InfiniBand cards: {', '.join(cards) or 'none'}", True
+    # These only advise, since NCCL may need neither. The check of the ranks shows whether it works.
+    yield "locked memory", locked_memory(has_gpus=device.type == "cuda"), True
+    yield "/dev/shm", shared_memory(has_gpus=device.type == "cuda"), True
     if interface:
         try:
             yield "network", f"{interface} is {address_of(interface)}", True

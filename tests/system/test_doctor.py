@@ -1,6 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
-from manylora.doctor import examine
+from manylora.doctor import examine, limits
 from manylora.kernels.checks import CASES
 from manylora.kernels.cpu.backend import CpuKernels
 from manylora.protocol.options import Options
@@ -14,6 +16,7 @@ def failures(**options):
 def healthy_report(**options):
     findings = list(examine(Options(network_interface="lo", **options)))
     assert [finding for finding in findings if not finding.is_fine] == []
+    assert {"locked memory", "/dev/shm"} <= {finding.subject for finding in findings}
     report = "\n".join(finding.detail for finding in findings)
     for expected in (
         "torch 2.",
@@ -50,6 +53,19 @@ def test_a_wrong_sum_is_found(monkeypatch):
 
 def test_an_unknown_interface_is_named():
     assert "are 'lo'" in failures(network_interface="ib9", backend="reference")["network"]
+
+
+@pytest.mark.parametrize("has_gpus", [False, True])
+def test_limits_that_are_too_small_for_nccl_come_with_advice(monkeypatch, has_gpus):
+    def reports(locked, shared):
+        monkeypatch.setattr(limits.resource, "getrlimit", lambda _: (locked, locked))
+        monkeypatch.setattr(limits.shutil, "disk_usage", lambda _: SimpleNamespace(total=shared, free=shared // 2))
+        return limits.locked_memory(has_gpus=has_gpus), limits.shared_memory(has_gpus=has_gpus)
+
+    assert reports(limits.resource.RLIM_INFINITY, 16 << 30) == ("unlimited", "8 GiB free of 16 GiB")
+    locked, shared = reports(64 << 10, 64 << 20)
+    assert (locked.partition(";")[0], shared.partition(";")[0]) == ("64 KiB", "32 MiB free of 64 MiB")
+    assert ("memlock=-1" in locked, "--shm-size" in shared) == (has_gpus, has_gpus)
 
 
 def test_nccls_network_comes_from_its_log(tmp_path, monkeypatch):
