@@ -20,7 +20,7 @@ PYTEST := $(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder
 # Lint runs beside the tests, since mypy alone would leave a core idle.
 test: $(VENV)/.dev
 	$(MAKE) --jobs 2 lint test-cpu
-	if command -v nvidia-smi >/dev/null; then $(MAKE) test-gpu; fi
+	if nvidia-smi --list-gpus >/dev/null 2>&1; then $(MAKE) test-gpu; fi
 
 test-all: test
 	$(MAKE) test-thorough
@@ -34,6 +34,7 @@ test-thorough: $(VENV)/.dev
 # These two install nothing, so they work with no network: in .venv if it is there, else with $(PYTHON) as it is.
 GPU_PYTHON = PYTHONPATH=$(CURDIR):$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
+# This fails if it finds no usable GPU (tests/conftest.py).
 test-gpu:
 	MANYLORA_TEST_GPU=1 $(GPU_PYTHON) -m pytest -q -rs -n 4 tests/gpu
 

@@ -23,7 +23,7 @@ os.environ |= {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "FSSPEC_CONFIG_DIR": os.devnull,
 }
-# Without MANYLORA_TEST_GPU, everything runs on the CPU, Triton runs in its interpreter, and gpu/ is skipped.
+# Without MANYLORA_TEST_GPU, everything runs on the CPU, Triton runs in its interpreter, and GPU tests are skipped.
 if not os.environ.get("MANYLORA_TEST_GPU"):
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing, and test processes share the cores
@@ -118,6 +118,28 @@ def run(monkeypatch, capsys):
         return exit_.value.code, *capsys.readouterr()
 
     return run
+
+
+def pytest_configure(config):
+    """Ends a run of the GPU tests that would skip them all, and so look like a pass."""
+    if os.environ.get("MANYLORA_TEST_GPU"):
+        if problem := _why_no_gpu():
+            raise pytest.UsageError(f"the GPU tests found no usable GPU: {problem}")
+        config.addinivalue_line("filterwarnings", "default:.* CPUs needed for .*GPU rank")  # that only slows them
+
+
+def _why_no_gpu():
+    import torch
+
+    from manylora.kernels.select import is_interpreting
+
+    if not torch.cuda.is_available():
+        return f"torch {torch.__version__} " + ("sees none" if torch.version.cuda else "was built without CUDA")
+    if torch.cuda.get_device_capability(0) < (8, 0):
+        return f"{torch.cuda.get_device_name(0)} is older than Ampere"
+    if is_interpreting():
+        return "TRITON_INTERPRET is set, so the kernels would run on the CPU"
+    return None if find_spec("triton") else "Triton is not installed"
 
 
 def pytest_sessionstart(session):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -12,13 +13,13 @@ import torch.distributed as dist
 from adapter_kinds import Kinds
 from families import build
 from gpu_options import SMALL
-from tiny import assert_matches, assert_serves, expected_scores, make_adapter, prompts, sampled
+from processes import Inspector
+from tiny import TOLERANCE, assert_matches, assert_serves, expected_scores, make_adapter, prompts, sampled
 
 from manylora import LLM
 from manylora.kernels.checks import CASES, check
 from manylora.kernels.select import select_kernels
 from manylora.kernels.stream import CudaStream
-from manylora.worker.comm.distributed import NcclGroup
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make test-gpu`")
 GPU = torch.device("cuda", 0)
@@ -30,9 +31,13 @@ def test_kernels(dtype, case):
     check(select_kernels("triton", GPU, dtype, 1)[0], CASES[case])
 
 
-@pytest.mark.parametrize("options", [{}, {"enforce_eager": True}, {"tp": 2, "pp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"enforce_eager": True}, {"launcher": "threads"}, {"launcher": "threads", "tp": 2, "pp": 2}],
+    ids=str,
+)
 def test_the_engine_in_float32(zoo, options):
-    with zoo.engine(**SMALL, **options) as llm:
+    with zoo.engine(**SMALL | options) as llm:
         assert llm.ranks[0].backend == "triton"
         zoo.check(llm)
 
@@ -46,14 +51,51 @@ def test_preemption_while_steps_run_ahead(zoo):
 
 
 @pytest.mark.parametrize("level", [1, 2])
-def test_sleep_returns_the_memory_and_the_engine_wakes(zoo, level):
+def test_sleep_returns_the_memory_and_the_engine_wakes(zoo, monkeypatch, tmp_path, level):
+    inspector = Inspector(monkeypatch, tmp_path)  # the GPU's own figure would include the other tests' memory
     with zoo.engine(**SMALL | {"kv_cache_bytes": 1 << 28}) as llm:
         zoo.check(llm)
-        before = torch.cuda.memory_reserved()
+        before = inspector.evaluate(llm.ranks[0], "torch.cuda.memory_reserved(0)")
         llm.sleep(level)
-        assert before - torch.cuda.memory_reserved() >= 0.9 * (1 << 28)
+        assert before - inspector.evaluate(llm.ranks[0], "torch.cuda.memory_reserved(0)") >= 0.9 * (1 << 28)
         llm.wake_up()
         zoo.check(llm)
+
+
+def test_the_engine_recovers_from_a_killed_rank(zoo, caplog):
+    with zoo.engine(**SMALL) as llm:
+        pid, (prompt,) = llm.ranks[0].pid, prompts(9)
+        assert pid != os.getpid()
+        stream = llm.stream([prompt], sampled(200), "wide")
+        pieces = [next(stream)]
+        os.kill(pid, signal.SIGKILL)
+        pieces += stream
+        zoo.check(llm)
+    assert f"pid {pid} died: signal 9" in caplog.text
+    tokens = [token for piece in pieces for token in piece.token_ids]
+    expected = expected_scores(zoo.model, zoo.adapters["wide"], prompt + tokens)[-200:]
+    assert [logprob for piece in pieces for logprob in piece.logprobs] == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_the_engine_recovers_from_a_cuda_fault(zoo, monkeypatch, tmp_path, caplog):
+    inspector = Inspector(monkeypatch, tmp_path)
+    with zoo.engine(**SMALL) as llm:
+        fault = "torch.zeros(1, device='cuda').index_select(0, torch.tensor([9], device='cuda')).item()"
+        assert "device-side assert" in inspector.evaluate(llm.ranks[0], fault)
+        zoo.check(llm)
+        assert llm._engine.stats().restarts == 1
+    assert "Starting new ranks" in caplog.text
+
+
+def test_the_engines_own_process_leaves_cuda_alone(zoo):
+    program = (
+        "import sys, torch, manylora\n"
+        f"with manylora.LLM(sys.argv[1], **{SMALL}) as llm:\n"
+        "    llm.generate([1, 2])\n"
+        "    print(llm.ranks[0].backend, torch.cuda.is_initialized(), 'ray' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", program, zoo.model], stdout=subprocess.PIPE, text=True, check=True)
+    assert done.stdout == "triton False False\n"
 
 
 def test_bfloat16_is_as_close_as_pefts_and_its_bits_repeat(zoo, tmp_path):
@@ -80,13 +122,17 @@ def test_all_kinds_of_adapter(tmp_path, cache):
         kinds.check(llm, (3, 20, 9), 5)
 
 
-def test_a_graph_that_holds_an_nccl_all_reduce():
+def test_a_graph_that_holds_an_nccl_kernel():
+    """With one rank, NCCL launches a kernel only for a sum that scales. test_several_gpus.py captures a real sum."""
     stream, x = CudaStream(GPU), torch.ones(1024, device=GPU)
-    group = NcclGroup(dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, dist.ProcessGroupNCCL.Options()))
-    group.all_reduce(x)
-    replay = stream.capture(lambda: (x.mul_(2), group.all_reduce(x), x.add_(1)))
+    backend = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, dist.ProcessGroupNCCL.Options())
+    doubling = dist.AllreduceOptions()
+    doubling.reduceOp = dist._make_nccl_premul_sum(2.0)
+    backend.allreduce([x], doubling).wait()
+    replay = stream.capture(lambda: (backend.allreduce([x], doubling).wait(), x.add_(1)))
+    assert x.eq(2).all()
     replay(), replay()
-    assert x.eq(7).all()
+    assert x.eq(11).all()
 
 
 def test_the_kernels_under_compute_sanitizer():

@@ -2,11 +2,14 @@
 
 import os
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from gpu_options import SMALL
-from processes import use_processes
+from processes import Inspector, use_processes
 from tiny import prompts, sampled
 
 from manylora import ManyLoraError
@@ -27,10 +30,32 @@ def test_sharded(zoo, monkeypatch, tp, pp):
 
 def test_a_stuck_collective_becomes_an_error(zoo, monkeypatch):
     use_processes(monkeypatch, "cuda")
-    with zoo.engine(tp=2, step_timeout=3, **SMALL) as llm:
+    with zoo.engine(tp=2, step_timeout=3, max_restarts=0, **SMALL) as llm:
         os.kill(llm.ranks[1].pid, signal.SIGSTOP)
         with pytest.raises(ManyLoraError, match=r"rank 1 .* does not answer"):
             llm.generate(prompts(5), sampled())
+
+
+def test_a_stage_whose_gpu_is_stuck_is_named(zoo, monkeypatch, tmp_path):
+    use_processes(monkeypatch, "cuda")
+    inspector = Inspector(monkeypatch, tmp_path)
+    with zoo.engine(pp=2, step_timeout=3, max_restarts=0, **SMALL) as llm:
+        llm.generate(prompts(5), sampled())
+        assert inspector.evaluate(llm.ranks[0], "torch.cuda._sleep(40 * 10**9)") is None  # cycles: about 20 s
+        with pytest.raises(ManyLoraError, match=r"Behind is rank 0 |The GPU driver of rank 0 "):
+            llm.generate(prompts(5), sampled())
+
+
+def test_a_graph_that_holds_an_all_reduce(tmp_path):
+    program = Path(__file__).parents[1] / "support" / "captured_all_reduce.py"
+    environment = os.environ | {"NCCL_SOCKET_IFNAME": "=lo", "PYTHONPATH": os.pathsep.join(sys.path)}
+    commands = [[sys.executable, program, str(rank), tmp_path / "store"] for rank in range(2)]
+    ranks = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for command in commands]
+    try:
+        assert [rank.communicate(timeout=120)[0].splitlines()[-2:] for rank in ranks] == [["[7.0]", "[31.0]"]] * 2
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 def test_doctor_on_ray(monkeypatch):

@@ -14,7 +14,11 @@ from manylora.worker.process import run_as_child
 def answer_questions(folder):
     while signal.sigwait({signal.SIGUSR1}):
         names = {"ctypes": ctypes, "os": os, "sys": sys, "torch": sys.modules["torch"]}
-        (folder / "draft").write_text(json.dumps(eval((folder / "question").read_text(), names)))
+        try:
+            answer = eval((folder / "question").read_text(), names)
+        except Exception as error:
+            answer = repr(error)
+        (folder / "draft").write_text(json.dumps(answer))
         (folder / "draft").rename(folder / "answer")
 
 

@@ -25,13 +25,11 @@ class Inspector:
         monkeypatch.setenv("INSPECTOR_FOLDER", str(folder))
         monkeypatch.setattr("manylora.cluster.deploy.process_launcher._RANK_MODULE", "inspected_rank")
 
-    def start(self, rank, expression):
+    def evaluate(self, rank, expression):
+        """Returns the value, or the repr of the exception."""
         self._answer.unlink(missing_ok=True)
         self._question.write_text(expression)
         os.kill(rank.pid, signal.SIGUSR1)
-
-    def evaluate(self, rank, expression):
-        self.start(rank, expression)
         while not self._answer.exists():
             time.sleep(0.02)
         return json.loads(self._answer.read_text())
