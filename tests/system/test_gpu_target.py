@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.thorough
 def test_it_fails_without_a_gpu():
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST", "TRITON", "MAKE"))}
     done = subprocess.run(
