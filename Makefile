@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet $(PIP_FLAGS)
 
-.PHONY: demo test test-all test-cpu test-thorough test-gpu lint format bench bench-gpu
+.PHONY: demo test test-all test-cpu test-thorough test-gpu lint format bench bench-gpu tune-gpu gpu-report
 
 demo: $(VENV)/.run
 	$(BIN)/manylora generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a dog?" \
@@ -31,7 +31,7 @@ test-cpu: $(VENV)/.dev
 test-thorough: $(VENV)/.dev
 	$(PYTEST) -m thorough
 
-# These two install nothing, so they work with no network: in .venv if it is there, else with $(PYTHON) as it is.
+# The GPU targets install nothing, so they work with no network: in .venv if it is there, else with $(PYTHON) as it is.
 GPU_PYTHON = PYTHONPATH=$(CURDIR):$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 # This fails if it finds no usable GPU (tests/conftest.py).
@@ -40,6 +40,12 @@ test-gpu:
 
 bench-gpu:
 	$(GPU_PYTHON) benchmarks/gpu.py
+
+tune-gpu:
+	$(GPU_PYTHON) benchmarks/tune.py
+
+gpu-report:
+	$(GPU_PYTHON) benchmarks/gpu_report.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

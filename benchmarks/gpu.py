@@ -1,60 +1,23 @@
-"""Llama-3-8B's shape on one GPU, beside PEFT and beside the machine's limit: python benchmarks/gpu.py
+"""Llama-3-8B's shape on one GPU: python benchmarks/gpu.py [PART...]
 
-Weights are random and are made on the device, so nothing is downloaded. The limit is the larger of the bytes that a
-step must read over the copy bandwidth, and its FLOPs over the matmul speed; both are measured here.
+batches  steady batches, beside the machine's limit
+traffic  staggered arrivals, long and mixed contexts, top-p and a penalty, after a check of the answers
+peft     the batches again, in PEFT
+
+Weights are random, so nothing is downloaded. The limit is the larger of the bytes that a step must read over the copy
+bandwidth, and its FLOPs over the matmul speed; both are measured here.
 """
 
 import argparse
-import gc
 import math
-import random
-import time
 
+import gpu_traffic
 import torch
+from gpu_setup import DEVICE, DTYPE, LLAMA_3_8B, TINY, Model, name_of, seconds
 
-from manylora import LLM, SamplingParams
-from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Term
-from manylora.model.families import parse_config
-from manylora.model.spec import modules_of
-from manylora.protocol.fields import Fields
-from manylora.protocol.wire import record
-from manylora.storage.tensors import LazyTensor, Memory, Noise
-
-LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
-LLAMA_3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
-TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 99}
+PARTS = ("batches", "traffic", "peft")
 MIXED_RANKS = (8, 16, 32, 64)
 PEFT_BATCH_LIMIT = 64  # it loops over a batch's adapters in every linear; 256 of them would take minutes
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-DTYPE = torch.bfloat16
-NOISE = Noise("a random adapter", "bfloat16", 0, 0.02)
-
-
-@record()
-class RandomTensor(LazyTensor):
-    """A base weight that is drawn on the device, since 16 GB through the host would take long."""
-
-    def read(self, rows=None, columns=None):
-        shape = [len(span or range(size)) for span, size in zip((rows, columns), self.shape, strict=False)]
-        return torch.ones(shape) if len(shape) == 1 else torch.randn(shape, dtype=DTYPE, device=DEVICE) * 0.02
-
-
-def random_weight(name, shape):
-    return RandomTensor(name, Memory("random", b""), "bfloat16", 0, shape, (), None)
-
-
-def random_factor(name, shape):
-    """Adapters take their real way, through the host."""
-    return LazyTensor.at(name, NOISE, "bfloat16", DTYPE.itemsize * random.randrange(1 << 19), shape)
-
-
-def seconds(action):
-    synchronize = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
-    synchronize()
-    started = time.perf_counter()
-    action()
-    synchronize()
-    return time.perf_counter() - started
 
 
 def machine_limits(size):
@@ -74,67 +37,40 @@ def mixes(batch):
         yield "distinct, ranks 8-64", [(number, MIXED_RANKS[number % 4]) for number in range(batch)]
 
 
-def name_of(adapter):
-    return adapter and f"a{adapter[0]}r{adapter[1]}"
-
-
 class Bench:
-    def __init__(self, config, prompt_tokens, new_tokens):
-        self.config, self.prompt_tokens, self.new_tokens = config, prompt_tokens, new_tokens
-        self.spec = spec = parse_config(Fields({"model_type": "llama", **config}, "config"))
-        self.linears = {
-            m: spec.shape(axes) for m, axes in modules_of(spec).items() if len(axes) == 2 and m[0] is not None
-        }
-        self.per_rank = sum(map(sum, self.linears.values()))  # an adapter's parameters
+    def __init__(self, model, prompt_tokens, new_tokens):
+        self.model, self.prompt_tokens, self.new_tokens = model, prompt_tokens, new_tokens
 
     def prompts(self, batch):
-        return [[random.randrange(self.spec.vocab_size) for _ in range(self.prompt_tokens)] for _ in range(batch)]
+        return [self.model.prompt(self.prompt_tokens) for _ in range(batch)]
 
     def limits(self, adapters, bandwidth, speed):
         """Tokens a second, for decode and for prefill."""
-        spec, batch = self.spec, len(adapters)
-        layers, head = sum(map(math.prod, self.linears.values())), spec.vocab_size * spec.hidden_size
+        spec, per_rank, batch = self.model.spec, self.model.per_rank, len(adapters)
+        layers, head = sum(map(math.prod, self.model.linears.values())), spec.vocab_size * spec.hidden_size
         ranks, unique = (sum(a[1] for a in some if a) for some in (adapters, set(adapters)))
         context = self.prompt_tokens + self.new_tokens / 2
         kv = batch * context * spec.num_layers * 2 * spec.axis_size("kv")
-        reading = DTYPE.itemsize * (layers + head + unique * self.per_rank) / bandwidth
-        per_position = 2 * (batch * layers + ranks * self.per_rank) / speed
+        reading = DTYPE.itemsize * (layers + head + unique * per_rank) / bandwidth
+        per_position = 2 * (batch * layers + ranks * per_rank) / speed
         decode = max(reading + DTYPE.itemsize * kv / bandwidth, per_position + 2 * batch * head / speed)
         return batch / decode, batch * self.prompt_tokens / max(reading, self.prompt_tokens * per_position)
 
     def rates(self, generate, batch, new_tokens):
         """Decode is what the further tokens add to the time of the first."""
-        generate(self.prompts(batch), 1 + new_tokens)  # all of it: wider tables have their graphs captured again
+        generate(self.prompts(batch), 2)
         first = min(seconds(lambda: generate(self.prompts(batch), 1)) for _ in range(2))
         whole = seconds(lambda: generate(self.prompts(batch), 1 + new_tokens))
         return batch * new_tokens / max(whole - first, 1e-9), batch * self.prompt_tokens / first
 
-    def adapter(self, rank):
-        loras = tuple(
-            Lora(module, (Term(random_factor(str(module), (rank, i)), random_factor("B", (o, rank)), 2),))
-            for module, (o, i) in self.linears.items()
-        )
-        return Adapter(changes=Changes(vocab_size=self.spec.vocab_size, loras=loras))
+    def ours(self, llm, cases):
+        for case, adapters in cases.items():
+            names = list(map(name_of, adapters))
 
-    def ours(self, cases):
-        spec, widest = self.spec, max(map(len, cases.values()))
-        tensors = {key: random_weight(str(key), spec.shape(axes)) for key, axes in spec.tensors().items()}
-        model = Checkpoint(spec=spec, tensors=tensors, dtype="bfloat16")
-        length, loaded = self.prompt_tokens + self.new_tokens + 1, set()
-        largest = max(sum(a[1] for a in set(adapters) if a) for adapters in cases.values())
-        kv_bytes = (widest + 1) * (length + 32) * spec.num_layers * 2 * max(spec.axis_size("kv"), 64) * DTYPE.itemsize
-        room = {"kv_cache_bytes": kv_bytes, "adapter_cache_bytes": (largest + 64) * self.per_rank * DTYPE.itemsize}
-        with LLM(model, max_batch_size=widest, max_model_len=length, gpu_memory_utilization=0.97, **room) as llm:
-            for case, adapters in cases.items():
-                for adapter in set(adapters) - loaded - {None}:
-                    llm.add_adapter(name_of(adapter), self.adapter(adapter[1]))
-                    loaded.add(adapter)
-                names = list(map(name_of, adapters))
+            def generate(prompts, count, names=names):
+                llm.generate(prompts, gpu_traffic.params(count), names)
 
-                def generate(prompts, count, names=names):
-                    llm.generate(prompts, SamplingParams(max_tokens=count, temperature=0), names)
-
-                yield case, self.rates(generate, len(adapters), self.new_tokens)
+            yield case, self.rates(generate, len(adapters), self.new_tokens)
 
     def peft(self, cases):
         from peft import LoraConfig, get_peft_model
@@ -144,7 +80,7 @@ class Bench:
             return LoraConfig(r=rank, target_modules=r".*_proj", init_lora_weights=False)
 
         with torch.device(DEVICE):
-            base = AutoModelForCausalLM.from_config(LlamaConfig(**self.config), dtype=DTYPE)
+            base = AutoModelForCausalLM.from_config(LlamaConfig(**self.model.config), dtype=DTYPE)
             model = get_peft_model(base, lora(16), name_of((0, 16)), autocast_adapter_dtype=False)
             for case, adapters in cases.items():
                 for adapter in set(adapters) - {None}:
@@ -165,36 +101,51 @@ class Bench:
                 yield case, self.rates(generate, len(adapters), min(self.new_tokens, 6))
 
 
+def print_batches(bench, llm, cases, machine):
+    print(f"{bench.prompt_tokens} tokens in, {bench.new_tokens} out")
+    print(f"{'tokens/s':28}{'decode':>9}{'of limit':>9}{'prefill':>9}{'of limit':>9}{'of base':>9}")
+    ours = {}
+    for (batch, mix), (decode, prefill) in bench.ours(llm, cases):
+        ours[batch, mix], limits = (decode, prefill), bench.limits(cases[batch, mix], *machine)
+        shares = f"{prefill / limits[1]:9.0%}{prefill / ours[batch, 'none'][1]:9.0%}"
+        print(f"{batch:4} {mix:23}{decode:9.0f}{decode / limits[0]:9.0%}{prefill:9.0f}{shares}", flush=True)
+    return ours
+
+
+def print_peft(bench, cases, ours):
+    print(f"{'PEFT, tokens/s':28}{'decode':>9}{'we are':>9}{'prefill':>9}{'we are':>9}")
+    for (batch, mix), (decode, prefill) in bench.peft({c: a for c, a in cases.items() if c[0] <= PEFT_BATCH_LIMIT}):
+        ratios = [mine / theirs for mine, theirs in zip(ours[batch, mix], (decode, prefill), strict=True)]
+        print(f"{batch:4} {mix:23}{decode:9.0f}{ratios[0]:8.1f}x{prefill:9.0f}{ratios[1]:8.1f}x", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=PARTS, metavar="PART")
     parser.add_argument("--tiny", action="store_true", help="a toy shape, to try this script on any machine")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64, 256])
     arguments = parser.parse_args()
+    parts = set(arguments.parts)
+    if parts - set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}")
     if DEVICE == "cpu" and not arguments.tiny:
         parser.exit(1, "torch sees no GPU\n")
-    bench = Bench(TINY, 8, 4) if arguments.tiny else Bench(LLAMA_3_8B, 128, 64)
-    bandwidth, speed = machine_limits(bench.spec.hidden_size)
-    card = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-    print(f"{card}: {bandwidth / 1e9:.0f} GB/s, {speed / 1e12:.0f} TFLOP/s")
-    print(f"{bench.prompt_tokens} tokens in, {bench.new_tokens} out")
-    cases = {(batch, mix): adapters for batch in arguments.batches for mix, adapters in mixes(batch)}
-
-    print(f"{'tokens/s':28}{'decode':>9}{'of limit':>9}{'prefill':>9}{'of limit':>9}{'of base':>9}")
-    ours = {}
-    for (batch, mix), (decode, prefill) in bench.ours(cases):
-        ours[batch, mix], limits = (decode, prefill), bench.limits(cases[batch, mix], bandwidth, speed)
-        shares = (
-            f"{decode / limits[0]:9.0%}{prefill:9.0f}{prefill / limits[1]:9.0%}{prefill / ours[batch, 'none'][1]:9.0%}"
-        )
-        print(f"{batch:4} {mix:23}{decode:9.0f}{shares}", flush=True)
-    gc.collect()
+    model, sizes = (Model(TINY), gpu_traffic.TINY) if arguments.tiny else (Model(LLAMA_3_8B), gpu_traffic.Sizes())
+    bench, machine = Bench(model, sizes.short, sizes.answer // 2), machine_limits(model.spec.hidden_size)
     torch.cuda.empty_cache()
-    print(f"{'PEFT, tokens/s':28}{'decode':>9}{'we are':>9}{'prefill':>9}{'we are':>9}")
-    for (batch, mix), (decode, prefill) in bench.peft(
-        {c: each for c, each in cases.items() if c[0] <= PEFT_BATCH_LIMIT}
-    ):
-        ratios = [mine / theirs for mine, theirs in zip(ours[batch, mix], (decode, prefill), strict=True)]
-        print(f"{batch:4} {mix:23}{decode:9.0f}{ratios[0]:8.1f}x{prefill:9.0f}{ratios[1]:8.1f}x", flush=True)
+    card = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+    print(f"{card}: {machine[0] / 1e9:.0f} GB/s, {machine[1] / 1e12:.0f} TFLOP/s", flush=True)
+
+    if "traffic" in parts:
+        with model.engine([sizes.adapters], sizes.rows, sizes.long[-1] + sizes.answer) as llm:
+            for line in gpu_traffic.Traffic(llm, model, sizes).lines():
+                print(line, flush=True)
+    if parts & {"batches", "peft"}:
+        cases = {(batch, mix): adapters for batch in arguments.batches for mix, adapters in mixes(batch)}
+        with model.engine(list(cases.values()), max(arguments.batches), sizes.short + sizes.answer) as llm:
+            ours = print_batches(bench, llm, cases, machine)
+    if "peft" in parts:
+        print_peft(bench, cases, ours)
 
 
 if __name__ == "__main__":

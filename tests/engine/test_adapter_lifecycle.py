@@ -105,7 +105,7 @@ def test_an_overwritten_entry_is_a_new_version_and_half_of_one_never_serves(zoo,
         assert set(pool.map(lambda _: answer(engine, "one")[0], range(4))) == {answer(llm, "five")[0]}
         assert answer(engine, "one") == answer(llm, "five")
         stats = engine._engine.stats()
-        assert (stats.adapter_loads, stats.adapter_bytes_used) == (2, engine._engine._registry.find("one").size)
+        assert (stats.adapter_loads, stats.adapter_bytes_used) == (2, engine._engine._registry.find("one").size.bytes)
 
 
 def test_a_deleted_entry_is_gone_for_new_requests(zoo, llm, tmp_path):

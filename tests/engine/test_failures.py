@@ -80,7 +80,7 @@ def test_without_a_compiler_the_reference_runs_after_one_warning(zoo, monkeypatc
     monkeypatch.setattr("manylora.kernels.select.load_library", build.load_library.__wrapped__)
     with pytest.warns(ManyLoraWarning, match="reference kernels.*no-such-compiler") as caught, zoo.engine(pp=2) as llm:
         assert [rank.backend for rank in llm.ranks] == ["reference"] * 2
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(ManyLoraWarning) == 1  # the collector may warn of other things
     with pytest.raises(ManyLoraError, match="install gcc"):
         zoo.engine(backend="cpu")
 

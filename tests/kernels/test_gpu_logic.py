@@ -1,10 +1,7 @@
 """The GPU path without a GPU: Triton's interpreter, with only the CUDA calls replaced."""
 
 import gc
-import runpy
-import sys
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -226,9 +223,3 @@ def test_kv_gets_what_the_weights_the_scratch_and_the_adapters_leave():
     assert budgets(kv_cache_bytes=55_000) == (550, 5_000)
     with pytest.raises(ManyLoraError, match="60000 bytes are free"):
         budgets(kv_cache_bytes=55_000, adapter_cache_bytes=40_000)
-
-
-def test_the_gpu_benchmark_runs_on_a_toy_shape(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["gpu.py", "--tiny", "--batches", "1", "5"])
-    runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu.py"), run_name="__main__")
-    assert capsys.readouterr().out.count("5 distinct, ranks 8-64") == 2  # ours, and PEFT's

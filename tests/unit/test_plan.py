@@ -11,6 +11,7 @@ from families import build
 
 from manylora import LLM
 from manylora.kernels.dense import DenseWeight
+from manylora.model.budgets import LOADING_BYTES
 from manylora.protocol.commands import BLOCK_TOKENS
 from manylora.worker.rank import Rank
 
@@ -88,7 +89,9 @@ def test_the_advice_follows_the_need(run, config):
     assert round(sum(rank["bytes_per_adapter"] for rank in by_tp[1]["ranks"]) / 1e6) == 414
     fullest = by_tp[8]["ranks"][0]
     used = fullest["weight_bytes"] + by_tp[8]["kv_tokens"] * fullest["kv_bytes_per_token"]
-    assert used + by_tp[8]["adapter_cache_bytes"] == pytest.approx((0.9 * 80 - 3) * 2**30, rel=1e-4)
+    room = by_tp[8]["adapter_cache_bytes"]
+    tables = room // 100
+    assert used + room + tables + LOADING_BYTES == pytest.approx((0.9 * 80 - 3) * 2**30, rel=1e-4)
 
     assert plan("--gpus", 8, "--num-adapters", by_tp[8]["adapters"] + 1)["best"] == {"tp": 4, "pp": 2}
     assert plan("--gpus", 4, "--gpus-per-node", 2)["best"] == {"tp": 2, "pp": 2}
