@@ -7,6 +7,7 @@ can be replayed on another batch. T is the number of tokens in the step. All ten
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -14,21 +15,32 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from manylora.kernels.stream import Stream
+from manylora.model.weight_format import WeightFormat
 from manylora.protocol.commands import Ints
+from manylora.storage.quantised import Block
 
 ROW_ALIGNMENT = 16  # elements; every row of an adapter's factors starts at a multiple of it
 
 Cell = tuple[int, int]  # in the pointer tables: a module's row, and a layer counted from this rank's first
 
 
-class Weight(ABC):
+class Weight:
     """An [out, in] matrix, in whatever layout its back end multiplies fastest."""
 
     shape: tuple[int, int]
+    tensors: list[Tensor]  # that hold its values, perhaps with those of other weights
 
+
+class FloatWeight(Weight, ABC):
     @abstractmethod
     def write(self, first_row: int, rows: Tensor) -> None:
         """Fills some rows. Every row is written once, before the first use."""
+
+
+class QuantisedWeight(Weight, ABC):
+    @abstractmethod
+    def write(self, first_row: int, rows: Block) -> None:
+        """Fills some rows, likewise. The block has the format and the groups that this weight was made with."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,13 @@ class Linear:
     bounds: tuple[int, ...]  # part i makes output columns bounds[i] to bounds[i + 1]
     cell: Cell  # the first part's; the following rows have the other parts, and then each further expert's parts
     experts: tuple[Weight, ...] = ()  # from one call of Kernels.new_weights, with `weight` the first
+    below: tuple[Weight, ...] = ()  # the rows after those of `weight`, where the parts are not quantised alike
+
+    @property
+    def stack(self) -> list[tuple[int, Weight]]:
+        """Each of the weights, after its first output column."""
+        weights = (self.weight, *self.below)
+        return list(zip(accumulate((each.shape[0] for each in weights), initial=0), weights, strict=False))
 
 
 @dataclass(frozen=True)
@@ -63,6 +82,7 @@ class Attention:
     soft_cap: float = 0  # if not 0, a score s becomes soft_cap * tanh(s / soft_cap), before the bias
     bias: Tensor | None = None  # float32 [heads, 2 * reach + 1], by key minus query position, clamped to the reach
     bias_by_key: bool = False  # the bias is indexed by the key's position, and not by the distance
+    kv_scales: tuple[float, float] = (1, 1)  # an FP8 cache holds keys and values divided by these, within ±448
 
 
 @dataclass(frozen=True)
@@ -133,7 +153,7 @@ class Kernels(ABC):
 
     def __init__(self, stream: Stream, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.stream, self.device = stream, stream.device
-        self.dtype = dtype  # of weights, adapters and KV
+        self.dtype = dtype  # of adapters, and of weights and KV unless those are quantised
         self.activation_dtype = activation_dtype  # residuals, logits and all sums are float32
 
     def chunk_tokens(self, tokens: int) -> int:
@@ -175,16 +195,26 @@ class Kernels(ABC):
     def new_bias(self, values: Tensor) -> Tensor:
         return self.new_vector(values)
 
-    def new_weight(self, rows: int, columns: int) -> Weight:
+    def new_weight(self, rows: int, columns: int) -> FloatWeight:
         return self.new_weights(1, rows, columns)[0]
 
     @abstractmethod
-    def new_weights(self, count: int, rows: int, columns: int) -> tuple[Weight, ...]:
+    def new_weights(self, count: int, rows: int, columns: int) -> tuple[FloatWeight, ...]:
         """Returns `count` empty matrices of one shape, which lie end to end in memory."""
+
+    def new_quantised(self, format: WeightFormat, rows: int, groups: Tensor, *, rounds_inputs: bool) -> QuantisedWeight:
+        """Returns an empty quantised matrix, with a Block's `groups`. It serves `linear` and `embed`.
+
+        With `rounds_inputs`, W x may be taken with x rounded to 8 bits, each token by itself. LoRA reads x as it is.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def block_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
-        """Returns the shape of one layer's KV for BLOCK_TOKENS positions. A cache is [blocks, *block_shape]."""
+        """Returns the shape of one layer's KV for BLOCK_TOKENS positions. A cache is [blocks, *block_shape].
+
+        It is in the engine's dtype, or else uint8, for E4M3 floats.
+        """
 
     def new_dispatch(self, tokens: int, choices: int, experts: int, routing: Routing | None) -> Dispatch:
         """Returns an empty Dispatch, for `dispatch` to fill."""

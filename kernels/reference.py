@@ -10,10 +10,25 @@ from torch import Tensor
 from torch.nn import functional
 
 from manylora.kernels.dense import DenseKernels, dense
-from manylora.kernels.interface import ROW_ALIGNMENT, Attention, Batch, Cell, Dispatch, Linear, Norm, Routing, Weight
+from manylora.kernels.interface import (
+    ROW_ALIGNMENT,
+    Attention,
+    Batch,
+    Cell,
+    Dispatch,
+    Linear,
+    Norm,
+    QuantisedWeight,
+    Routing,
+    Weight,
+)
+from manylora.kernels.runs import runs_of
 from manylora.kernels.stream import Stream
+from manylora.model.kv_spec import FP8_LARGEST
 from manylora.model.spec import ACTIVATIONS
+from manylora.model.weight_format import WeightFormat
 from manylora.protocol.commands import BLOCK_TOKENS
+from manylora.storage.quantised import Block
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -40,11 +55,46 @@ def _scramble(h: Tensor) -> Tensor:
     return h ^ h >> 16
 
 
+class _Codes(QuantisedWeight):
+    """A quantised matrix with a byte for each code. It is dequantised whole at every use."""
+
+    def __init__(self, format: WeightFormat, rows: int, groups: Tensor, rounds_inputs: bool) -> None:
+        self.shape, self.rounds_inputs = (rows, len(groups)), rounds_inputs and format.is_integer
+        codes = groups.new_empty(self.shape, dtype=torch.uint8)
+        scales = groups.new_empty(rows, int(groups.max()) + 1, dtype=getattr(torch, format.scale_type))
+        zeros = torch.empty_like(scales, dtype=torch.uint8) if format.has_zeros else None
+        self.block = Block(format, codes, scales, zeros, groups)
+        self.tensors = [each for each in (codes, scales, zeros) if each is not None]
+
+    def write(self, first_row: int, rows: Block) -> None:
+        for own, given in zip(self.tensors, (rows.codes, rows.scales, rows.zeros), strict=False):
+            assert given is not None
+            own[first_row : first_row + len(given)] = given
+
+
+def _values(weight: Weight) -> Tensor:
+    return weight.block.dequantised() if isinstance(weight, _Codes) else dense(weight)
+
+
+def _rounded(x: Tensor, groups: Tensor) -> Tensor:
+    """Rounds each run of x to whole steps. Neither an input nor the sum of a pair of neighbours is over 127 steps."""
+    columns = torch.from_numpy(runs_of(groups.cpu().numpy())[0]).to(x.device)
+    runs = functional.pad(x, (0, 1))[:, columns]
+    reach = torch.cat([runs, runs[:, :, ::2] + runs[:, :, 1::2]], 2).abs().amax(2, keepdim=True)
+    step = (reach / 127).clamp(min=2**-100)
+    out = torch.empty_like(x)
+    out[:, columns[columns >= 0]] = ((runs * (1 / step)).round() * step)[:, columns >= 0]
+    return out
+
+
 class ReferenceKernels(DenseKernels):
     name = "reference"
 
     def __init__(self, stream: Stream, dtype: torch.dtype) -> None:
         super().__init__(stream, dtype, torch.float32)
+
+    def new_quantised(self, format: WeightFormat, rows: int, groups: Tensor, *, rounds_inputs: bool) -> QuantisedWeight:
+        return _Codes(format, rows, groups.to(self.device), rounds_inputs)
 
     def block_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
         return (BLOCK_TOKENS, 2 * kv_heads, head_size)
@@ -52,7 +102,7 @@ class ReferenceKernels(DenseKernels):
     def embed(self, out: Tensor, weight: Weight, tokens: Tensor, first_token: int) -> None:
         rows = tokens - first_token
         here = (rows >= 0) & (rows < weight.shape[0])
-        out.copy_(dense(weight)[rows * here].masked_fill(~here[:, None], 0))
+        out.copy_(_values(weight)[rows * here].masked_fill(~here[:, None], 0))
 
     def adapt_embedding(self, out: Tensor, tokens: Tensor, owned: range, cell: Cell, routing: Routing) -> None:
         tables, width = routing.tables, out.shape[1]
@@ -86,7 +136,9 @@ class ReferenceKernels(DenseKernels):
             vectors[routing.slots == slot] = scaled + _vector_at(memory, bias, width, own_bias)
 
     def linear(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> None:
-        out.copy_(x @ dense(linear.weight).float().T)
+        for first, weight in linear.stack:
+            inputs = _rounded(x, weight.block.groups) if isinstance(weight, _Codes) and weight.rounds_inputs else x
+            out[:, first : first + weight.shape[0]] = inputs @ _values(weight).float().T
         self._adapt(out, x, linear, routing)
         if linear.bias is not None:
             out += linear.bias
@@ -160,15 +212,25 @@ class ReferenceKernels(DenseKernels):
         real = batch.rows >= 0
         positions = batch.positions[real]
         blocks = batch.block_tables[batch.rows[real], positions // BLOCK_TOKENS]
-        cache[blocks, positions % BLOCK_TOKENS] = heads[real, attention.heads :].to(cache.dtype)
+        stored = heads[real, attention.heads :]
+        if cache.dtype == torch.uint8:
+            stored = (stored / self._kv_scales(attention)).clamp(-FP8_LARGEST, FP8_LARGEST)
+            stored = stored.to(torch.float8_e4m3fn).view(torch.uint8)
+        cache[blocks, positions % BLOCK_TOKENS] = stored.to(cache.dtype)
+
+    def _kv_scales(self, attention: Attention) -> Tensor:
+        scales = torch.tensor(attention.kv_scales, dtype=torch.float32, device=self.device)
+        return scales.repeat_interleave(attention.kv_heads)[:, None]
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
         for first, count, context, row in batch.tiles.tolist():
             if not count:
                 continue
             tile = slice(first, first + count)
-            stored = cache[batch.block_tables[row, : -(-context // BLOCK_TOKENS)]].flatten(0, 1)[:context].float()
-            keys, values = stored.repeat_interleave(attention.heads // attention.kv_heads, 1).chunk(2, 1)
+            stored = cache[batch.block_tables[row, : -(-context // BLOCK_TOKENS)]].flatten(0, 1)[:context]
+            if cache.dtype == torch.uint8:
+                stored = stored.view(torch.float8_e4m3fn).float() * self._kv_scales(attention)
+            keys, values = stored.float().repeat_interleave(attention.heads // attention.kv_heads, 1).chunk(2, 1)
             queries = qkv[tile].view(count, -1, attention.head_size)[:, : attention.heads]
             scores = torch.einsum("qhd,khd->hqk", queries, keys) * attention.scale
             distance = torch.arange(context, device=self.device) - batch.positions[tile, None]

@@ -1,6 +1,7 @@
 """Executes steps on one rank: receive, compute, then send on or sample. On a GPU, all of that is only queued."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +11,12 @@ from torch import Tensor
 from manylora.kernels.batching import spread
 from manylora.kernels.interface import Kernels
 from manylora.model.budgets import max_outputs, max_source_tokens
+from manylora.model.kv_spec import KVSpec
 from manylora.model.layout import Layout
 from manylora.model.spec import ModelSpec
 from manylora.protocol.commands import Allocate, Outputs, Step
 from manylora.protocol.options import Options
+from manylora.storage.tensors import dtype_name
 from manylora.worker import warmup
 from manylora.worker.adapters.tables import PointerTables
 from manylora.worker.comm.groups import Communicator
@@ -75,9 +78,10 @@ class Runner:
         self._max_source_tokens = max_source_tokens(options, layout.spec)
         if layout.spec.encoder_layers:
             self._encoder = Encoder(weights, layout, kernels, peers.group, self._max_source_tokens)
-        block = kernels.block_shape(len(layout.kv_heads), layout.spec.head_size)
-        self._cache_shape = (max(1, len(layout.decoder_layers)), -1, *block)
-        self.block_bytes = self._cache_shape[0] * torch.Size(block).numel() * kernels.dtype.itemsize
+        kv = KVSpec.of(layout, replace(options, dtype=dtype_name(kernels.dtype)))
+        block = kernels.block_shape(kv.kv_heads, kv.head_size)
+        self._cache_type, self._cache_shape = getattr(torch, kv.dtype), (kv.num_layers, -1, *block)
+        self.block_bytes = kv.block_bytes(torch.Size(block).numel())
 
     def allocate(self, sizes: Allocate) -> None:
         """Allocates the KV cache, and forgets the recordings that used an earlier one."""
@@ -85,7 +89,8 @@ class Runner:
         self._max_length = sizes.max_model_len
         self._recordings = {}
         self.tables.reserve(sizes.num_slots)
-        self._caches = kernels.allocate(sizes.num_blocks * self.block_bytes).view(kernels.dtype).view(self._cache_shape)
+        memory = kernels.allocate(sizes.num_blocks * self.block_bytes)
+        self._caches = memory.view(self._cache_type).view(self._cache_shape)
         self._decoder.attach(self._caches.unbind()[: len(self._layout.decoder_layers)], self._max_length)
         if self._encoder:
             # An encoder layer's KV is dead once the layer has run. So all borrow the source's blocks in the first

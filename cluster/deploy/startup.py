@@ -98,7 +98,7 @@ def deploy(
         load = Load(
             spec=model.spec,
             tensors=model.tensors,
-            options=replace(options, tokenizer=None, chat_template=None),  # these may be paths
+            options=replace(options, tokenizer=None, chat_template=None, original_model=None),  # these may be paths
             devices=launcher.devices,
             threads=launcher.threads,
             store=launcher.store,

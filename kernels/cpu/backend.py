@@ -14,7 +14,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from manylora.kernels import interface
-from manylora.kernels.interface import Attention, Batch, Cell, Dispatch, Kernels, Linear, Norm, Routing, Tables, Weight
+from manylora.kernels.interface import (
+    Attention,
+    Batch,
+    Cell,
+    Dispatch,
+    FloatWeight,
+    Kernels,
+    Linear,
+    Norm,
+    Routing,
+    Tables,
+    Weight,
+)
 from manylora.kernels.stream import Stream
 from manylora.model.spec import ACTIVATIONS
 from manylora.protocol.commands import BLOCK_TOKENS
@@ -32,9 +44,10 @@ class _Recording:
     arguments: list[tuple[Argument, ...]] = field(default_factory=list)  # keeps the calls' memory alive
 
 
-class PackedWeight(Weight):
+class PackedWeight(FloatWeight):
     def __init__(self, kernels: "CpuKernels", data: Tensor, rows: int, columns: int) -> None:
         self.shape, self._dtype, self._call = (rows, columns), kernels.dtype, kernels.call
+        self.tensors = [data]
         self.fields = (data, _TYPES[kernels.dtype], rows, columns)
 
     def write(self, first_row: int, rows: Tensor) -> None:
@@ -115,7 +128,7 @@ class CpuKernels(Kernels):
             memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=torch.uint8)[:size]
 
-    def new_weights(self, count: int, rows: int, columns: int) -> tuple[Weight, ...]:
+    def new_weights(self, count: int, rows: int, columns: int) -> tuple[FloatWeight, ...]:
         panel = self.library.panel_width()
         size = -(-rows // panel) * panel * columns * self.dtype.itemsize
         total = count * size + -(count * size) % 64

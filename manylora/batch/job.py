@@ -36,6 +36,10 @@ class Settings:
     tokenizer: str | None
     chat_template: str | None
     logprobs_mode: str
+    quantization: str | None
+    kv_cache_dtype: str
+    original_model: str | None
+    allow_rescaled_base: bool
     facts: Mapping[str, Any]  # what the files do not record
     sampling: Mapping[str, Any]
     default_adapter: str | None
@@ -114,6 +118,10 @@ class Batch:
             "--language-task-uids": settings.language_task_uids or None,
             "--pad-id": settings.pad_id,
             "--logprobs-mode": None if settings.logprobs_mode == "raw_logprobs" else settings.logprobs_mode,
+            "--quantization": settings.quantization,
+            "--kv-cache-dtype": None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
+            "--original-model": settings.original_model and fingerprint(settings.original_model),
+            "--allow-rescaled-base": settings.allow_rescaled_base or None,
             **{f"--{name.replace('_', '-')}": value for name, value in {**settings.facts, **settings.sampling}.items()},
             **self._versions.record(used),
         }

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +15,7 @@ from manylora.cli.flags import with_flags
 from manylora.errors import ManyLoraError, show, warn
 from manylora.params import SamplingParams
 from manylora.protocol.fields import number
+from manylora.protocol.options import Options
 
 if TYPE_CHECKING:
     from manylora.batch.job import Batch, Tally
@@ -71,10 +73,8 @@ def batch(
     from manylora.batch.outputs import open_output
 
     settings = Settings(
-        **{
-            name: getattr(engine, name)
-            for name in ("model", "dtype", "max_model_len", "revision", "tokenizer", "chat_template", "logprobs_mode")
-        },
+        **{each.name: getattr(engine, each.name) for each in fields(Settings) if each.name in Options.__annotations__},
+        model=engine.model,
         served_model_name=served_model_name,
         folder=engine.adapters,
         sources=engine.sources,

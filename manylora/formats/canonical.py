@@ -28,6 +28,7 @@ class Checkpoint:
     tokenizer: TokenizerFiles | None = None  # set where `folder` does not hold transformers' tokenizer files
     tokenizer_name: str | None = None  # the hub id that the files give in place of a tokenizer
     languages: Mapping[str, "Adapter"] = field(default_factory=dict)  # built-in adapters, in the order of their ids
+    kv_scales: Mapping[int, tuple[float, float]] = field(default_factory=dict)  # by layer, as in its LayerSpec
     format: str = "hf"
     notes: tuple[str, ...] = ()  # what was assumed where the files are silent
 

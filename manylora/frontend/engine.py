@@ -19,6 +19,7 @@ from manylora.errors import EngineError, ManyLoraError, show
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.described import described
 from manylora.formats.detect import open_model
+from manylora.formats.quantising import as_served
 from manylora.frontend.call import Call
 from manylora.frontend.core_client import AsleepError, CoreClient
 from manylora.frontend.lookups import Lookups
@@ -78,7 +79,7 @@ class Engine(AbstractContextManager["Engine"]):
         for language in model.languages.items():  # loaded on first use, as there may be very many
             self._registry.publish(self._registry.open(*language))
 
-        deployment = deploy(model, options, layouts, on_progress)
+        deployment = deploy(as_served(model, options), options, layouts, on_progress)
         try:
             self._core = CoreClient(deployment, in_own_process=core_in_own_process)
         except BaseException:

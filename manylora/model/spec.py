@@ -42,6 +42,7 @@ class LayerSpec:
     cross_attention: bool = False  # to the encoder's output
     mlp: Literal["dense", "experts"] = "dense"
     residual_scale: float = 1  # multiplies the residual at every sublayer
+    kv_scales: tuple[float, float] = (1, 1)  # an FP8 cache holds the keys and the values divided by these
 
     def as_encoder_and_decoder(self, in_encoder: int, in_decoder: int) -> tuple["LayerSpec", ...]:
         """Returns that many encoder layers and then that many decoder layers, all otherwise like this one."""

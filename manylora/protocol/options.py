@@ -14,6 +14,7 @@ from manylora.protocol.wire import record
 DTYPES = ("float32", "float16", "bfloat16")
 BACKENDS = ("cpu", "triton", "reference")
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
+QUANTIZATIONS = ("w8a16", "w8a8", "w4a16", "w4a8", "fp8")
 MAX_RANKS = 1024
 _ADDRESS = re.compile(r"auto|local|([\w.-]+|\[[0-9a-fA-F:.]+\]):(?P<port>\d{1,5})", re.ASCII)
 
@@ -81,6 +82,14 @@ class Options:
     start_timeout: float = _option(60, "Seconds that a rank may take to join.", _positive(10**6))
     max_restarts: int = _option(8, "How often in ten minutes failed ranks are started again.", partial(integer, low=0))
     enforce_eager: bool = _option(False, "Do not record and replay steps.", flag)
+    quantization: str | None = _option(
+        None, "Quantise while loading: w8a16, w8a8, w4a16, w4a8 or fp8.", partial(choice, choices=QUANTIZATIONS)
+    )
+    kv_cache_dtype: str = _option("auto", "auto, or fp8 for one byte a value.", _auto_or("fp8"))
+    original_model: str | os.PathLike[str] | None = _option(
+        None, "For a base with rescaled channels: the unquantised model that the adapters were trained on."
+    )
+    allow_rescaled_base: bool = _option(False, "Serve any adapter on such a base as it is.", flag)
     logprobs_mode: str = _option(
         "raw_logprobs",
         "raw_logprobs, or processed_logprobs for the distribution that was sampled.",
@@ -105,3 +114,8 @@ class Options:
     @property
     def world_size(self) -> int:
         return self.tp * self.pp
+
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether the inputs of quantised weights may be rounded to 8 bits."""
+        return self.quantization in ("w8a8", "w4a8", "fp8")

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -93,6 +94,22 @@ class Unpaired:
         return ours[before:][: len(rows)]
 
 
+class Computed(ABC):
+    """The bytes of a float32 matrix whose values are worked out as they are read."""
+
+    path: str
+    shape: tuple[int, int]
+
+    @abstractmethod
+    def compute(self, rows: range, columns: range) -> Tensor: ...
+
+    def read_into(self, reads: Iterable[tuple[memoryview, int]]) -> None:
+        _read_block(reads, self.shape[1], 4, self.compute)
+
+    def view(self, name: str) -> "LazyTensor":
+        return LazyTensor.at(name, self, "float32", 0, self.shape)
+
+
 def _read_block(
     reads: Iterable[tuple[memoryview, int]], width: int, itemsize: int, read: Callable[[range, range], Tensor]
 ) -> None:
@@ -109,7 +126,7 @@ def _read_block(
         target[:] = data[start : start + len(target)]
 
 
-Bytes = File | Memory | Noise | Joined | Unpaired
+Bytes = File | Memory | Noise | Joined | Unpaired | Computed
 
 
 @record()
@@ -195,6 +212,16 @@ class LazyTensor:
             return parts
         return [replace(part, runs=(part.shape[0] // groups, sum(sizes) // groups)) for part in parts]
 
+    def stored_rows(self, rows: range) -> list[range]:
+        """Returns the stored rows, counted from this view's first, that hold these rows of the view."""
+        if not self.runs:
+            return [rows]
+        length, period = self.runs
+        return [
+            range(run * period, run * period + length)[max(rows.start - run * length, 0) : rows.stop - run * length]
+            for run in range(rows.start // length, (rows.stop - 1) // length + 1)
+        ]
+
     def read(self, rows: range | None = None, columns: range | None = None) -> Tensor:
         """Reads rows and columns of a vector or a matrix. None means the whole axis."""
         return self.read_at([self.offset], rows, columns)[0]
@@ -203,12 +230,8 @@ class LazyTensor:
         """Like `read`, for several tensors that differ from this one only in their offsets. Returns them stacked."""
         rows = range(self.shape[0]) if rows is None else rows
         if self.runs and rows:
-            (length, period), plain = self.runs, replace(self, runs=None)
-            parts = []
-            for run in range(rows.start // length, (rows.stop - 1) // length + 1):
-                first, end = max(rows.start - run * length, 0), min(rows.stop - run * length, length)
-                parts.append(plain.read_at(offsets, range(run * period + first, run * period + end), columns))
-            return torch.cat(parts, 1)
+            plain = replace(self, runs=None)
+            return torch.cat([plain.read_at(offsets, run, columns) for run in self.stored_rows(rows)], 1)
         if len(self.shape) == 1:
             return self._read(offsets, (rows, self.strides[0]), (range(1), 1))[:, :, 0]
         axes = (rows, self.strides[0]), (range(self.shape[1]) if columns is None else columns, self.strides[1])

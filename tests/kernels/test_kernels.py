@@ -1,4 +1,4 @@
-"""One suite for every back end, on the same tables: the cases of kernels/checks.py."""
+"""One suite for every back end, on the same tables: the cases of kernels/checks/."""
 
 import pytest
 import torch

@@ -18,7 +18,8 @@ import triton
 from stub_gpu import LLAMA_3_8B, LLAMA_3_70B, StubKernels, make_runner, make_step, pretend_gpu
 
 from manylora.adapters.slices import TableEntry
-from manylora.kernels.checks import CASES, Bench
+from manylora.kernels.checks import CASES
+from manylora.kernels.checks.bench import Bench
 from manylora.worker import warmup
 
 MODELS = {"8B": (LLAMA_3_8B, 1), "70B": (LLAMA_3_70B, 8)}  # with their TP

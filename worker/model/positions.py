@@ -72,6 +72,7 @@ def attention_by_layer(
             soft_cap=spec.attention_soft_cap,
             bias=bias,
             bias_by_key=spec.alibi,
+            kv_scales=layer.kv_scales,
         )
         for layer in own
     ]

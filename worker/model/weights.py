@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import Kernels, Linear, Norm, Weight
+from manylora.kernels.interface import FloatWeight, Kernels, Linear, Norm, QuantisedWeight, Weight
 from manylora.model.layout import Layout
 from manylora.model.spec import Module, TensorKey
+from manylora.storage.quantised import read_block, source_of
 from manylora.storage.tensors import LazyTensor
 
 _BAND_ELEMENTS = 1 << 20
@@ -54,8 +55,11 @@ class Weights:
 
 
 class WeightReader:
-    def __init__(self, tensors: Mapping[TensorKey, LazyTensor], layout: Layout, kernels: Kernels) -> None:
+    def __init__(
+        self, tensors: Mapping[TensorKey, LazyTensor], layout: Layout, kernels: Kernels, *, rounds_inputs: bool = False
+    ) -> None:
         self._tensors = tensors
+        self._rounds_inputs = rounds_inputs
         self._layout = layout
         self._kernels = kernels
         self._axes = layout.spec.tensors()
@@ -137,21 +141,38 @@ class WeightReader:
     def _weights(self, layer: int | None, *experts: list[str]) -> tuple[Weight, ...]:
         """Returns a Weight for each list of module names, with those modules stacked along its rows."""
         spans = [self._spans((layer, name, "weight")) for name in experts[0]]
-        weights = self._kernels.new_weights(len(experts), sum(len(rows) for rows, _ in spans), len(spans[0][1]))
+        height, columns = sum(len(rows) for rows, _ in spans), spans[0][1]
+        weights: tuple[Weight, ...]
+        if source := source_of(self._tensors[layer, experts[0][0], "weight"]):
+            assert len(experts) == 1
+            groups, rounds = source.groups(columns), self._rounds_inputs
+            weights = (self._kernels.new_quantised(source.format, height, groups, rounds_inputs=rounds),)
+        else:
+            weights = self._kernels.new_weights(len(experts), height, len(columns))
         for weight, names in zip(weights, experts, strict=True):
             first_row = 0
             for name, (rows, columns) in zip(names, spans, strict=True):
                 self._places[layer, name] = (weight, first_row)
                 for band in bands(weight, len(rows)):
-                    values = self._tensors[layer, name, "weight"].read(rows[band.start : band.stop], columns)
-                    weight.write(first_row + band.start, values)
+                    tensor, some = self._tensors[layer, name, "weight"], rows[band.start : band.stop]
+                    if isinstance(weight, QuantisedWeight):
+                        weight.write(first_row + band.start, read_block(tensor, some, columns, self._kernels.device))
+                    else:
+                        assert isinstance(weight, FloatWeight)
+                        weight.write(first_row + band.start, tensor.read(some, columns))
                 first_row += len(rows)
         return weights
+
+    def _storage(self, key: TensorKey) -> object:
+        """Returns what the modules that share a Weight must have in common."""
+        source = source_of(self._tensors[key])
+        return source and (source.format, source.groups(self._spans(key)[1]).numpy().tobytes())
 
     def _linear(self, layer: int, *experts: list[str]) -> Linear:
         """Reads modules that share an input as one fused linear. Each expert has its own list of names."""
         names = experts[0]
-        weights = self._weights(layer, *experts)
+        first, *others = (list(some) for _, some in groupby(names, lambda name: self._storage((layer, name, "weight"))))
+        weights = self._weights(layer, first, *experts[1:])
         axes = [self._axes[layer, name, "weight"][0] for name in names]
         has_bias = (layer, names[0], "bias") in self._axes and self._layout.adds_bias(axes[0])
         return Linear(
@@ -160,4 +181,5 @@ class WeightReader:
             bounds=tuple(accumulate((len(self._layout.axes[axis]) for axis in axes), initial=0)),
             cell=self._cell(layer, names[0]),
             experts=weights,
+            below=tuple(self._weights(layer, some)[0] for some in others),
         )

@@ -1,12 +1,6 @@
-"""Cases that compare a back end with the reference, with odd sizes and NaN in all unused memory.
-
-The tests run them, and so does `manylora doctor` on a user's own machines. A case draws the same inputs for both back
-ends, and returns the tensors that must agree.
-"""
+"""The cases of every op but the product with quantised weights."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,91 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.kernels.batching import cut, group_by_adapter
+from manylora.kernels.batching import cut
+from manylora.kernels.checks.bench import CELL, RANKS, Bench, Case
 from manylora.kernels.interface import (
-    ROW_ALIGNMENT,
     Attention,
     Batch,
-    Kernels,
     Linear,
     Norm,
-    Routing,
     StepShape,
-    Tables,
-    Weight,
 )
-from manylora.kernels.reference import ReferenceKernels
 from manylora.model.spec import ACTIVATIONS
-
-_RANKS = (1, 3, 8, 17, 64, 131)  # by slot
-_CELL = (1, 1)
-
-
-@dataclass
-class Bench:
-    kernels: Kernels
-    precision: torch.dtype  # of the activations of the back end under test
-    generator: torch.Generator
-
-    def random(self, *shape: int, scale: float = 1) -> Tensor:
-        return torch.randn(shape, generator=self.generator).to(self.kernels.device) * scale
-
-    def activations(self, *shape: int, scale: float = 1) -> Tensor:
-        return self.random(*shape, scale=scale).to(self.precision).to(self.kernels.activation_dtype)
-
-    def unset(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.full(shape, torch.nan, dtype=dtype or self.kernels.activation_dtype, device=self.kernels.device)
-
-    def ints(self, values: Any) -> Tensor:
-        return torch.tensor(np.asarray(values), dtype=torch.int32, device=self.kernels.device)
-
-    def weights(self, count: int, rows: int, columns: int) -> tuple[Weight, ...]:
-        weights = self.kernels.new_weights(count, rows, columns)
-        for weight in weights:
-            values = self.random(rows, columns, scale=columns**-0.5)
-            weight.write(0, values[: rows // 3])
-            weight.write(rows // 3, values[rows // 3 :])
-        return weights
-
-    def routing(
-        self, slots: Sequence[int], depth: int, widths: Sequence[int], *, is_embedding: bool = False
-    ) -> Routing:
-        """Slots cycle through three kinds: plain; with a gain; with an offset and weights, and no first factors."""
-        dtype, shape = self.kernels.dtype, (1 + len(widths), 2, len(_RANKS) + 2)  # so a row of ranks is 16-byte aligned
-        addresses, ranks, memory = self.ints(np.zeros((*shape, 5))).long(), self.ints(np.zeros(shape)), {}
-
-        def padded(values: Tensor) -> Tensor:
-            padding = (0, -values.shape[1] % ROW_ALIGNMENT)
-            return torch.nn.functional.pad(values, padding, value=torch.nan).view(torch.uint8).ravel()
-
-        for slot, rank in enumerate(_RANKS):
-            pieces: list[Tensor] = []
-            for width in widths:
-                a, b = self.random(rank, depth, scale=depth**-0.5), self.random(rank, width, scale=rank**-0.5)
-                vectors = (self.random(1, size, scale=0.2) + 1 for size in (width, width, rank))
-                pieces += map(padded, [(a.T.reshape(1, -1) if is_embedding else a).to(dtype), b.to(dtype), *vectors])
-            memory[slot] = torch.cat(pieces)
-            starts = self.ints([0, *map(len, pieces)]).cumsum(0)[:-1].view(-1, 5)
-            has = self.ints([1, 1, slot % 3 == 1, slot % 3 == 2, slot % 3 == 2])
-            addresses[1:, 1, slot] = (memory[slot].data_ptr() + starts) * has
-            ranks[1 + (slot == 2) :, 1, slot] = rank
-        pointers, extras = (part.contiguous() for part in addresses.split([3, 2], 3))
-        rows = 3 * max(len(slots) * 2, 64)  # so that large steps have room for fewer splits than they would like
-        blocks = [self.unset(rows, width, dtype=torch.float32) for width in (64, 144)]  # the highest rank has its own
-        memory |= {-1 - number: block for number, block in enumerate(blocks)}
-        own = [blocks[rank > 64] for rank in _RANKS]
-        scratch = torch.tensor([(block.data_ptr(), block.shape[1]) for block in own], device=self.kernels.device)
-        tables = Tables(pointers, ranks, self.random(*shape, scale=0.2) + 1, extras, memory, scratch, rows)
-        order, chunks = group_by_adapter(np.array(slots, np.int32), self.kernels.chunk_tokens(len(slots)))
-        return Routing(
-            tables, self.ints(order), self.ints([*chunks, [0] * 4]), self.ints([len(chunks)]), self.ints(slots)
-        )
 
 
 def _linear(bench: Bench, depth: int, widths: list[int], slots: list[int]) -> list[Tensor]:
     kernels, width, routing = bench.kernels, sum(widths), bench.routing(slots, depth, widths)
     bias = kernels.new_bias(bench.activations(width)) if len(slots) % 2 else None
-    linear = Linear(bench.weights(1, width, depth)[0], bias, (0, *itertools.accumulate(widths)), _CELL)
+    linear = Linear(bench.weights(1, width, depth)[0], bias, (0, *itertools.accumulate(widths)), CELL)
     x, adapted, plain = bench.activations(len(slots), depth), *(bench.unset(len(slots) + 1, width) for _ in range(2))
     kernels.linear(adapted[:-1], x, linear, routing)
     kernels.linear(plain[:-1], x, linear, None)
@@ -106,7 +31,7 @@ def _linear(bench: Bench, depth: int, widths: list[int], slots: list[int]) -> li
 
 
 def _head(bench: Bench) -> list[Tensor]:
-    out, linear = bench.unset(3, 301, dtype=torch.float32), Linear(bench.weights(1, 301, 54)[0], None, (0, 301), _CELL)
+    out, linear = bench.unset(3, 301, dtype=torch.float32), Linear(bench.weights(1, 301, 54)[0], None, (0, 301), CELL)
     bench.kernels.linear(out, bench.activations(3, 54), linear, bench.routing([4, -1, 1], 54, [301]))
     bench.kernels.soft_cap(out, 2)
     return [out]
@@ -115,7 +40,7 @@ def _head(bench: Bench) -> list[Tensor]:
 def _bottleneck(bench: Bench, width: int, slots: list[int]) -> list[Tensor]:
     routing = bench.routing(slots, width, [width])
     tables = routing.tables
-    for slot, rank in enumerate(_RANKS):  # each has an offset and an inner bias, and the activations take turns
+    for slot, rank in enumerate(RANKS):  # each has an offset and an inner bias, and the activations take turns
         vectors = bench.random(2, 144)
         vectors[1, rank] = slot % len(ACTIVATIONS)
         old = tables.memory[slot]
@@ -125,8 +50,8 @@ def _bottleneck(bench: Bench, width: int, slots: list[int]) -> list[Tensor]:
         tables.extras[1, 1, slot] = tables.memory[slot].data_ptr() + len(old) + bench.ints([0, 144 * 4]).long()
     tables.extras[1, 1, 2] = 0  # slot 2 has no factors here, so it gets no vectors
     x, residual = bench.activations(len(slots), width), bench.random(len(slots), width)
-    bench.kernels.bottleneck(residual, x, _CELL, routing)
-    bench.kernels.bottleneck(x, x, _CELL, routing)
+    bench.kernels.bottleneck(residual, x, CELL, routing)
+    bench.kernels.bottleneck(x, x, CELL, routing)
     return [residual, x]
 
 
@@ -138,7 +63,7 @@ def _experts(bench: Bench, count: int, choices: int, slots: list[int]) -> list[T
         by_expert, computed = (bench.unset(tokens * choices, width) for width in (37, 42))
         out = bench.unset(tokens, 42)
         dispatch = kernels.dispatch(by_expert, x, scores, routing)
-        kernels.expert_linear(computed, by_expert, Linear(weights[0], None, (0, 21, 42), _CELL, weights), dispatch)
+        kernels.expert_linear(computed, by_expert, Linear(weights[0], None, (0, 21, 42), CELL, weights), dispatch)
         kernels.combine(out, computed, dispatch)
         results += [out, dispatch.places, dispatch.bounds]
     return results
@@ -154,6 +79,8 @@ def _attention(
         heads, kv_heads, size, 0.7 * size**-0.5, rotary if pairs else None, bias=bias if reach else None, **options
     )
     cache = bench.unset(64, *kernels.block_shape(kv_heads, size), dtype=kernels.dtype)
+    if "kv_scales" in options:
+        cache = torch.full_like(cache, 0x7F, dtype=torch.uint8)  # NaN in FP8
     block_tables, long = bench.ints(torch.randperm(60, generator=bench.generator).view(3, 20)), 300 if heads < 9 else 70
     steps = (
         [(0, 0, long), (1, 0, 1), (2, 0, 17)],
@@ -188,7 +115,7 @@ def _norms(bench: Bench, width: int, centred: bool) -> list[Tensor]:
     kernels, routing = bench.kernels, bench.routing([0, -1, 5, 5, 1], 1, [width])
     gain, bias = (kernels.new_vector(bench.random(width)) for _ in range(2))
     routing.tables.extras[1, 1, 5, 1] = routing.tables.extras[1, 1, 5, 0]  # a vector of the right length, as a gain
-    norm = Norm(gain, 1e-2, _CELL, bias if centred else None, centred)
+    norm = Norm(gain, 1e-2, CELL, bias if centred else None, centred)
     residual, update, heads = bench.random(5, width) + 2, bench.activations(5, width), bench.activations(5, 4 * width)
     first, second = bench.unset(5, width), bench.unset(5, width)
     kernels.norm(first, residual, None, norm, None)
@@ -212,7 +139,7 @@ def _embedding(bench: Bench) -> list[Tensor]:
     tokens, out = bench.ints([99, 100, 117, 144, 145, 0, 120, 101]), bench.unset(8, 37, dtype=torch.float32)
     bench.kernels.embed(out, bench.weights(1, 45, 37)[0], tokens, 100)
     plain, routing = out.clone(), bench.routing([0, 1, 5, 3, 3, 4, -1, 2], 45, [37], is_embedding=True)
-    bench.kernels.adapt_embedding(out, tokens, range(100, 145), _CELL, routing)
+    bench.kernels.adapt_embedding(out, tokens, range(100, 145), CELL, routing)
     return [plain, out]
 
 
@@ -245,7 +172,7 @@ def _sampling(bench: Bench, width: int) -> list[Tensor]:
 
 
 _MIXES = {"one token": [0], "distinct": [4, 2, -1, 0, 5, 1, 3], "lopsided": [1] * 60 + [-1, 5, 2] + [1] * 45 + [4]}
-CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
+CASES: dict[str, Case] = {
     **{
         f"linear {depth} to {widths}, {mix}": partial(_linear, depth=depth, widths=widths, slots=slots)
         for depth, widths in ((64, [64, 16, 16]), (37, [21, 5, 300]), (2101, [75]), (1, [1, 2]))
@@ -260,6 +187,9 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
     "experts, many tokens": partial(_experts, count=3, choices=2, slots=[1, 1, 1, -1, 5] * 52),
     "attention, grouped": partial(_attention, heads=9, kv_heads=3, size=64, pairs=32),
     "attention, Llama 3's heads": partial(_attention, heads=8, kv_heads=2, size=128, pairs=64),
+    # Powers of two, so that every back end rounds alike. The second is so small that some values are clamped.
+    "attention, FP8": partial(_attention, heads=4, kv_heads=2, size=64, kv_scales=(4, 2**-8)),
+    "attention, FP8 and narrow": partial(_attention, heads=3, kv_heads=1, size=10, window=21, kv_scales=(1, 1)),
     "attention, long window": partial(_attention, heads=4, kv_heads=1, size=32, window=150),
     "attention, window": partial(_attention, heads=2, kv_heads=2, size=10, pairs=3, window=21),
     "attention, soft cap": partial(_attention, heads=71, kv_heads=1, size=16, soft_cap=1.5),
@@ -275,19 +205,3 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
     "penalties": _penalties,
     **{f"sampling from {width}": partial(_sampling, width=width) for width in (4, 301, 9000)},
 }
-
-
-def check(kernels: Kernels, case: Callable[[Bench], list[Tensor]]) -> None:
-    """Raises AssertionError if the back end differs from the float32 reference by more than a few roundings."""
-    precision = kernels.activation_dtype
-    ours, expected = (
-        [
-            result.float() if result.is_floating_point() else result
-            for result in case(Bench(each, precision, torch.Generator().manual_seed(1)))
-        ]
-        for each in (kernels, ReferenceKernels(kernels.stream, kernels.dtype))
-    )
-    tolerance = 2e-5 if precision == torch.float32 else 6 * torch.finfo(precision).eps
-    for one, other in zip(ours, expected, strict=True):
-        allowed = tolerance * one.is_floating_point()
-        torch.testing.assert_close(one, other, atol=allowed, rtol=allowed)
