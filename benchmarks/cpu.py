@@ -1,12 +1,11 @@
 """Throughput on a CPU, beside llama.cpp and PEFT: python benchmarks/cpu.py [--runs N] [--plot FILE] [CASE...]
 
-A case is ENGINE:WORKLOAD[:OPTION=VALUE...], such as manylora:distinct:pp=2 or llamacpp:single; engines.py and
-workloads.py list them. Each run has a new process, and the machine to itself. The cases take turns, so that a machine
-whose speed drifts treats them alike.
+A case is ENGINE:WORKLOAD[:OPTION=VALUE...], such as manylora:distinct:pp=2 or llamacpp:single:quantization=Q4_0;
+engines.py and workloads.py list them. Each run has a new process, and the machine to itself. The cases take turns, so
+that a machine whose speed drifts treats them alike.
 """
 
 import argparse
-import json
 import multiprocessing
 import shutil
 import statistics
@@ -29,7 +28,8 @@ TITLES = {"manylora": "manylora", "llamacpp": "llama.cpp", "peft": "PEFT"}
 def _measure(case, root, seed):
     warnings.simplefilter("ignore")
     engine, name, *settings = case.split(":")
-    options = {key: json.loads(value) for key, value in (setting.split("=") for setting in settings)}
+    pairs = (setting.split("=") for setting in settings)
+    options = {key: int(value) if value.isdecimal() else value for key, value in pairs}
     with ENGINES[engine](workload := WORKLOADS[name], root, options) as answer:
         answer(workload.warm_up())
         requests, started = workload.draw(seed), time.perf_counter()
@@ -67,7 +67,7 @@ def main():
         own = [token for each in rounds for token in each[case][1]]
         same = sum(ours == theirs for ours, theirs in zip(own, firsts.setdefault(name, own), strict=True))
         agreement = "" if firsts[name] is own else f"; {same} of {len(own)} first tokens agree"
-        print(f"{case:26} {statistics.median(rates):7.1f} tokens/s {[round(rate, 1) for rate in rates]}{agreement}")
+        print(f"{case:40} {statistics.median(rates):7.1f} tokens/s {[round(rate, 1) for rate in rates]}{agreement}")
         if name in PLOTTED and not settings:
             lines.setdefault(TITLES[engine], {})[WORKLOADS[name].adapters] = statistics.median(rates)
     if options.plot:

@@ -62,10 +62,9 @@ def peft(workload, root, options):
 
 @contextlib.contextmanager
 def llamacpp(workload, root, options):
-    """`llama-server` from the PATH, in float16. It is given the adapters that the requests use, before the clock."""
+    """`llama-server` from the PATH. It is given the adapters that the requests use, before the clock."""
     model, folder, names = workload.model(root), workload.adapter_folder(root), workload.names
-    if not (base := root / f"{model.spec.hidden_size}.gguf").exists():
-        _write_base(base, model)
+    base = gguf_of(model, root, options.pop("quantization", "F16"))
     adapters = [folder / name / "lora.gguf" for name in names]
     for file in [file for file in adapters if not file.exists()]:
         write_gguf(file, open_adapter(file.parent, model).changes.loras, model.spec, "float16", Progress(1, None))
@@ -104,6 +103,16 @@ def _is_ready(http):
         return http.get("/health").is_success
 
 
+def gguf_of(model, root, kind):
+    """Returns the model's file in one of llama.cpp's types, such as F16, Q8_0 or Q4_0."""
+    if not (file := root / f"{model.spec.hidden_size}-{kind}.gguf").exists():
+        if kind == "F16":
+            _write_base(file, model)
+        else:
+            subprocess.run(["llama-quantize", gguf_of(model, root, "F16"), file, kind], check=True, capture_output=True)
+    return file
+
+
 def _write_base(file, model):
     """A tied Llama with plain rotary positions. Prompts are token ids, so its vocabulary is made up."""
     spec, writer = model.spec, gguf.GGUFWriter(file, "llama")
@@ -114,6 +123,7 @@ def _write_base(file, model):
     writer.add_layer_norm_rms_eps(spec.norm_epsilon)
     writer.add_rope_freq_base(spec.layers[0].rotary.frequencies[1] ** (-spec.head_size / 2))
     writer.add_tokenizer_model("llama")
+    writer.add_add_bos_token(False)
     writer.add_token_list([f"<0x{token:02X}>" if token < 256 else f"t{token}" for token in range(spec.vocab_size)])
     for (layer, name, _), tensor in model.tensors.items():
         if name != "head":

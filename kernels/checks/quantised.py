@@ -84,4 +84,4 @@ CASES: dict[str, partial[list[Tensor]]] = {
     "quantised, many tokens": partial(_linear, formats=[_INT4], groups=_groups(320, 32), tokens=531),
 }
 # For a back end that rounds the inputs of integer weights as the reference does, which only the C one has to.
-ROUNDED_INPUTS = {name: partial(case, rounds_inputs=True) for name, case in CASES.items()}
+ROUNDED_INPUTS = {f"{name}, rounded": partial(case, rounds_inputs=True) for name, case in CASES.items()}

@@ -12,6 +12,7 @@ typedef struct {
     char *cache;
     const int32_t *positions, *block_tables;
     long type, qkv_stride, table_stride, heads, kv_heads, head_size;
+    double key_scale, value_scale; // the cache holds them divided by these, which are 1 unless it is FLOAT8
 } paged;
 
 INLINE long padded_size(const paged *p) { return round_up(p->head_size, 16); }
@@ -31,9 +32,11 @@ typedef struct {
     long pairs, count;
 } store_kv_arguments;
 
-INLINE void store_head(long type, char *keys, char *values, const float *key, const float *value, long size) {
-    for (long i = 0; i < size; i++) put(type, keys, i * BLOCK, key[i]);
-    for (long i = 0; i < size; i++) put(type, values, i, value[i]);
+INLINE void store_head(long type, const paged *p, char *keys, char *values, const float *key, const float *value) {
+    const float key_scale = type == FLOAT8 ? p->key_scale : 1, value_scale = type == FLOAT8 ? p->value_scale : 1;
+    const long size = p->head_size;
+    for (long i = 0; i < size; i++) put(type, keys, i * BLOCK, key[i] / key_scale);
+    for (long i = 0; i < size; i++) put(type, values, i, value[i] / value_scale);
 }
 
 void store_kv(const store_kv_arguments *a, member *me) {
@@ -54,7 +57,7 @@ void store_kv(const store_kv_arguments *a, member *me) {
             char *keys = keys_of(p, a->rows[token], position, head);
             char *values = keys + keys_bytes(p) + offset * padded_size(p);
             const float *key = head_of(p, token, p->heads + head), *value = key + p->kv_heads * p->head_size;
-            WITH_TYPE(p->type, store_head(TYPE, keys + offset, values, key, value, p->head_size))
+            WITH_KV_TYPE(p->type, store_head(TYPE, p, keys + offset, values, key, value))
         }
     }
 }
@@ -110,7 +113,7 @@ static void attend_tile(const attend_arguments *a, const int32_t *tile, long kv_
         long token = tile[0] + i / group, head = kv_head * group + i % group, position = p->positions[token];
         queries[i] = (query){splat(0), -1e30f, head, position, a->window ? max(0, position + 1 - a->window) : 0,
                              a->causal ? position + 1 : tile[2]};
-        const float *from = head_of(p, token, head), scale = a->scale;
+        const float *from = head_of(p, token, head), scale = a->scale * p->key_scale;
         for (long k = 0; k < p->head_size; k++) scaled[i][k] = from[k] * scale;
     }
     long end_key = queries[count - 1].end_key;
@@ -144,7 +147,7 @@ static void attend_tile(const attend_arguments *a, const int32_t *tile, long kv_
     }
     for (long i = 0; i < count; i++) {
         float *out = a->out + ((tile[0] + i / group) * p->heads + queries[i].head) * p->head_size;
-        float inverse = 1 / sum_of(queries[i].weight);
+        float inverse = (float)p->value_scale / sum_of(queries[i].weight);
         for (long k = 0; k < p->head_size; k++) out[k] = gathered[i][k] * inverse;
     }
 }

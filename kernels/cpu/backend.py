@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from manylora.kernels import interface
+from manylora.kernels.cpu.weights import TYPES, Argument, Coding, PackedCodes, PackedFloats, fields_of
 from manylora.kernels.interface import (
     Attention,
     Batch,
@@ -23,42 +24,24 @@ from manylora.kernels.interface import (
     Kernels,
     Linear,
     Norm,
+    QuantisedWeight,
     Routing,
     Tables,
     Weight,
 )
 from manylora.kernels.stream import Stream
 from manylora.model.spec import ACTIVATIONS
+from manylora.model.weight_format import WeightFormat
 from manylora.protocol.commands import BLOCK_TOKENS
 
-_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_CALL_BYTES = 28 * 8  # CALL_WORDS in team.h
+_CALL_BYTES = 32 * 8  # CALL_WORDS in team.h
 _LARGEST_RECORDED = 64  # tokens; each recording takes memory, and in larger steps Python's time hardly counts
-
-Argument = Tensor | int | float | None
 
 
 @dataclass
 class _Recording:
     calls: list[bytes] = field(default_factory=list)
     arguments: list[tuple[Argument, ...]] = field(default_factory=list)  # keeps the calls' memory alive
-
-
-class PackedWeight(FloatWeight):
-    def __init__(self, kernels: "CpuKernels", data: Tensor, rows: int, columns: int) -> None:
-        self.shape, self._dtype, self._call = (rows, columns), kernels.dtype, kernels.call
-        self.tensors = [data]
-        self.fields = (data, _TYPES[kernels.dtype], rows, columns)
-
-    def write(self, first_row: int, rows: Tensor) -> None:
-        assert first_row + len(rows) <= self.shape[0]
-        assert rows.shape[1] == self.shape[1]
-        self._call("pack", *self.fields, rows.to(self._dtype).contiguous(), first_row, len(rows))
-
-
-def _fields(weight: Weight) -> tuple[Argument, ...]:
-    assert isinstance(weight, PackedWeight)
-    return weight.fields
 
 
 def _cells(tables: Tables, cell: Cell) -> tuple[Argument, ...]:
@@ -88,7 +71,7 @@ class CpuKernels(Kernels):
         self._recording: _Recording | None = None
         # Weights share large mappings, so that small ones get huge pages too. They are then freed only together.
         self._slab, self._slab_bytes = torch.empty(0, dtype=torch.uint8), slab_bytes
-        self._deltas = torch.empty(0, dtype=torch.float32)
+        self._scratches: dict[str, Tensor] = {}
 
     def call(self, op: str, *arguments: Argument) -> None:
         """Runs an op of the C library, or adds the call to the recording that is being made."""
@@ -119,7 +102,7 @@ class CpuKernels(Kernels):
 
     def release(self) -> None:
         self._slab = torch.empty(0, dtype=torch.uint8)
-        self._deltas = torch.empty(0, dtype=torch.float32)
+        self._scratches = {}
 
     def allocate(self, size: int) -> Tensor:
         """Returns zeros in a new mapping: untouched pages cost nothing, and freeing leaves no hole in the heap."""
@@ -128,26 +111,41 @@ class CpuKernels(Kernels):
             memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=torch.uint8)[:size]
 
+    def _scratch(self, use: str, size: int) -> Tensor:
+        """Returns bytes that the ops of one use share. A recording keeps those that it was made with."""
+        if use not in self._scratches or len(self._scratches[use]) < size:
+            self._scratches[use] = torch.empty(2 * size, dtype=torch.uint8)
+        return self._scratches[use]
+
+    def _take(self, size: int) -> Tensor:
+        """Returns zeros for a weight."""
+        total = size + -size % 64
+        if total > len(self._slab):
+            self._slab = self.allocate(max(total, self._slab_bytes))
+        data, self._slab = self._slab[:size], self._slab[total:]
+        return data
+
     def new_weights(self, count: int, rows: int, columns: int) -> tuple[FloatWeight, ...]:
         panel = self.library.panel_width()
         size = -(-rows // panel) * panel * columns * self.dtype.itemsize
-        total = count * size + -(count * size) % 64
-        if total > len(self._slab):
-            self._slab = self.allocate(max(total, self._slab_bytes))
-        data, self._slab = self._slab[: count * size], self._slab[total:]
-        return tuple(PackedWeight(self, each, rows, columns) for each in data.split(size))
+        parts = self._take(count * size).split(size)
+        return tuple(PackedFloats(self.call, self.dtype, each, rows, columns) for each in parts)
+
+    def new_quantised(self, format: WeightFormat, rows: int, groups: Tensor, *, rounds_inputs: bool) -> QuantisedWeight:
+        coding = Coding(format, groups, self.library.panel_width())
+        return PackedCodes(self.call, self.dtype, self._take(coding.size(rows)), rows, coding, rounds_inputs)
 
     def block_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
         return (kv_heads, 2, BLOCK_TOKENS * (head_size + -head_size % 16))
 
     def embed(self, out: Tensor, weight: Weight, tokens: Tensor, first_token: int) -> None:
-        self.call("embed", *_fields(weight), out, tokens, len(tokens), first_token)
+        self.call("embed", *fields_of(weight), out, tokens, len(tokens), first_token)
 
     def add(self, out: Tensor, x: Tensor, y: Tensor | None = None, scale: float = 1) -> None:
         self.call("add", out, x, y, *out.shape, float(scale))
 
     def adapt_embedding(self, out: Tensor, tokens: Tensor, owned: range, cell: Cell, routing: Routing) -> None:
-        sizes = (*out.shape, _TYPES[self.dtype], owned.start, owned.stop)
+        sizes = (*out.shape, TYPES[self.dtype], owned.start, owned.stop)
         self.call("adapt_embedding", *_cells(routing.tables, cell), routing.slots, tokens, out, *sizes)
 
     def norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, routing: Routing | None) -> None:
@@ -157,22 +155,30 @@ class CpuKernels(Kernels):
         self.call("norm_in_place", *_norm_fields(norm, routing), x, *x.shape, column, count)
 
     def linear(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> None:
-        self.call("linear", *self._linear_fields(out, x, linear, routing))
+        for first, weight in linear.stack:
+            is_last = first + weight.shape[0] == out.shape[1]  # LoRA is added once the whole base product is there
+            fields = self._linear_fields(out, x, linear, first, weight, routing if is_last else None)
+            if isinstance(weight, PackedCodes) and weight.rounds_inputs:
+                size = len(x) * weight.coding.num_runs * self.library.rounded_run_bytes()
+                self.call("integer_linear", self._scratch("rounded inputs", size), *fields)
+            else:
+                self.call("linear", *fields)
 
-    def _linear_fields(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> tuple[Argument, ...]:
-        base = (*_fields(linear.weight), out, x, linear.bias, x.shape[0])
+    def _linear_fields(
+        self, out: Tensor, x: Tensor, linear: Linear, first_column: int, weight: Weight, routing: Routing | None
+    ) -> tuple[Argument, ...]:
+        base = (*fields_of(weight), out, x, linear.bias, *out.shape, first_column)
         return (*base, *self._routing_fields(x, linear.cell, linear.bounds, routing)) if routing else base
 
     def _routing_fields(self, x: Tensor, cell: Cell, bounds: tuple[int, ...], routing: Routing) -> tuple[Argument, ...]:
         parts = len(bounds) - 1
         stride = bounds[-1] + parts * interface.ROW_ALIGNMENT
-        if self._deltas.shape[0] < x.shape[0] * stride:
-            self._deltas = torch.empty(2 * x.shape[0] * stride, dtype=torch.float32)
+        deltas = self._scratch("deltas", 4 * x.shape[0] * stride)
         chunks = (routing.order, routing.chunks, routing.chunks.shape[0])
-        return (*_cells(routing.tables, cell), *chunks, self._deltas, stride, parts, *bounds)
+        return (*_cells(routing.tables, cell), *chunks, deltas, stride, parts, *bounds)
 
     def bottleneck(self, out: Tensor, x: Tensor, cell: Cell, routing: Routing) -> None:
-        self.call("bottleneck", out, x, _TYPES[self.dtype], *self._routing_fields(x, cell, (0, x.shape[1]), routing))
+        self.call("bottleneck", out, x, TYPES[self.dtype], *self._routing_fields(x, cell, (0, x.shape[1]), routing))
 
     def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:
         result = self.new_dispatch(len(x), len(out) // len(x), scores.shape[1], routing)
@@ -185,7 +191,7 @@ class CpuKernels(Kernels):
         return result
 
     def expert_linear(self, out: Tensor, x: Tensor, linear: Linear, dispatch: Dispatch) -> None:
-        fields = self._linear_fields(out, x, linear, dispatch.routing)
+        fields = self._linear_fields(out, x, linear, 0, linear.weight, dispatch.routing)
         self.call("expert_linear", dispatch.bounds, len(linear.experts), *fields)
 
     def combine(self, out: Tensor, x: Tensor, dispatch: Dispatch) -> None:
@@ -196,7 +202,8 @@ class CpuKernels(Kernels):
 
     def _paged_fields(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> tuple[Argument, ...]:
         sizes = (batch.block_tables.shape[1], attention.heads, attention.kv_heads, attention.head_size)
-        return (qkv, cache, batch.positions, batch.block_tables, _TYPES[self.dtype], qkv.shape[1], *sizes)
+        scales = map(float, attention.kv_scales if cache.dtype == torch.uint8 else (1, 1))
+        return (qkv, cache, batch.positions, batch.block_tables, TYPES[cache.dtype], qkv.shape[1], *sizes, *scales)
 
     def store_kv(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
         pairs = 0 if attention.rotary is None else attention.rotary.shape[1] // 2

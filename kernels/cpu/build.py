@@ -67,5 +67,5 @@ def load_library(target: str = _NATIVE) -> ctypes.CDLL:
         ) from None
     library.run.argtypes, library.run.restype = [ctypes.c_char_p, ctypes.c_long, ctypes.c_long], None
     library.limit_this_thread.argtypes = [ctypes.c_long]
-    library.panel_width.restype = library.mailbox_bytes.restype = ctypes.c_long
+    library.panel_width.restype = library.rounded_run_bytes.restype = library.mailbox_bytes.restype = ctypes.c_long
     return library

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "exchange.h"
 #include "experts.h"
+#include "integer.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sampling.h"

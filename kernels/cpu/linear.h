@@ -1,59 +1,16 @@
-// Packed weights and the GEMM. A batch with many adapters reads more adapter bytes than base bytes. The GEMM is bound
-// by arithmetic and leaves the memory idle, so its tiles prefetch the next LoRA jobs' factors as they run.
+// The GEMM. A batch with many adapters reads more adapter bytes than base bytes. The GEMM is bound by arithmetic and
+// leaves the memory idle, so its tiles prefetch the next LoRA jobs' factors as they run.
 #pragma once
 #include "lora.h"
+#include "weights.h"
 
 enum { INPUT_BYTES_IN_CACHE = 256 << 10, MAX_INPUT_ROWS = 96, MAX_CLAIMED = 8 };
-
-typedef struct {
-    char *data; // [panel][depth][PANEL], zeros past the last row
-    long type, rows, depth;
-} weight;
-
-long panel_width(void) { return PANEL; }
-
-INLINE long packed_index(const weight *w, long row) {
-    long lane = row % PANEL;
-    return row / PANEL * w->depth * PANEL + (shares_words(w->type) ? lane % LANES * 2 + lane / LANES : lane);
-}
-
-typedef struct {
-    weight w;
-    const void *rows;
-    long first_row, row_count;
-} pack_arguments;
-
-void pack(const pack_arguments *a, member *me) {
-    const weight w = a->w;
-    EACH_TASK(row, me, a->row_count) {
-        long to = packed_index(&w, a->first_row + row), from = row * w.depth;
-        if (w.type == FLOAT32)
-            for (long k = 0; k < w.depth; k++) ((float *)w.data)[to + k * PANEL] = ((float *)a->rows)[from + k];
-        else
-            for (long k = 0; k < w.depth; k++) ((int16_t *)w.data)[to + k * PANEL] = ((int16_t *)a->rows)[from + k];
-    }
-}
-
-typedef struct {
-    weight w;
-    float *out;
-    const int32_t *tokens;
-    long count, first_token;
-} embed_arguments;
-
-void embed(const embed_arguments *a, member *me) {
-    EACH_TASK(i, me, a->count) {
-        long row = a->tokens[i] - a->first_token, from = packed_index(&a->w, row);
-        for (long k = 0; k < a->w.depth; k++)
-            a->out[i * a->w.depth + k] = row >= 0 && row < a->w.rows ? get(a->w.type, a->w.data, from + k * PANEL) : 0;
-    }
-}
 
 typedef struct {
     weight w;
     float *out;
     const float *x, *bias; // the bias is followed by a panel of padding
-    long count;
+    long count, width, first_column; // w makes the columns of out from first_column on. LoRA is added to all of them
     routing lora;
 } linear_arguments;
 
@@ -77,9 +34,10 @@ static bool claim_job(const linear_arguments *a, member *me, upcoming *u) {
     return true;
 }
 
-// Lists a tile's prefetches, claiming jobs until every step has one. Steps left over prefetch the tile's own weights.
-static void plan_fetches(const linear_arguments *a, member *me, upcoming *u, const product *p, fetch *fetches) {
-    long steps = p->depth, step = PANEL * size_of(a->w.type);
+// Lists the prefetches of a tile that takes `step` bytes at each of its steps, claiming jobs until every step has one.
+// Steps left over prefetch the tile's own weights.
+static void plan_fetches(const linear_arguments *a, member *me, upcoming *u, fetch own, long step, fetch *fetches) {
+    long steps = own.steps;
     do
         for (int i = 0; i < 2; i++)
             if (steps && u->next[i] < u->end[i]) {
@@ -88,7 +46,7 @@ static void plan_fetches(const linear_arguments *a, member *me, upcoming *u, con
                 u->next[i] += taken * step, steps -= taken;
             }
     while (steps && u->count < MAX_CLAIMED && claim_job(a, me, u));
-    *fetches = (fetch){p->w, steps};
+    *fetches = (fetch){own.from, steps};
 }
 
 static void run_fetched_jobs(const linear_arguments *a, upcoming *u) {
@@ -116,46 +74,83 @@ static void hold_inputs(const linear_arguments *a, input_block *x, long first, l
     if (x->rows && x->first == first && x->k == k) return;
     *x = (input_block){first, end, k, depth, rows};
     for (long row = first; row < end; row++)
-        memcpy(rows[row - first], a->x + row * a->w.depth + k, depth * sizeof(float));
+        if (a->w.coding) gather_inputs(a->w.coding, rows[row - first], a->x + row * a->w.depth, k, depth);
+        else memcpy(rows[row - first], a->x + row * a->w.depth + k, depth * sizeof(float));
 }
 
-// Multiplies x by one panel. With TRICKLES every tile prefetches a part of the next panel. Without, the first tile
+// Some depth of one panel, as floats.
+typedef struct {
+    const char *w, *next; // `next` is to be prefetched, unless it is null
+    long type, panel, k, depth;
+} slab;
+
+// Multiplies x by a slab. With TRICKLES every tile prefetches a part of the next one. Without, the first tile
 // prefetches all of it, and no adapters.
-static void multiply_rows(const linear_arguments *a, member *me, upcoming *u, const input_block *x, long panel,
-                          const char *next_weights) {
-    const weight *w = &a->w;
-    long column = panel * PANEL, width = min(PANEL, w->rows - column), step = PANEL * size_of(w->type);
-    long count = x->end - x->first;
+static void multiply_rows(const linear_arguments *a, member *me, upcoming *u, const input_block *x, slab s) {
+    long column = a->first_column + s.panel * PANEL, width = min(PANEL, a->w.rows - s.panel * PANEL);
+    long count = x->end - x->first, step = PANEL * size_of(s.type);
     for (long row = x->first, rows; row < x->end; row += rows) {
         rows = next_rows(x->end - row);
-        float *out = a->out + row * w->rows + column, edge[TILE_ROWS][PANEL];
+        float *out = a->out + row * a->width + column, edge[TILE_ROWS][PANEL];
         fetch fetches[2 * MAX_CLAIMED + 1];
         product p = {
-            .x = x->rows[row - x->first], .w = w->data + (panel * w->depth + x->k) * step, .depth = x->depth,
-            .out = width < PANEL ? edge[0] : out, .out_stride = width < PANEL ? PANEL : w->rows, .fetches = fetches,
+            .x = x->rows[row - x->first] + s.k - x->k, .w = s.w, .depth = s.depth, .fetches = fetches, .trickle = s.w,
+            .out = width < PANEL ? edge[0] : out, .out_stride = width < PANEL ? PANEL : a->width,
         };
-        if (x->k) p.start = p.out, p.start_stride = p.out_stride;
+        if (s.k) p.start = p.out, p.start_stride = p.out_stride;
         else if (a->bias) p.start = a->bias + column;
-        p.pace = ceil_div(step * rows, count), p.trickle = next_weights + (row - x->first) * x->depth * step / count;
-        if (!TRICKLES && row == x->first) fetches[0] = (fetch){next_weights, x->depth};
-        else plan_fetches(a, me, u, &p, fetches);
-        if (width < PANEL && x->k)
-            for (long i = 0; i < rows; i++) memcpy(edge[i], out + i * w->rows, width * sizeof(float));
-        multiply_panel(&p, rows, w->type);
+        if (TRICKLES && s.next)
+            p.pace = ceil_div(step * rows, count), p.trickle = s.next + (row - x->first) * s.depth * step / count;
+        if (!TRICKLES && s.next && row == x->first) fetches[0] = (fetch){s.next, s.depth};
+        else plan_fetches(a, me, u, (fetch){s.w, s.depth}, step, fetches);
+        if (width < PANEL && s.k)
+            for (long i = 0; i < rows; i++) memcpy(edge[i], out + i * a->width, width * sizeof(float));
+        multiply_panel(&p, rows, s.type);
         if (width < PANEL)
-            for (long i = 0; i < rows; i++) memcpy(out + i * w->rows, edge[i], width * sizeof(float));
+            for (long i = 0; i < rows; i++) memcpy(out + i * a->width, edge[i], width * sizeof(float));
         run_fetched_jobs(a, u);
     }
 }
 
+// Multiplies x by one quantised panel, which is dequantised into the first-level cache a slab at a time. A single row
+// uses each weight only once, and takes it straight from a register.
+static void multiply_codes(const linear_arguments *a, member *me, upcoming *u, const input_block *x, long panel) {
+    const char *codes = panel_of(&a->w, panel), *next = panel_of(&a->w, panel + 1);
+    _Alignas(CACHE_LINE) float staged[STAGED_DEPTH * PANEL];
+    if (x->end - x->first == 1) {
+        long column = a->first_column + panel * PANEL, bytes = min(PANEL, a->w.rows - panel * PANEL) * sizeof(float);
+        float *out = a->out + x->first * a->width + column;
+        memset(staged, 0, PANEL * sizeof(float));
+        if (x->k || a->bias) memcpy(staged, x->k ? out : a->bias + column, bytes);
+        multiply_one_row(a->w.coding, codes, next, x->k, x->depth, x->rows[0], staged);
+        memcpy(out, staged, bytes);
+        return;
+    }
+    const long even = round_up(ceil_div(x->depth, ceil_div(x->depth, STAGED_DEPTH)), QUAD);
+    for (long k = x->k, depth; (depth = min(even, x->k + x->depth - k)) > 0; k += depth) {
+        dequantise(a->w.coding, codes, next, k, depth, staged);
+        multiply_rows(a, me, u, x, (slab){(char *)staged, 0, FLOAT32, panel, k, depth});
+    }
+}
+
+// Finishes the LoRA jobs, waits for the whole base product, and adds their results to it.
+static void add_lora(const linear_arguments *a, member *me, upcoming *u) {
+    if (!a->lora.chunk_count) return;
+    run_other_jobs(a, me, u);
+    barrier(me);
+    lora_job job;
+    EACH_TASK(index, me, a->lora.chunk_count * a->lora.parts)
+        if (find_job(&a->lora, index, &job)) add_deltas(&job, a->out, a->width, a->bias, a->lora.delta_stride);
+}
+
 // Computes rows [first_row, end_row) of out. The LoRA chunks must name only those rows.
 static void linear_rows(const linear_arguments *a, member *me, long first_row, long end_row) {
-    const long count = end_row - first_row;
     const weight *w = &a->w;
+    const long count = end_row - first_row, places = places_of(w);
     // Blocks of the input that stay in the second-level cache while the weights stream past.
-    long depth = ceil_div(w->depth, ceil_div(w->depth, MAX_DEPTH));
+    long depth = round_up(ceil_div(places, ceil_div(places, MAX_DEPTH)), QUAD);
     long blocks = ceil_div(count, min(MAX_INPUT_ROWS, INPUT_BYTES_IN_CACHE / sizeof(float) / depth));
-    long panels = ceil_div(w->rows, PANEL), panels_per_task = depth < w->depth ? 4 : 1;
+    long panels = ceil_div(w->rows, PANEL), panels_per_task = depth < places ? 4 : 1;
     long tasks_per_block = ceil_div(panels, panels_per_task), step = PANEL * size_of(w->type);
 
     upcoming u = {0};
@@ -165,23 +160,20 @@ static void linear_rows(const linear_arguments *a, member *me, long first_row, l
     EACH_TASK(task, me, blocks * tasks_per_block) {
         long block = task / tasks_per_block, first = task % tasks_per_block * panels_per_task;
         long end = min(first + panels_per_task, panels);
-        for (long k = 0; k < w->depth; k += depth) {
+        for (long k = 0; k < places; k += depth) {
             hold_inputs(a, &x, first_row + count * block / blocks, first_row + count * (block + 1) / blocks, k,
-                        min(depth, w->depth - k));
+                        min(depth, places - k));
             for (long panel = first; panel < end; panel++) {
-                long next = panel + 1 < end        ? (panel + 1) * w->depth + k
-                            : k + depth < w->depth ? first * w->depth + k + depth
-                                                   : end % panels * w->depth;
-                multiply_rows(a, me, &u, &x, panel, w->data + next * step);
+                const char *next = panel + 1 < end      ? panel_of(w, panel + 1) + k * step
+                                   : k + depth < places ? panel_of(w, first) + (k + depth) * step
+                                                        : panel_of(w, end % panels);
+                const slab floats = {panel_of(w, panel) + k * step, next, w->type, panel, k, x.depth};
+                if (w->coding) multiply_codes(a, me, &u, &x, panel);
+                else multiply_rows(a, me, &u, &x, floats);
             }
         }
     }
-    if (!a->lora.chunk_count) return;
-    run_other_jobs(a, me, &u);
-    barrier(me);
-    lora_job job;
-    EACH_TASK(index, me, a->lora.chunk_count * a->lora.parts)
-        if (find_job(&a->lora, index, &job)) add_deltas(&job, a->out, w->rows, a->bias, a->lora.delta_stride);
+    add_lora(a, me, &u);
 }
 
 void linear(const linear_arguments *a, member *me) { linear_rows(a, me, 0, a->count); }

@@ -92,6 +92,8 @@ INLINE void tile(int rows, int vectors, int type, bool packed, const product *p,
 #define CASE(name, value, body) case value: { enum { name = value }; body; break; }
 #define WITH_TYPE(type, body) \
     switch (type) { CASE(TYPE, FLOAT32, body) CASE(TYPE, FLOAT16, body) CASE(TYPE, BFLOAT16, body) }
+#define WITH_KV_TYPE(type, body) \
+    switch (type) { CASE(TYPE, FLOAT8, body) default: WITH_TYPE(type, body) }
 #define UP_TO_3(body) CASE(ROWS, 1, body) CASE(ROWS, 2, body) CASE(ROWS, 3, body)
 #define UP_TO_6(body) UP_TO_3(body) CASE(ROWS, 4, body) CASE(ROWS, 5, body) CASE(ROWS, 6, body)
 #if LANES == 16
@@ -117,7 +119,7 @@ INLINE void strips(int rows, int type, const product *p, long width) {
 
 // Multiplies by a row-major matrix. `width` is a multiple of ROW_ALIGNMENT.
 static __attribute__((noinline)) void multiply_plain(const product *p, long rows, long type, long width) {
-    WITH_TYPE(type, WITH_ROWS(rows, strips(ROWS, TYPE, p, width)))
+    WITH_KV_TYPE(type, WITH_ROWS(rows, strips(ROWS, TYPE, p, width)))
 }
 
 // Returns the next tile's rows when `left` remain. Tiles are made equal, since a thin last one would run slowly.

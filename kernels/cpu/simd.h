@@ -36,13 +36,13 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
-enum { FLOAT32, FLOAT16, BFLOAT16 }; // how weights, adapters and KV are stored
+enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT8 }; // how weights, adapters and KV are stored. Only KV may be FLOAT8 (E4M3)
 
 INLINE long min(long a, long b) { return a < b ? a : b; }
 INLINE long max(long a, long b) { return a > b ? a : b; }
 INLINE long ceil_div(long a, long b) { return (a + b - 1) / b; }
 INLINE long round_up(long a, long b) { return ceil_div(a, b) * b; }
-INLINE long size_of(long type) { return type == FLOAT32 ? 4 : 2; }
+INLINE long size_of(long type) { return type == FLOAT32 ? 4 : type == FLOAT8 ? 1 : 2; }
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
@@ -108,9 +108,38 @@ INLINE float get(long type, const void *from, long index) {
     return x;
 }
 
+// Rounds to the nearest E4M3 float, with ties to even. Whatever is too large becomes the largest, 448.
+INLINE uint8_t to_fp8(float x) {
+    float size = fabsf(x) < 448 ? fabsf(x) : 448;
+    uint32_t bits;
+    memcpy(&bits, &size, sizeof bits);
+    uint8_t code = size < 0x1p-6f ? (int)rintf(size * 512) : ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    return code | (x < 0) << 7;
+}
+
+// The E4M3 floats in the words' low bytes. Read as a normal number, a subnormal one is halfway from its value to 2^-6.
+INLINE vec from_fp8(uvec words) {
+    vec normal = (vec)(((words & 127) << 20) + (120 << 23));
+    return (vec)((uvec)-larger(-normal, mul_add(normal, splat(-2), splat(0x1p-6f))) | (words & 128) << 24);
+}
+
+INLINE ivec widen_bytes(const char *from) {
+#if defined(X86)
+    __m128i bytes = {0};
+    memcpy(&bytes, from, LANES);
+    return (ivec)X86(cvtepu8_epi32)(bytes);
+#else
+    ivec v;
+    UNROLLED for (int i = 0; i < LANES; i++) v[i] = (uint8_t)from[i];
+    return v;
+#endif
+}
+
 INLINE void put(long type, void *to, long index, float x) {
     if (type == FLOAT32) {
         ((float *)to)[index] = x;
+    } else if (type == FLOAT8) {
+        ((uint8_t *)to)[index] = to_fp8(x);
     } else if (type == FLOAT16) {
 #if defined(X86)
         ((uint16_t *)to)[index] = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT);
@@ -124,8 +153,23 @@ INLINE void put(long type, void *to, long index, float x) {
     }
 }
 
+INLINE vec widen_fp8(const char *from) {
+#if defined(X86) // the same bits, one place further from the sign, are the float16 that is 256 times smaller
+    typedef int16_t shorts __attribute__((vector_size(2 * LANES)));
+#if LANES == 16
+    shorts codes = (shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
+#else
+    shorts codes = (shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)from));
+#endif
+    return (vec)X86(cvtph_ps)((x86_halves)(codes * 128 & ~0x4000)) * 256;
+#else
+    return from_fp8((uvec)widen_bytes(from));
+#endif
+}
+
 INLINE vec widen(long type, const char *from) {
     if (type == FLOAT32) return load(from);
+    if (type == FLOAT8) return widen_fp8(from);
 #if defined(X86)
     x86_halves halves;
     memcpy(&halves, from, sizeof halves);

@@ -15,6 +15,7 @@ import torch
 from manylora.doctor.limits import locked_memory, shared_memory
 from manylora.errors import ManyLoraError
 from manylora.kernels.checks import CASES, check
+from manylora.kernels.checks.quantised import ROUNDED_INPUTS
 from manylora.kernels.select import may_use_gpus, select_kernels
 from manylora.protocol.session import code_version
 from manylora.worker.comm.network import address_of
@@ -79,10 +80,11 @@ def _kernels(backend: str, device: torch.device) -> tuple[str, str, bool]:
     if kernels.name == "reference":
         return "kernels", " ".join(warnings) or "the reference, as asked", not warnings
     faults = []
-    for name, case in CASES.items():
+    cases = CASES | ROUNDED_INPUTS if kernels.name == "cpu" else CASES
+    for name, case in cases.items():
         try:
             check(kernels, case)
         except Exception as error:  # compilers and drivers raise all kinds
             faults.append(f"{name}: {' '.join(str(error).split())[:200]}")
-    summary = f"{kernels.name}: {len(CASES) - len(faults)} of {len(CASES)} checks agree with the reference"
+    summary = f"{kernels.name}: {len(cases) - len(faults)} of {len(cases)} checks agree with the reference"
     return "kernels", "\n".join([summary, *faults]), not faults

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from manylora.kernels.checks import CASES, check
+from manylora.kernels.checks.quantised import ROUNDED_INPUTS
 from manylora.kernels.cpu.backend import CpuKernels
 from manylora.kernels.cpu.build import load_library
 from manylora.kernels.interface import Attention, Batch, StepShape
@@ -35,6 +36,14 @@ def make_kernels(backend, dtype):
 )
 def test_against_the_reference(backend, dtype, case):
     check(make_kernels(backend, dtype), CASES[case])
+
+
+@pytest.mark.parametrize("case", ROUNDED_INPUTS)
+@pytest.mark.parametrize(
+    "backend", ["cpu", *(pytest.param(f"{lanes} lanes", marks=pytest.mark.thorough) for lanes in (4, 16))]
+)
+def test_rounded_inputs_against_the_reference(backend, case):
+    check(make_kernels(backend, torch.bfloat16), ROUNDED_INPUTS[case])
 
 
 @pytest.mark.parametrize(("width", "count"), [(9001, 10), (9001, 256), (70, 70), (1, 1)])

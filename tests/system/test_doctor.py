@@ -4,6 +4,7 @@ import pytest
 
 from manylora.doctor import examine, limits
 from manylora.kernels.checks import CASES
+from manylora.kernels.checks.quantised import ROUNDED_INPUTS
 from manylora.kernels.cpu.backend import CpuKernels
 from manylora.protocol.options import Options
 from manylora.worker.comm import groups, measure
@@ -20,7 +21,7 @@ def healthy_report(**options):
     report = "\n".join(finding.detail for finding in findings)
     for expected in (
         "torch 2.",
-        f"cpu: {len(CASES)} of {len(CASES)} checks",
+        f"cpu: {len(CASES | ROUNDED_INPUTS)} of {len(CASES | ROUNDED_INPUTS)} checks",
         "from the stage before",
         "lo is 127.0.0.1",
     ):
@@ -46,7 +47,8 @@ def test_a_wrong_kernel_is_found(monkeypatch):
 
 
 def test_a_wrong_sum_is_found(monkeypatch):
-    monkeypatch.setattr("manylora.doctor.node.CASES", {})  # the kernel checks take most of the time
+    for cases in ("CASES", "ROUNDED_INPUTS"):  # the kernel checks take most of the time
+        monkeypatch.setattr(f"manylora.doctor.node.{cases}", {})
     monkeypatch.setattr(groups.TPGroup, "all_reduce", lambda self, x: None)
     assert sum("WRONG" in detail for detail in failures(tp=2, launcher="threads").values()) == 2
 

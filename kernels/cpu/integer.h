@@ -1,0 +1,199 @@
+// The GEMM of integer weights with inputs that are rounded to 8 bits. Each run of a row's inputs has its own step.
+//
+// A run's step keeps the sum of each pair of neighbours within 127 steps, and not only each input. So an unsigned code
+// times a pair never overflows 16 bits, which x86's byte multiply needs. The usual way round that, moving the weights'
+// signs onto the inputs, costs an instruction more for every product.
+#pragma once
+#include "linear.h"
+
+enum { RUN = 32, RUN_QUADS = RUN / QUAD }; // as in kernels/runs.py
+
+typedef struct {
+    int8_t steps[RUN];
+    int32_t start; // of the sums: it takes the middle code's product off them
+    float step, sum;
+} rounded_run;
+
+long rounded_run_bytes(void) { return sizeof(rounded_run); }
+
+#if defined(X86) && (LANES == 16 ? defined(__AVX512VNNI__) : defined(__AVXVNNI__))
+#define HAS_VNNI
+#elif defined(X86) && (LANES == 8 || defined(__AVX512BW__))
+#define HAS_PAIRS
+#endif
+typedef long long x86_ints __attribute__((vector_size(sizeof(vec))));
+
+// Whether a run's sums stay in pairs of 16 bits, which saves a multiply. A run of 4-bit codes has room for that.
+INLINE bool has_short_sums(long codes) {
+#if defined(HAS_PAIRS)
+    return codes == INT4;
+#else
+    return false;
+#endif
+}
+
+INLINE ivec join_pairs(ivec pairs) {
+#if defined(HAS_PAIRS)
+    return (ivec)X86(madd_epi16)((x86_ints)pairs, X86(set1_epi16)(1));
+#else
+    return pairs;
+#endif
+}
+
+// Adds to each sum the products of its word's four unsigned codes with the four signed steps in `x`.
+INLINE ivec add_quad(int codes, ivec sums, uvec words, int32_t x) {
+    const ivec steps = x - (ivec){0};
+#if defined(HAS_VNNI)
+    return (ivec)X86(dpbusd_epi32)((x86_ints)sums, (x86_ints)words, (x86_ints)steps);
+#elif defined(HAS_PAIRS)
+    x86_ints pairs = X86(maddubs_epi16)((x86_ints)words, (x86_ints)steps);
+    sums = has_short_sums(codes) ? (ivec)X86(add_epi16)((x86_ints)sums, pairs) : sums + join_pairs((ivec)pairs);
+    __asm__("" : "+v"(sums)); // or the compiler would put off the additions, and run out of registers
+    return sums;
+#else
+    UNROLLED for (int j = 0; j < QUAD; j++)
+        sums += (ivec)(words >> 8 * j & 255) * ((ivec)((uvec)steps << (24 - 8 * j)) >> 24);
+    return sums;
+#endif
+}
+
+INLINE vec size_of_each(vec x) { return (vec)((uvec)x & 0x7fffffff); }
+
+// Rounds RUN inputs. If one is not finite, neither is the step, and so no output of that row.
+INLINE void round_run(long codes, const float *x, rounded_run *out) {
+    typedef uint64_t pairs __attribute__((vector_size(sizeof(vec))));
+    typedef int8_t bytes __attribute__((vector_size(LANES)));
+    const vec rounder = splat(12582912.0f); // as in exp_of
+    vec reaches = splat(0), total = splat(0);
+    UNROLLED for (int i = 0; i < RUN; i += LANES) {
+        vec v = load(x + i);
+        reaches = larger(reaches, larger(size_of_each(v), size_of_each(v + (vec)((pairs)v >> 32))));
+        total += v;
+    }
+    const float least = 0x1p-100f, reach = max_of(reaches) / 127, step = reach > least ? reach : least;
+    const float inverse = 1 / step;
+    vec sums = total * 0;
+    UNROLLED for (int i = 0; i < RUN; i += LANES) {
+        vec shifted = load(x + i) * inverse + rounder;
+        bytes steps = __builtin_convertvector((ivec)shifted, bytes);
+        memcpy(out->steps + i, &steps, sizeof steps);
+        sums += shifted - rounder;
+    }
+    const float sum = sum_of(sums);
+    const int32_t start = sum == sum ? -middle_of(codes) * (int32_t)sum : 0;
+    out->start = has_short_sums(codes) ? (uint16_t)start : start;
+    out->step = step + sum * 0, out->sum = sum * step;
+}
+
+// Rounds `rows` rows of x into out [run][row].
+static void round_tile(const weight *w, const float *x, long rows, rounded_run *out) {
+    const coding *c = w->coding;
+    for (long row = 0; row < rows; row++, x += w->depth)
+        for (long run = 0; run < c->run_count; run++) {
+            const long k = c->runs[run] * QUAD, length = c->runs[run + 1] * QUAD - k;
+            const bool is_whole = c->is_in_order && length == RUN;
+            float gathered[RUN];
+            if (!is_whole) memset(gathered, 0, sizeof gathered), gather_inputs(c, gathered, x, k, length);
+            round_run(c->codes, is_whole ? x + k : gathered, &out[run * rows + row]);
+        }
+}
+
+// Adds one run's product to totals. `rows` and `codes` are constants, which puts the integer sums in registers.
+INLINE void multiply_run(int rows, int codes, const coding *c, const char *panel, long run, const rounded_run *x,
+                         const char *ahead, vec totals[][2]) {
+    const long first = c->runs[run], quads = c->runs[run + 1] - first, group = c->groups[first];
+    const char *w = panel + first * quad_bytes(codes);
+    ivec sums[TILE_ROWS][2];
+    UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = x[row].start - (ivec){0};
+    long quad = 0;
+    do {
+        UNROLLED for (int line = 0; line < PANEL * QUAD; line += CACHE_LINE)
+            prefetch(ahead + quad * PANEL * QUAD + line);
+        uvec words[2];
+        UNROLLED for (int v = 0; v < 2; v++)
+            words[v] = codes == INT4 ? (uvec)load(w) >> 4 * v & 0x0f0f0f0f : (uvec)load(w + v * sizeof(vec));
+        UNROLLED for (int row = 0; row < rows; row++)
+            UNROLLED for (int v = 0; v < 2; v++)
+                sums[row][v] = add_quad(codes, sums[row][v], words[v], ((const int32_t *)x[row].steps)[quad]);
+        w += quad_bytes(codes);
+    } while (++quad < quads);
+    const vec scales[2] = {scales_of(c, panel, group, 0), scales_of(c, panel, group, 1)};
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < 2; v++) {
+            vec sum = __builtin_convertvector(has_short_sums(codes) ? join_pairs(sums[row][v]) : sums[row][v], vec);
+            totals[row][v] = mul_add(sum * scales[v], splat(x[row].step), totals[row][v]);
+        }
+    if (c->has_zeros)
+        UNROLLED for (int v = 0; v < 2; v++) {
+            vec offsets = ((float)middle_of(codes) - zeros_of(c, panel, group, v)) * scales[v];
+            UNROLLED for (int row = 0; row < rows; row++)
+                totals[row][v] = mul_add(offsets, splat(x[row].sum), totals[row][v]);
+        }
+}
+
+INLINE void multiply_runs(int rows, int codes, const coding *c, const char *panel, const rounded_run *x,
+                          const fetch *fetches, vec totals[][2]) {
+    for (long run = 0; run < c->run_count; fetches++)
+        for (long i = 0; i < fetches->steps; i++, run++) {
+            multiply_run(rows, codes, c, panel, run, x + run * rows, fetches->from + i * PANEL * RUN, totals);
+            if (rows > TILE_ROWS / 2) __asm__("" ::: "memory"); // the totals must leave the registers to the sums
+        }
+}
+
+static __attribute__((noinline)) void multiply_tile(long rows, const coding *c, const char *panel, const rounded_run *x,
+                                                    const fetch *fetches, vec totals[restrict][2]) {
+    switch (c->codes) {
+        CASE(CODES, INT8, WITH_ROWS(rows, multiply_runs(ROWS, CODES, c, panel, x, fetches, totals)))
+        CASE(CODES, INT4, WITH_ROWS(rows, multiply_runs(ROWS, CODES, c, panel, x, fetches, totals)))
+    }
+}
+
+typedef struct {
+    rounded_run *rounded; // scratch: [tile][run][row of the tile]
+    linear_arguments linear;
+} integer_linear_arguments;
+
+// Multiplies tiles [first, end) of all `tiles` by one panel. The first fetches the next panel, and the rest adapters.
+static void multiply_tiles(const integer_linear_arguments *i, member *me, upcoming *u, long panel, long first, long end,
+                           long tiles) {
+    const linear_arguments *a = &i->linear;
+    const coding *c = a->w.coding;
+    const long column = a->first_column + panel * PANEL, width = min(PANEL, a->w.rows - panel * PANEL);
+    const char *codes = panel_of(&a->w, panel), *next = panel_of(&a->w, panel + 1);
+    for (long at = c->scales_at; at < c->panel_bytes; at += CACHE_LINE) prefetch(next + at);
+    for (long tile = first; tile < end; tile++) {
+        const long row = a->count * tile / tiles, rows = a->count * (tile + 1) / tiles - row;
+        fetch fetches[2 * MAX_CLAIMED + 1];
+        if (tile == first) fetches[0] = (fetch){next, c->run_count};
+        else plan_fetches(a, me, u, (fetch){codes, c->run_count}, PANEL * RUN, fetches);
+        vec totals[TILE_ROWS][2];
+        for (long r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < 2; v++) totals[r][v] = a->bias ? load(a->bias + column + v * LANES) : splat(0);
+        multiply_tile(rows, c, codes, i->rounded + row * c->run_count, fetches, totals);
+        for (long r = 0; r < rows; r++)
+            for (int v = 0; v < 2 && v * LANES < width; v++)
+                store_some(a->out + (row + r) * a->width + column + v * LANES, width - v * LANES, totals[r][v]);
+        run_fetched_jobs(a, u);
+    }
+}
+
+void integer_linear(const integer_linear_arguments *i, member *me) {
+    const linear_arguments *a = &i->linear;
+    const long runs = a->w.coding->run_count, tiles = ceil_div(a->count, TILE_ROWS);
+    const long panels = ceil_div(a->w.rows, PANEL);
+    EACH_TASK(tile, me, tiles) {
+        const long row = a->count * tile / tiles, rows = a->count * (tile + 1) / tiles - row;
+        round_tile(&a->w, a->x + row * a->w.depth, rows, i->rounded + row * runs);
+    }
+    barrier(me);
+
+    // Blocks of tiles that stay in the second-level cache while the weights stream past.
+    const long blocks = ceil_div(tiles, max(1, INPUT_BYTES_IN_CACHE / (TILE_ROWS * runs * sizeof(rounded_run))));
+    upcoming u = {0};
+    if (tiles == 1) run_other_jobs(a, me, &u); // as in linear_rows
+    EACH_TASK(task, me, blocks * panels) {
+        const long block = task / panels;
+        multiply_tiles(i, me, &u, task % panels, tiles * block / blocks, tiles * (block + 1) / blocks, tiles);
+    }
+    add_lora(a, me, &u);
+}
