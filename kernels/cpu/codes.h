@@ -60,9 +60,10 @@ void pack_codes(const pack_codes_arguments *a, member *me) {
 
 // The scales and the zeros of one group, for vector `v` of the panel's rows.
 INLINE vec scales_of(const coding *c, const char *panel, long group, int v) {
-    vec scales;
-    WITH_TYPE(c->scale_type, scales = widen(TYPE, panel + c->scales_at + (group * PANEL + v * LANES) * size_of(TYPE)))
-    return scales;
+    const long index = group * PANEL + v * LANES;
+    if (c->scale_type == FLOAT16) return widen(FLOAT16, panel + c->scales_at + 2 * index);
+    if (c->scale_type == BFLOAT16) return widen(BFLOAT16, panel + c->scales_at + 2 * index);
+    return load(panel + c->scales_at + 4 * index);
 }
 
 INLINE vec zeros_of(const coding *c, const char *panel, long group, int v) {

@@ -21,6 +21,7 @@ long rounded_run_bytes(void) { return sizeof(rounded_run); }
 #elif defined(X86) && (LANES == 8 || defined(__AVX512BW__))
 #define HAS_PAIRS
 #endif
+#define KEEP_IN_MEMORY() __asm__ volatile("" ::: "memory")
 typedef long long x86_ints __attribute__((vector_size(sizeof(vec))));
 
 // Whether a run's sums stay in pairs of 16 bits, which saves a multiply. A run of 4-bit codes has room for that.
@@ -48,7 +49,8 @@ INLINE ivec add_quad(int codes, ivec sums, uvec words, int32_t x) {
 #elif defined(HAS_PAIRS)
     x86_ints pairs = X86(maddubs_epi16)((x86_ints)words, (x86_ints)steps);
     sums = has_short_sums(codes) ? (ivec)X86(add_epi16)((x86_ints)sums, pairs) : sums + join_pairs((ivec)pairs);
-    __asm__("" : "+v"(sums)); // or the compiler would put off the additions, and run out of registers
+    __asm__ volatile("" : "+v"(sums)); // or the compiler would put off the additions, and run out of registers
+    if (codes == INT8) KEEP_IN_MEMORY(); // loading the steps again frees a register for the ones of join_pairs
     return sums;
 #else
     UNROLLED for (int j = 0; j < QUAD; j++)
@@ -101,12 +103,11 @@ static void round_tile(const weight *w, const float *x, long rows, rounded_run *
 // Adds one run's product to totals. `rows` and `codes` are constants, which puts the integer sums in registers.
 INLINE void multiply_run(int rows, int codes, const coding *c, const char *panel, long run, const rounded_run *x,
                          const char *ahead, vec totals[][2]) {
-    const long first = c->runs[run], quads = c->runs[run + 1] - first, group = c->groups[first];
+    const long first = c->runs[run], group = c->groups[first];
     const char *w = panel + first * quad_bytes(codes);
     ivec sums[TILE_ROWS][2];
     UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = x[row].start - (ivec){0};
-    long quad = 0;
-    do {
+    UNROLLED for (int quad = 0; quad < RUN_QUADS; quad++) { // past a shorter run's end, the steps are zeros
         UNROLLED for (int line = 0; line < PANEL * QUAD; line += CACHE_LINE)
             prefetch(ahead + quad * PANEL * QUAD + line);
         uvec words[2];
@@ -116,13 +117,15 @@ INLINE void multiply_run(int rows, int codes, const coding *c, const char *panel
             UNROLLED for (int v = 0; v < 2; v++)
                 sums[row][v] = add_quad(codes, sums[row][v], words[v], ((const int32_t *)x[row].steps)[quad]);
         w += quad_bytes(codes);
-    } while (++quad < quads);
+    }
+    KEEP_IN_MEMORY();
     const vec scales[2] = {scales_of(c, panel, group, 0), scales_of(c, panel, group, 1)};
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < 2; v++) {
             vec sum = __builtin_convertvector(has_short_sums(codes) ? join_pairs(sums[row][v]) : sums[row][v], vec);
             totals[row][v] = mul_add(sum * scales[v], splat(x[row].step), totals[row][v]);
         }
+    KEEP_IN_MEMORY();
     if (c->has_zeros)
         UNROLLED for (int v = 0; v < 2; v++) {
             vec offsets = ((float)middle_of(codes) - zeros_of(c, panel, group, v)) * scales[v];
@@ -136,7 +139,6 @@ INLINE void multiply_runs(int rows, int codes, const coding *c, const char *pane
     for (long run = 0; run < c->run_count; fetches++)
         for (long i = 0; i < fetches->steps; i++, run++) {
             multiply_run(rows, codes, c, panel, run, x + run * rows, fetches->from + i * PANEL * RUN, totals);
-            if (rows > TILE_ROWS / 2) __asm__("" ::: "memory"); // the totals must leave the registers to the sums
         }
 }
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.interface import FloatWeight, QuantisedWeight, Weight
-from manylora.kernels.runs import runs_of
+from manylora.kernels.runs import RUN, runs_of
 from manylora.model.weight_format import Codes, WeightFormat
 from manylora.storage.quantised import Block
 
@@ -57,13 +57,15 @@ class Coding:
         zeros_at = scales_at + panel * self.num_groups * scale_type.itemsize
         end = scales_at + panel * self.num_groups * format.group_bytes
         self._panel, self._panel_bytes = panel, end + -end % (2 * panel)  # keeps the vectors of codes aligned
+        self._scale_bytes = end - scales_at
         kinds = (get_args(Codes).index(format.codes), TYPES[scale_type], format.has_zeros)
         is_in_order = torch.equal(columns, torch.arange(self.depth, dtype=torch.int32))
         sizes = (self._panel_bytes, scales_at, zeros_at, len(columns) // _QUAD, self.num_runs, is_in_order)
         self.struct = torch.tensor([*kinds, *sizes, *(each.data_ptr() for each in self._tensors)], dtype=torch.int64)
 
     def size(self, rows: int) -> int:
-        return -(-rows // self._panel) * self._panel_bytes
+        """Returns a weight's bytes. The integer kernels may read a whole run past the last code."""
+        return -(-rows // self._panel) * self._panel_bytes + max(0, RUN * self._panel - self._scale_bytes)
 
 
 class PackedCodes(QuantisedWeight):
