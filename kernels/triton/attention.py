@@ -2,12 +2,31 @@
 
 import triton
 import triton.language as tl
+from manylora.kernels.triton.fp8 import from_fp8, to_fp8
 from manylora.kernels.triton.splitting import TASK_WORDS
 from manylora.protocol.commands import BLOCK_TOKENS
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 _TASK_WORDS = tl.constexpr(TASK_WORDS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _for_cache(values, is_key, key_scale, value_scale):
+    if key_scale is not None:
+        values = to_fp8(values.to(tl.float32) / tl.where(is_key, key_scale, value_scale))
+    return values
+
+
+@triton.jit
+def _from_cache(pointers, mask, DTYPE: tl.constexpr):
+    """Loads keys or values. Those of an FP8 cache still lack their scale."""
+    values = tl.load(pointers, mask=mask, other=0.0)
+    if values.dtype == tl.uint8:
+        values = from_fp8(values, DTYPE)
+    elif values.dtype != DTYPE and DTYPE.is_bf16():  # directly, it would take an instruction of a quarter the speed
+        values = values.to(tl.float16).to(tl.float32)
+    return values.to(DTYPE)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -19,6 +38,8 @@ def store_kv(
     block_tables,
     rotary,
     table_stride,
+    key_scale,  # None unless the cache is FP8
+    value_scale,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -46,13 +67,15 @@ def store_kv(
         x, y = x * cosine - y * sine, y * cosine + x * sine
         tl.store(sources + pairs, x, mask=is_pair & (heads < HEADS))
         tl.store(sources + PAIRS + pairs, y, mask=is_pair & (heads < HEADS))
-        tl.store(targets + pairs, x, mask=is_pair & (heads >= HEADS))
-        tl.store(targets + PAIRS + pairs, y, mask=is_pair & (heads >= HEADS))
+        tl.store(targets + pairs, _for_cache(x, turns, key_scale, value_scale), mask=is_pair & (heads >= HEADS))
+        tl.store(targets + PAIRS + pairs, _for_cache(y, turns, key_scale, value_scale), mask=is_pair & (heads >= HEADS))
     features = tl.arange(0, BLOCK_D)[None, :]
     as_it_is = (
         (heads >= HEADS) & (heads < HEADS + 2 * KV_HEADS) & (features < SIZE) & (~turns | (features >= 2 * PAIRS))
     )
-    tl.store(targets + features, tl.load(sources + features, mask=as_it_is), mask=as_it_is)
+    targets += features
+    values = tl.load(sources + features, mask=as_it_is)
+    tl.store(targets, _for_cache(values, turns, key_scale, value_scale), mask=as_it_is)
 
 
 @triton.jit
@@ -66,7 +89,7 @@ def _add_keys(state, queries, context, scoring, first, MASKED: tl.constexpr, BLO
     is_key = keys < end_key if MASKED else tl.full((BLOCK_N,), True, tl.int1)
     blocks = tl.load(table + keys // _BLOCK, mask=is_key, other=0).to(tl.int64)
     stored = cache + (blocks * block_stride + keys % _BLOCK * size)[:, None] + tl.arange(0, q.shape[1])[None, :]
-    k = tl.load(stored, mask=is_key[:, None] & is_feature, other=0.0)
+    k = _from_cache(stored, is_key[:, None] & is_feature, q.dtype)
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
     if soft_cap is not None:
         scores, scale = 2 * tl.sigmoid(2 * scale / soft_cap * scores) - 1, soft_cap
@@ -77,7 +100,7 @@ def _add_keys(state, queries, context, scoring, first, MASKED: tl.constexpr, BLO
         scores = tl.where((keys[None, :] > position - window) & (keys[None, :] <= last_seen), scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * (scale * _LOG2_E))
     shrink, weights = tl.exp2(peak - new_peak), tl.exp2(scores * (scale * _LOG2_E) - new_peak[:, None])
-    v = tl.load(stored + block_stride // 2, mask=is_key[:, None] & is_feature, other=0.0)
+    v = _from_cache(stored + block_stride // 2, is_key[:, None] & is_feature, q.dtype)
     gathered = tl.dot(weights.to(v.dtype), v, gathered * shrink[:, None], input_precision="ieee")
     return gathered, new_peak, weight * shrink + tl.sum(weights, 1)
 
@@ -96,8 +119,9 @@ def attend(
     table_stride,
     window,
     reach,
-    scale,
+    scale,  # includes an FP8 cache's scale of the keys
     soft_cap,
+    value_scale,  # None unless the cache is FP8
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -153,6 +177,8 @@ def attend(
             weight == 0, 1.0, weight
         )  # a split with no keys; its low peak gives it no weight in the merge
         gathered, is_result = gathered / weight[:, None], is_query & (features < SIZE)
+        if value_scale is not None:
+            gathered *= value_scale
         if splits == 1:
             tl.store(out + (tokens.to(tl.int64) * HEADS + heads) * SIZE + features, gathered, mask=is_result)
         else:

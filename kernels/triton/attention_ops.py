@@ -1,5 +1,6 @@
 """Plans and launches attention. Short tiles, as of decodes, and long ones have a launch each, with its own sizes."""
 
+import torch
 from torch import Tensor
 
 from manylora.kernels.interface import Attention, Batch, StepShape
@@ -9,6 +10,12 @@ from manylora.kernels.triton.splitting import task_list
 from manylora.protocol.commands import BLOCK_TOKENS, Ints
 
 _MERGED_QUERIES, _MERGED_SPLITS = 4, 8  # at once, by one program
+
+
+def _kv_scales(cache: Tensor, attention: Attention) -> tuple[float, float] | tuple[None, None]:
+    """Triton compiles anew for some values of an integer, but never for those of a float."""
+    key_scale, value_scale = attention.kv_scales
+    return (float(key_scale), float(value_scale)) if cache.dtype == torch.uint8 else (None, None)
 
 
 class AttentionOps(TritonBase):
@@ -22,6 +29,7 @@ class AttentionOps(TritonBase):
             (len(qkv), blocks(attention.heads + 2 * attention.kv_heads, 16)),
             *(qkv, cache, batch.positions, batch.rows, batch.block_tables, attention.rotary),
             batch.block_tables.shape[1],
+            *_kv_scales(cache, attention),
             HEADS=attention.heads,
             KV_HEADS=attention.kv_heads,
             SIZE=attention.head_size,
@@ -91,6 +99,9 @@ class AttentionOps(TritonBase):
         # The settings are for heads of up to 256 bytes. Wider ones take fewer keys at a time, to fit in shared memory.
         keys = settings["keys"] if row_bytes <= 256 else max(16, 16384 // row_bytes // (2 if for_prompts else 1))
         stages = min(settings["stages"], 1 if row_bytes > 512 else 2 if attention.bias is not None else 9)
+        key_scale, value_scale = _kv_scales(cache, attention)
+        if key_scale is not None and self.has_fp8:  # then one instruction converts two values
+            cache = cache.view(torch.float8_e4m3fn)
         sizes = {"HEADS": attention.heads, "KV_HEADS": kv_heads, "SIZE": size, "BLOCK_M": rows, "BLOCK_D": features}
         self.launch(
             kernels.attend,
@@ -99,8 +110,9 @@ class AttentionOps(TritonBase):
             batch.block_tables.shape[1],
             attention.window or 2**30,
             0 if attention.bias is None else attention.bias.shape[1] // 2,
-            float(attention.scale),
+            float(attention.scale) * (key_scale or 1),
             float(attention.soft_cap) or None,
+            value_scale,
             QKV_STRIDE=qkv.shape[1],
             CAUSAL=attention.causal,
             BIAS_BY_KEY=attention.bias_by_key,

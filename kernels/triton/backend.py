@@ -12,7 +12,9 @@ from manylora.kernels.dense import dense
 from manylora.kernels.interface import Cell, Dispatch, Linear, Norm, Routing, Weight
 from manylora.kernels.triton import experts, lora, rowwise
 from manylora.kernels.triton.attention_ops import AttentionOps
-from manylora.kernels.triton.base import blocks, compiler_options, power_of_2
+from manylora.kernels.triton.base import blocks, compiler_options, power_of_2, register_limit
+from manylora.kernels.triton.packing import PackedWeight
+from manylora.kernels.triton.quantised_ops import QuantisedOps
 from manylora.kernels.triton.sampling_ops import SamplingOps
 from manylora.model.spec import ACTIVATIONS
 
@@ -22,7 +24,7 @@ _FEW_TOKENS = 512  # up to here, LoRA's time goes to reading adapters. Beyond, i
 _FEW_TOKENS_PER_EXPERT_STEP = 64
 
 
-class TritonKernels(AttentionOps, SamplingOps):
+class TritonKernels(AttentionOps, QuantisedOps, SamplingOps):
     name = "triton"
 
     def _by_row(self, kernel: Any, rows: int, width: int, *arguments: object, **constants: object) -> None:
@@ -48,6 +50,9 @@ class TritonKernels(AttentionOps, SamplingOps):
         return self.stream.capture(step)
 
     def embed(self, out: Tensor, weight: Weight, tokens: Tensor, first_token: int) -> None:
+        if isinstance(weight, PackedWeight):
+            self._embed_codes(out, weight, tokens, first_token)
+            return
         grid = (len(out), blocks(out.shape[1], 1024))
         self.launch(rowwise.embed, grid, out, dense(weight), tokens, first_token, *weight.shape, BLOCK=1024)
 
@@ -88,9 +93,21 @@ class TritonKernels(AttentionOps, SamplingOps):
         )
 
     def linear(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> None:
-        weight = dense(linear.weight).T
-        if out.dtype == x.dtype and linear.bias is not None:
-            torch.addmm(linear.bias, x, weight, out=out)
+        for first, weight in linear.stack:
+            part, bias = out, linear.bias
+            if linear.below:
+                columns = slice(first, first + weight.shape[0])
+                part, bias = out[:, columns], None if bias is None else bias[columns]
+            if isinstance(weight, PackedWeight):
+                self._multiply_codes(part, x, weight, bias)
+            else:
+                self._multiply_floats(part, x, dense(weight).T, bias)
+        if routing is not None:
+            self._adapt(out, x, linear.cell, linear, routing, len(x))
+
+    def _multiply_floats(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        if out.dtype == x.dtype and bias is not None:
+            torch.addmm(bias, x, weight, out=out)
         else:
             if out.dtype == x.dtype:
                 torch.mm(x, weight, out=out)
@@ -98,10 +115,8 @@ class TritonKernels(AttentionOps, SamplingOps):
                 torch.mm(x, weight, out.dtype, out=out)
             else:  # torch has that form only for GPUs
                 torch.mm(x.float(), weight.float(), out=out)
-            if linear.bias is not None:
-                out += linear.bias
-        if routing is not None:
-            self._adapt(out, x, linear.cell, linear, routing, len(x))
+            if bias is not None:
+                out += bias
 
     def bottleneck(self, out: Tensor, x: Tensor, cell: Cell, routing: Routing) -> None:
         self._adapt(out, x, cell, None, routing, len(x))
@@ -141,6 +156,7 @@ class TritonKernels(AttentionOps, SamplingOps):
             BLOCK_N=expand["columns"],
             ONE_ROW_N=expand["one_row_columns"],
             **compiler_options(expand),
+            maxnreg=register_limit(expand),
         )
 
     def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:

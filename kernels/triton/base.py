@@ -29,12 +29,21 @@ def compiler_options(settings: dict[str, int]) -> dict[str, int]:
     return {"num_warps": settings["warps"], "num_stages": settings["stages"]}
 
 
+def register_limit(settings: dict[str, int]) -> int:
+    """Returns the most registers a thread may have if all the programs are to run at once.
+
+    Left to choose a limit for itself, ptxas spills even where the kernel would fit.
+    """
+    return min(255, max(64, 65536 // (32 * settings["warps"] * settings["programs"])))
+
+
 class TritonBase(DenseKernels):
     def __init__(self, stream: Stream, dtype: torch.dtype) -> None:
         super().__init__(stream, dtype, dtype)
         gpu = torch.cuda.get_device_properties(self.device) if self.device.type == "cuda" else None
         self.processors: int = gpu.multi_processor_count if gpu else 2
         self.settings = settings_for(f"sm_{gpu.major}{gpu.minor}" if gpu else "default")
+        self.has_fp8 = gpu is not None and (gpu.major, gpu.minor) >= (8, 9)  # conversions and tensor cores
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         with contextlib.ExitStack() as stack:

@@ -1,7 +1,7 @@
 """Two layers of Llama-3-8B's shape in bfloat16, against PEFT. Tiny models never reach the kernels that these sizes do.
 
 The truth is PEFT in float32. The engine may be twice as far from that as PEFT is in bfloat16.
-The toy shape runs the same test without a GPU.
+Quantised modes are held to the reference back end. The toy shapes run the same tests without a GPU.
 """
 
 import copy
@@ -11,11 +11,13 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from packed import assert_multiplies, every_form, product, random_matrix, rounded_to_fp8
 from peft import LoraConfig, get_peft_model
 from tiny import PROJECTIONS, sampled
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from manylora import LLM
+from manylora.kernels.select import select_kernels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ADAPTERS = {f"rank{rank}": rank for rank in (8, 16, 32, 64)}
@@ -182,3 +184,62 @@ def test_mixed_traffic_is_as_close_as_peft(models, enforce_eager):
     assert_as_close_as_peft(ours, tokens, *models.logits("rank64", scored, len(scores)), "scoring")
     with pytest.raises(AssertionError):  # the allowance is too small to hide a missing adapter
         assert_as_close_as_peft(ours, tokens, *models.logits(None, scored, len(scores)), "scoring")
+
+
+def triton_kernels():
+    return select_kernels("triton", torch.device(DEVICE, 0), torch.bfloat16 if DEVICE == "cuda" else torch.float16, 1)[
+        0
+    ]
+
+
+@pytest.mark.parametrize("form", every_form(128))
+@pytest.mark.parametrize(
+    ("rows", "depth", "tokens"),
+    [
+        pytest.param(4096, 14336, (1, 16, 64, 1000), id="8B", marks=NEEDS_GPU),
+        pytest.param(40, 1024, (1, 17), id="toy", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_quantised_matrix(form, rows, depth, tokens):
+    assert_multiplies(triton_kernels(), *every_form(depth)[form], rows, tokens)
+
+
+@NEEDS_GPU
+@pytest.mark.parametrize("tokens", [17, 1000])
+def test_fp8_tensor_cores_in_a_graph(tokens):
+    """test_gpu_quantised.py has the twin of this, with a stand-in for torch._scaled_mm."""
+    if not (kernels := triton_kernels()).has_fp8:
+        pytest.skip("needs sm_89 or newer")
+    weight, values = random_matrix(kernels, *every_form(4096)["fp8"], 6144, rounds_inputs=True)
+    x, bias = torch.randn(tokens, 4096, device=DEVICE).bfloat16(), torch.randn(6144, device=DEVICE).bfloat16()
+    outs = [product(kernels, weight, x, torch.bfloat16, bias)]
+    replay = kernels.record(lambda: outs.append(product(kernels, weight, x, torch.bfloat16, bias)))
+    x.normal_()
+    replay()
+    rounded, exact = (each @ values.T + bias for each in (rounded_to_fp8(x), x.float()))
+    assert (outs[1] - rounded).abs().mean() < (exact - rounded).abs().mean() / 3
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "mode", [*({"quantization": mode} for mode in ("w4a16", "w8a16", "fp8")), {"kv_cache_dtype": "fp8"}], ids=str
+)
+def test_a_quantised_mode_is_as_close_to_the_reference(models, mode):
+    """Where only weights are rounded, the allowance is PEFT's in bfloat16. Rounding an input or a key to FP8 turns a
+    small difference into a whole step, so those modes may also differ by as much as the mode itself changes."""
+    shape, rng, on_gpu = models.shape, random.Random(0), DEVICE == "cuda"
+    prompt, count = [rng.randrange(shape.vocab) for _ in range(300 if on_gpu else 20)], 40 if on_gpu else 3
+    sizes = {"max_batch_size": 2, "max_num_batched_tokens": len(prompt), "max_model_len": len(prompt) + count + 1}
+    options = sizes | mode | {"kv_cache_bytes": shape.hidden << 14, "adapter_cache_bytes": shape.hidden << 15}
+    adapters, dtype = {"a": models.adapters["rank16"]}, "bfloat16" if on_gpu else "float16"
+    with LLM(models.model, adapters, backend="triton", dtype=dtype, max_restarts=0, **options) as llm:
+        (output,) = llm.generate([prompt], sampled(count, temperature=1), "a")[0].outputs
+        ours = torch.tensor(llm.score([prompt], "a")[0] + output.logprobs)
+    tokens = prompt + output.token_ids
+    with LLM(models.model, adapters, backend="reference", dtype="float32", **options) as llm:
+        truth, without_adapter = torch.tensor(llm.score([tokens] * 2, ["a", None]))
+    exact, rounded = (
+        logits.log_softmax(-1)[range(len(truth)), tokens[1:]] for logits in models.logits("rank16", tokens, len(truth))
+    )
+    allowed = 2 * (rounded - exact).abs().mean() + ("fp8" in mode.values()) * 1.5 * (truth - exact).abs().mean()
+    assert (ours - truth).abs().mean() <= allowed < (without_adapter - truth).abs().mean()

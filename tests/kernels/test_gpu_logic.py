@@ -16,6 +16,7 @@ from manylora.cluster.deploy import startup
 from manylora.kernels.dense import DenseKernels
 from manylora.kernels.stream import CudaStream
 from manylora.kernels.triton import sampling_ops
+from manylora.kernels.triton.backend import TritonKernels
 from manylora.model.budgets import LOADING_BYTES, compute_budgets
 from manylora.protocol.commands import LAST_SAMPLE, Loaded
 from manylora.protocol.options import Options
@@ -63,6 +64,27 @@ def test_sleep_empties_the_device_and_steps_are_recorded_again(one_layer, monkey
         assert (cuda.counts["captures"], len(weights)) == (4, count)
         assert_matches(llm.generate(prompts(1), sampled(2), "a")[0], model, adapters["a"])
         assert cuda.counts["replays"] >= 2
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("mode", ["w4a16", "w8a16", "fp8"])
+def test_a_quantised_model_with_an_fp8_cache_replays_and_sleeps(one_layer, monkeypatch, steps, mode):
+    (model, adapters), weights = one_layer, []
+    options = SMALL | {"quantization": mode, "kv_cache_dtype": "fp8", "max_batch_size": 1, "max_num_batched_tokens": 2}
+    with LLM(model, {"a": adapters["a"]}, **options | {"backend": "reference"}) as llm:
+        (expected,) = llm.generate(prompts(2), sampled(2), "a")[0].outputs
+    cuda, new = FakeCuda(monkeypatch), TritonKernels.new_quantised
+    monkeypatch.setattr(TritonKernels, "new_quantised", lambda *a, **k: weights.append(new(*a, **k)) or weights[-1])
+    monkeypatch.setattr(warmup, "dummy_steps", lambda *_: [warmup.dummy_step(warmup.SLOT, [n], 1) for n in (2, 1)])
+    with LLM(model, {"a": adapters["a"]}, **options) as llm:
+        llm.sleep()
+        assert {tensor.untyped_storage().nbytes() for weight in weights for tensor in weight.tensors} == {0}
+        llm.wake_up()
+        cuda.counts.clear(), steps.clear()
+        (ours,) = llm.generate(prompts(2), sampled(2), "a")[0].outputs
+        assert (cuda.counts["captures"], cuda.counts["replays"]) == (0, len(steps))
+    assert ours.token_ids == expected.token_ids
+    assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
 def test_a_recorded_step_with_prompts_equals_the_eager_one_on_another_batch(one_layer, monkeypatch, steps):

@@ -10,18 +10,18 @@ from pathlib import Path
 import pytest
 import triton
 from caches import keyed_folder
+from packaging.version import Version
 
-from manylora.kernels.triton import attention, experts, lora, rowwise, sampling
+from manylora.kernels.triton import attention, experts, lora, quantised, rowwise, sampling
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # per block; sm_86 and sm_89 have less than sm_80 itself
-HELPERS = {"activation_of", "pointer_to", "vector_or"}
-KERNELS = {
-    name
-    for module in (attention, experts, lora, rowwise, sampling)
-    for name, value in vars(module).items()
-    if isinstance(value, triton.KernelInterface) and not name.startswith("_")
-} - HELPERS
+HELPERS = {"activation_of", "pointer_to", "vector_or", "from_fp8", "to_fp8", "widened", "rebiased"}
 NOT_IN_LLAMA = {"choose", "sort_by_expert", "scatter", "multiply", "combine"}
+
+
+def kernels_of(*modules):
+    members = (each for module in modules for each in vars(module).items())
+    return {name for name, value in members if isinstance(value, triton.KernelInterface) and name[0] != "_"} - HELPERS
 
 
 def compile_ahead(cache, capability, *cases):
@@ -52,7 +52,9 @@ def test_llama_3(capability, model, cache):
     report = compile_ahead(cache, capability, model)
     variants = report["variants"]
     unused = NOT_IN_LLAMA | ({"search_turn"} if model == "8B" else set())  # that is for TP
-    assert {variant["kernel"] for variant in variants} == KERNELS - unused
+    assert {variant["kernel"] for variant in variants} == kernels_of(
+        attention, experts, lora, rowwise, sampling
+    ) - unused
     # Other batches, other ways of sampling, a rank of 777 and a 301st slot need nothing new.
     assert (report["compiled later"], report["recorded later"]) == ([], 0)
     assert_fit(variants, capability)
@@ -69,6 +71,39 @@ def test_llama_3(capability, model, cache):
     assert unmasked["FSEL"] + unmasked["ISETP"] < scores / 2
     assert masked["FSEL"] >= scores
     assert capability != 90 or unmasked.total() < 450
+
+
+@pytest.mark.thorough
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
+def test_quantised_weights_and_an_fp8_cache(capability, cache):
+    reports = compile_ahead(cache, capability, "quantised")
+    variants = [variant for report in reports.values() for variant in report["variants"]]
+    unused = {"round_inputs"} if capability < 89 else set()
+    assert {variant["kernel"] for variant in variants} == kernels_of(quantised) - unused | {"store_kv", "attend"}
+    assert_fit(variants, capability)
+    assert [(v["kernel"], v["constants"]) for v in variants if v["spilled"]] == []
+    for variant in variants:
+        if variant["kernel"] in ("multiply_codes", "attend"):
+            assert (variant["tensor cores"], variant["2-byte loads"]) == (True, 0), variant
+            assert variant["16-byte loads"], variant
+
+    for mode in ("w4a16", "w8a16", "fp8"):
+        assert (reports[mode]["compiled later"], reports[mode]["recorded later"]) == ([], 0)
+        counts = Counter(variant["kernel"] for variant in reports[mode]["variants"])
+        assert (counts["store_kv"], counts["attend"]) == (1, 2)  # although the layers' scales differ
+
+    # At its full bandwidth, an H100 has time for about five instructions for each 4-bit weight.
+    decodes = [
+        v
+        for v in reports["w4a16"]["variants"]
+        if (v["constants"].get("CODES"), v["constants"].get("BLOCK_M")) == ("int4", 8)
+    ]
+    assert decodes
+    if capability == 90 and Version(triton.__version__) >= Version("3.9"):
+        for variant in decodes:
+            sizes, (loop,) = variant["constants"], variant["loops"]
+            assert len(loop) * 32 * sizes["num_warps"] < 4.5 * sizes["BLOCK_N"] * sizes["RUNS"] * sizes["RUN"]
 
 
 @pytest.mark.thorough

@@ -1,8 +1,8 @@
 """Compiles what a GPU would launch, with no driver: python tests/support/compile_ahead.py 90 8B > report.json
 
-After the capability comes a model from MODELS, or else names of kernel checks. The real runner warms up on the model's
-shape while a stand-in driver names the target, so Triton specialises every argument as it would there. This needs a
-process of its own, without TRITON_INTERPRET.
+After the capability comes a model from MODELS, or "quantised", or else names of kernel checks. The real runner warms up
+on the model's shape while a stand-in driver names the target, so Triton specialises every argument as it would there.
+This needs a process of its own, without TRITON_INTERPRET.
 """
 
 import json
@@ -15,11 +15,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 import triton
+from packed import published
 from stub_gpu import LLAMA_3_8B, LLAMA_3_70B, StubKernels, make_runner, make_step, pretend_gpu
 
 from manylora.adapters.slices import TableEntry
 from manylora.kernels.checks import CASES
 from manylora.kernels.checks.bench import Bench
+from manylora.kernels.interface import Linear
 from manylora.worker import warmup
 
 MODELS = {"8B": (LLAMA_3_8B, 1), "70B": (LLAMA_3_70B, 8)}  # with their TP
@@ -34,6 +36,14 @@ class Compiling(StubKernels):
             arguments[0].zero_()
 
 
+class CompilingQuantised(Compiling):
+    """Leaves out the kernels that are the same for every model."""
+
+    def launch(self, kernel, *arguments, **constants):
+        is_wanted = kernel.fn.__module__.endswith("quantised") or kernel.__name__ in ("store_kv", "attend")
+        (Compiling if is_wanted else StubKernels).launch(self, kernel, *arguments, **constants)
+
+
 def serve_other_steps(runner, layout):
     adapter, scratch = warmup.empty_adapter(layout), torch.empty(1, 784)
     entries = adapter.entries | {(0, 0): TableEntry((0, "q"), rank=777)}
@@ -44,6 +54,9 @@ def serve_other_steps(runner, layout):
         for longest, sampling in zip((1, 2, 15), samplings, strict=True):
             for slot in (300, -1):
                 runner.step(make_step(rng.integers(1, longest + 1, rows).tolist(), slot, 400, **sampling))
+    own = runner._decoder.layers[0].weights
+    for weight in (own.qkv.weight, own.o.weight, own.gate_up.weight, own.down.weight):  # as a DoRA adapter's load does
+        runner._kernels.embed(torch.empty(3, weight.shape[1]), weight, torch.zeros(3, dtype=torch.int32), -4096)
 
 
 def disassemble(compiled, option):
@@ -75,7 +88,7 @@ def describe(compiled, constants):
     ptx, usage = compiled.asm["ptx"], disassemble(compiled, "--dump-resource-usage")
     return {
         "kernel": compiled.name,
-        "constants": {name: value for name, value in constants.items() if isinstance(value, int)},
+        "constants": {name: value for name, value in constants.items() if isinstance(value, int | str)},
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
@@ -85,7 +98,7 @@ def describe(compiled, constants):
             re.findall(r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)|cp\.async\.c[ag]\.shared\.global[^;]*0x10", ptx)
         ),
         "2-byte loads": len(re.findall(r"ld\.global(\.\w+)*(?<!\.v[248])\.[bu]16", ptx)),
-        "loops": matrix_loops(compiled) if compiled.name == "attend" else [],
+        "loops": matrix_loops(compiled) if compiled.name in ("attend", "multiply_codes") else [],
     }
 
 
@@ -97,9 +110,10 @@ def compile_cases(capability, cases):
     return {"variants": [describe(*each) for each in variants.values()]}
 
 
-def compile_model(capability, config, tp):
-    kernels = Compiling(torch.bfloat16, capability)
-    runner, layout, _ = make_runner(kernels, config, tp=tp, max_batch_size=40, max_num_batched_tokens=600, slots=304)
+def compile_model(kernels, config, tp, **options):
+    variants.clear()
+    sizes = {"max_batch_size": 40, "max_num_batched_tokens": 600, "slots": 304}
+    runner, layout, _ = make_runner(kernels, config, tp=tp, **sizes, **options)
     runner.warm_up(lambda: None, record=False)
     runner.warm_up(lambda: None, record=True)
     at_start, recordings = dict(variants), kernels.recordings
@@ -111,8 +125,26 @@ def compile_model(capability, config, tp):
     }
 
 
+def compile_quantised(capability):
+    """Returns a report for each mode at Llama-3-8B's shape, and one for the formats that only checkpoints have."""
+    kernels, config = CompilingQuantised(torch.bfloat16, capability), LLAMA_3_8B | {"num_hidden_layers": 2}
+    options = {"kv_cache_dtype": "fp8", "kv_scales": {0: (1, 1), 1: (0.3, 16)}}
+    reports = {
+        mode: compile_model(kernels, config, 1, quantization=mode, **options) for mode in ("w4a16", "w8a16", "fp8")
+    }
+    variants.clear()
+    for format, groups in published(4096).values():
+        linear = Linear(kernels.new_quantised(format, 4096, groups, rounds_inputs=False), None, (0, 4096), (0, 0))
+        for tokens in (16, 1024):
+            kernels.linear(kernels.buffer(tokens, 4096), kernels.buffer(tokens, 4096), linear, None)
+    return reports | {"published": {"variants": [describe(*each) for each in variants.values()]}}
+
+
 if __name__ == "__main__":
     capability, names = int(sys.argv[1]), sys.argv[2:]
     pretend_gpu(capability)
-    report = compile_model(capability, *MODELS[names[0]]) if names[0] in MODELS else compile_cases(capability, names)
+    if names[0] in MODELS:
+        report = compile_model(Compiling(torch.bfloat16, capability), *MODELS[names[0]])
+    else:
+        report = compile_quantised(capability) if names == ["quantised"] else compile_cases(capability, names)
     json.dump(report, sys.stdout)

@@ -3,21 +3,26 @@
 The weights are never touched, and so take no memory.
 """
 
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from manylora.formats.quantising import as_served
+from manylora.formats.random_weights import random_model
 from manylora.kernels.stream import Stream
 from manylora.kernels.triton.backend import TritonKernels
 from manylora.kernels.triton.settings import settings_for
 from manylora.model.budgets import LoraScratch
-from manylora.model.families import parse_config
 from manylora.model.layout import Layout
 from manylora.protocol.commands import SAMPLE, Allocate, OpenRow, Sampling, Step
-from manylora.protocol.fields import Fields
 from manylora.protocol.options import Options
 from manylora.worker.adapters.tables import PointerTables
 from manylora.worker.comm.groups import Communicator, Link, TPGroup
@@ -36,6 +41,7 @@ class StubKernels(TritonKernels):
         super().__init__(Stream(), dtype)
         self.stream.is_asynchronous = True
         self.processors, self.settings = H100_PROCESSORS, settings_for(f"sm_{capability}")
+        self.has_fp8 = capability >= 89
         self.launches, self.recordings, self.replays = [], 0, 0
 
     def launch(self, kernel, grid, *arguments, **constants):
@@ -43,16 +49,11 @@ class StubKernels(TritonKernels):
         if kernel.__name__ == "pick":  # Python goes on to use its output as indices
             arguments[0].zero_()
 
-    def new_weights(self, *sizes):
-        weights = super().new_weights(*sizes)
-        for weight in weights:
-            weight.write = lambda *_: None
-        return weights
+    def _multiply_floats(self, *arguments):
+        pass
 
-    def linear(self, out, x, linear, routing):
-        """Without cuBLAS's part."""
-        if routing is not None:
-            self._adapt(out, x, linear.cell, linear, routing, len(x))
+    def _scaled_mm(self, *arguments):
+        pass
 
     def add(self, *arguments):
         pass
@@ -100,13 +101,16 @@ def pretend_gpu(capability):
     )
 
 
-def make_runner(kernels, config, *, rank=0, max_length=512, slots=0, **options):
+def make_runner(kernels, config, *, rank=0, max_length=512, slots=0, kv_scales=None, **options):
     """Returns a runner, with its layout and its peers. The model has one layer a stage, unless `config` says more."""
     options = Options(**options)
-    spec = parse_config(Fields({"num_hidden_layers": options.pp} | config, "config"))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps({"num_hidden_layers": options.pp} | config))
+        model = as_served(replace(random_model(folder), kv_scales=kv_scales or {}), options)
+    spec = model.spec
     layout, peers = Layout(spec, options.tp, options.pp, rank), StubPeers(options.tp)
-    unread = SimpleNamespace(read=lambda rows, columns=None: torch.zeros(len(rows)))
-    weights = WeightReader(dict.fromkeys(spec.tensors(), unread), layout, kernels).read(lambda _: None)
+    with mock.patch("manylora.worker.model.weights.bands", return_value=[]):
+        weights = WeightReader(model.tensors, layout, kernels, rounds_inputs=options.rounds_inputs).read(lambda _: None)
     tables = PointerTables(layout, kernels.stream, LoraScratch.of(kernels.name, options, spec))
     links = (None if layout.is_first_stage else peers, None if layout.is_last_stage else peers)
     runner = Runner(weights, tables, layout, options, kernels, Communicator(peers, *links))
