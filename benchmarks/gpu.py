@@ -1,8 +1,9 @@
 """Llama-3-8B's shape on one GPU: python benchmarks/gpu.py [PART...]
 
-batches  steady batches, beside the machine's limit
-traffic  staggered arrivals, long and mixed contexts, top-p and a penalty, after a check of the answers
-peft     the batches again, in PEFT
+batches    steady batches, beside the machine's limit
+traffic    staggered arrivals, long and mixed contexts, top-p and a penalty, after a check of the answers
+quantised  quantised weights and an FP8 cache beside bfloat16, after checks of the answers
+peft       the batches again, in PEFT
 
 Weights are random, so nothing is downloaded. The limit is the larger of the bytes that a step must read over the copy
 bandwidth, and its FLOPs over the matmul speed; both are measured here.
@@ -11,11 +12,12 @@ bandwidth, and its FLOPs over the matmul speed; both are measured here.
 import argparse
 import math
 
+import gpu_quantised
 import gpu_traffic
 import torch
 from gpu_setup import DEVICE, DTYPE, LLAMA_3_8B, TINY, Model, name_of, seconds
 
-PARTS = ("batches", "traffic", "peft")
+PARTS = ("batches", "traffic", "quantised", "peft")
 MIXED_RANKS = (8, 16, 32, 64)
 PEFT_BATCH_LIMIT = 64  # it loops over a batch's adapters in every linear; 256 of them would take minutes
 
@@ -140,6 +142,9 @@ def main():
         with model.engine([sizes.adapters], sizes.rows, sizes.long[-1] + sizes.answer) as llm:
             for line in gpu_traffic.Traffic(llm, model, sizes).lines():
                 print(line, flush=True)
+    if "quantised" in parts:
+        for line in gpu_quantised.lines(model, sizes):
+            print(line, flush=True)
     if parts & {"batches", "peft"}:
         cases = {(batch, mix): adapters for batch in arguments.batches for mix, adapters in mixes(batch)}
         with model.engine(list(cases.values()), max(arguments.batches), sizes.short + sizes.answer) as llm:

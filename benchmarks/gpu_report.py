@@ -20,7 +20,7 @@ PYTHON = shlex.quote(sys.executable)
 PARTS = [  # each command, and the most seconds that it may take
     ("git describe --always --dirty; nvidia-smi && nvidia-smi topo -m", 15),
     (f"{PYTHON} -m manylora doctor", 90),
-    (f"MANYLORA_TEST_GPU=1 {PYTHON} -m pytest -q -rs --tb=short -n 4 tests/gpu", 240),
+    (f"MANYLORA_TEST_GPU=1 {PYTHON} -m pytest -q -rs --tb=short -n 4 -m 'not thorough' tests/gpu", 240),
     (f"{PYTHON} benchmarks/gpu.py traffic batches --batches 1 64", SECONDS),
 ]
 

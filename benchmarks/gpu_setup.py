@@ -51,12 +51,13 @@ class Model:
     def prompt(self, length):
         return random.choices(range(self.spec.vocab_size), k=length)
 
-    def adapter(self, rank):
+    def adapter(self, number, rank):
         """Returns a LoRA on every linear that changes the weights by about a fifth at rank 16."""
         noise = Noise("a random adapter", "bfloat16", 0, 0.16 * self.spec.hidden_size**-0.25)
+        rng = random.Random(f"{number} {rank}")  # so that every engine gets the same adapter
 
         def factor(*shape):
-            return LazyTensor.at("a factor", noise, "bfloat16", DTYPE.itemsize * random.randrange(1 << 19), shape)
+            return LazyTensor.at("a factor", noise, "bfloat16", DTYPE.itemsize * rng.randrange(1 << 19), shape)
 
         loras = (Lora(each, (Term(factor(rank, i), factor(o, rank), 2),)) for each, (o, i) in self.linears.items())
         return Adapter(changes=Changes(vocab_size=self.spec.vocab_size, loras=tuple(loras)))
@@ -68,7 +69,7 @@ class Model:
         ranks = max(sum(rank for _, rank in adapters) for adapters in batches)
         room = (ranks + 64) * self.per_rank * DTYPE.itemsize
         sizes = {"max_batch_size": rows, "max_model_len": length, "adapter_cache_bytes": room}
-        with LLM(self.checkpoint, gpu_memory_utilization=0.97, **sizes, **options) as llm:
+        with LLM(self.checkpoint, gpu_memory_utilization=0.92, **sizes, **options) as llm:
             for adapter in set().union(*batches):
-                llm.add_adapter(name_of(adapter), self.adapter(adapter[1]))
+                llm.add_adapter(name_of(adapter), self.adapter(*adapter))
             yield llm

@@ -43,12 +43,12 @@ class Traffic:
         self.llm, self.model, self.sizes = llm, model, sizes
         self.names = list(map(name_of, sizes.adapters))
 
-    def step_ms(self, contexts, prompt_at_every=0, **rules):
-        """Returns the mean time of a step in which all these requests decode, each with its own adapter.
+    def step_ms(self, contexts, prompt_at_every=0, names=None, **rules):
+        """Returns the mean time of a step in which all these requests decode, by default each with its own adapter.
 
         With `prompt_at_every`, a short prompt joins every so many steps. Their number is returned too.
         """
-        sizes, names, times, joined = self.sizes, self.names[: len(contexts)], [], []
+        sizes, names, times, joined = self.sizes, names or self.names[: len(contexts)], [], []
         prompts = [self.model.prompt(length) for length in contexts]
         self.llm.generate(prompts, params(1), names)  # with the prompts cached, all start to decode together
         started = set()
@@ -92,12 +92,16 @@ class Traffic:
 
         return [statistics.mean(map(gap, results, each)) for each in (names, [*names[1:], names[0]])]
 
-    def lines(self):
-        sizes = self.sizes
+    def check(self):
+        """Yields a line about the answers, and then ends the program if they are wrong."""
         right, wrong = self.gaps()
         yield f"answers scored again: log-probabilities differ by {right:.3f}, and by {wrong:.3f} with a wrong adapter"
         if not right < wrong / 3:
             raise SystemExit("the answers are wrong, so their speed means nothing")
+
+    def lines(self):
+        sizes = self.sizes
+        yield from self.check()
         usual = [sizes.context] * (sizes.rows - 1)
         times = {name: self.step_ms(usual, **rules)[0] for name, rules in SAMPLINGS.items()}
         for name, ms in times.items():

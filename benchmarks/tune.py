@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from gpu_setup import DEVICE, LLAMA_3_8B, TINY, Model, seconds
 
+from manylora.formats.quantising import as_served
 from manylora.kernels.select import select_kernels
 from manylora.model.budgets import LoraScratch
 from manylora.model.layout import Layout
@@ -43,21 +44,34 @@ class Shape:
 DECODES = [Shape(1, 1, 1024), Shape(16, 1, 4000), Shape(64, 1, 1024), Shape(256, 1, 256)]
 PROMPTS = [Shape(8, 128, 0), Shape(1, 2048, 4000)]
 TOY = [Shape(2, 1, 20)]
+SHAPES = {  # where the rest of a step would hide the kernel's time, or the usual shapes would miss the kernel
+    "experts, few tokens": DECODES[:3],
+    "quantised, few tokens": [Shape(1, 1, 16), Shape(16, 1, 16)],
+    "quantised, some tokens": [Shape(32, 1, 16), Shape(64, 1, 16), Shape(256, 1, 16)],
+    "quantised, many tokens": [Shape(4, 128, 0), Shape(16, 128, 0)],
+}
+
+
+def quantised_tensors(model):
+    """Gives the first layer int4 and the second FP8. All formats share the settings, and FP8 needs the most room."""
+    int4, fp8 = (as_served(model.checkpoint, Options(quantization=mode)).tensors for mode in ("w4a16", "fp8"))
+    return {key: (int4 if key[0] == 0 else fp8)[key] for key in int4}
 
 
 class Stand:
     """One rank's runner with resident adapters, whose kernels' settings can be changed."""
 
-    def __init__(self, model, shapes):
+    def __init__(self, model, shapes, is_quantised):
         self.rows = max(shape.rows for shape in shapes)
         self.options = Options(max_batch_size=self.rows, max_num_batched_tokens=max(s.rows * s.tokens for s in shapes))
         dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
         self.kernels, _ = select_kernels("triton", torch.device(DEVICE, 0), dtype, 1)
         self.layout, scratch = Layout(model.spec, 1, 1, 0), LoraScratch.of("triton", self.options, model.spec)
-        self.weights = WeightReader(model.checkpoint.tensors, self.layout, self.kernels).read(lambda _: None)
+        tensors = quantised_tensors(model) if is_quantised else model.checkpoint.tensors
+        self.weights = WeightReader(tensors, self.layout, self.kernels).read(lambda _: None)
         self.tables = PointerTables(self.layout, self.kernels.stream, scratch)
         for slot in range(self.rows):
-            changes, reading = model.adapter(16).changes, (self.weights, HostCache(0), scratch, lambda: None)
+            changes, reading = model.adapter(slot, 16).changes, (self.weights, HostCache(0), scratch, lambda: None)
             self.tables.install(slot, read_slice(slot, changes, self.layout, self.kernels, *reading))
 
     def run(self, shape):
@@ -101,7 +115,9 @@ def tune(stand, kernel, shapes, deadline):
             settings[name] = value
             try:
                 times, logprobs = zip(*map(stand.run, shapes), strict=True)
-            except TritonError as error:  # such as too little shared memory
+            except (TritonError, RuntimeError) as error:  # such as too little shared memory
+                if not isinstance(error, TritonError) and "PassManager" not in str(error):  # the compiler's own failure
+                    raise
                 print(f"{kernel}: {name} {value} fails with {type(error).__name__}")
                 continue
             ratio = np.mean(np.divide(times, best))
@@ -115,7 +131,7 @@ def tune(stand, kernel, shapes, deadline):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kernels", nargs="*", help="rows of the table; by default, all")
-    parser.add_argument("--minutes", type=float, default=8, help="after which it writes what it has found")
+    parser.add_argument("--minutes", type=float, default=15, help="after which it writes what it has found")
     parser.add_argument("--tiny", action="store_true", help="a toy shape, to try this script in Triton's interpreter")
     parser.add_argument("--output", type=Path, help="another file than the engine's own")
     arguments = parser.parse_args()
@@ -126,15 +142,19 @@ def main():
     deadline, stands, table = time.monotonic() + 60 * arguments.minutes, {}, {}
     config = TINY if arguments.tiny else LLAMA_3_8B | {"num_hidden_layers": 2}
     experts = {"model_type": "mixtral", "num_local_experts": 8, "num_hidden_layers": 1}
-    for kernel in arguments.kernels or settings_for("default"):
-        has_experts, is_long = kernel.startswith("experts"), kernel.endswith(("many tokens", "prompts"))
-        shapes = TOY if arguments.tiny else PROMPTS if is_long else DECODES[:3] if has_experts else DECODES
-        if has_experts not in stands:
+    kernels = arguments.kernels or list(settings_for("default"))
+    for done, kernel in enumerate(kernels):
+        has_experts, is_quantised = kind = kernel.startswith("experts"), kernel.startswith("quantised")
+        usual = PROMPTS if kernel.endswith(("many tokens", "prompts")) else DECODES
+        if kind not in stands:
+            stands.clear()  # frees the last one's memory first
             model = Model(config | experts if has_experts else config)
-            stands = {has_experts: Stand(model, TOY if arguments.tiny else DECODES + PROMPTS)}
+            stands[kind] = Stand(model, TOY if arguments.tiny else DECODES + PROMPTS, is_quantised)
+        now = time.monotonic()
+        share = (deadline - now) / (len(kernels) - done)  # or the last rows might get no time at all
         with torch.no_grad():
-            tune(stands[has_experts], kernel, shapes, deadline)
-        table[kernel] = stands[has_experts].kernels.settings[kernel]
+            tune(stands[kind], kernel, TOY if arguments.tiny else SHAPES.get(kernel, usual), now + share)
+        table[kernel] = stands[kind].kernels.settings[kernel]
 
     architecture = "sm_{}{}".format(*torch.cuda.get_device_capability()) if DEVICE == "cuda" else "interpreter"
     tables = json.loads(FILE.read_text())
