@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,12 +24,13 @@ from manylora.adapters.versions import digest_of, version_of
 from manylora.errors import ChangedError, ManyLoraError, StoreError, UnknownAdapterError, show, some, warn
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
 from manylora.formats.described import described
-from manylora.formats.detect import open_adapter
 from manylora.formats.needed_files import adapter_files
 from manylora.formats.peft.in_memory import open_tensors_in_memory
+from manylora.formats.rescaled.binding import Binder
 from manylora.model.layout import Layout
 from manylora.model.spec import STACK_DEPTH, ModelSpec
 from manylora.protocol.fields import number
+from manylora.protocol.uploads import config_as_json
 from manylora.storage.files import Source
 from manylora.storage.remote import Copy, fetch_url
 from manylora.storage.urls import is_url
@@ -94,7 +96,10 @@ def _changed_table(changes: Changes, spec: ModelSpec) -> str | None:
 class Registry:
     """Finds adapters by name. Threads may share it. It reads files on the caller's thread."""
 
-    def __init__(self, model: Checkpoint, layouts: list[Layout], dtype: str, folder: Source | None) -> None:
+    def __init__(
+        self, model: Checkpoint, layouts: list[Layout], dtype: str, folder: Source | None, binder: Binder | None = None
+    ) -> None:
+        self._binder = binder or Binder(model)
         self._model, self._dtype = model, getattr(torch, dtype)
         self._layouts = layouts
         self.retire: Callable[[Registration], None] = lambda _: None  # hears of each version that loses its name
@@ -103,7 +108,7 @@ class Registry:
         self._derived: dict[_Parts, Registration] = {}
         self._next_sweep = _REMEMBERED
         self._removed: set[str] = set()
-        self._known_bases = {_short_name(name) for name in model.names}
+        self._known_bases = {_short_name(name) for name in self._binder.names}
         self._ids = itertools.count(1)
         self._lock = threading.RLock()
         self._opening = [threading.Lock() for _ in range(64)]  # by name, so that a crowd reads a cold entry once
@@ -129,7 +134,8 @@ class Registry:
         _check_name(name)
         with _about(name):
             if isinstance(source, Mapping):
-                source = open_tensors_in_memory(source, config, self._model)
+                base_name = str(config_as_json(config).get("base_model_name_or_path") or "") or None
+                source = self._binder.bind(base_name, partial(open_tensors_in_memory, source, config))
             elif config is not None:
                 raise ManyLoraError("config goes with tensors; a path's own config is read from its files")
             copy = None
@@ -140,7 +146,7 @@ class Registry:
 
     def _open(self, name: str, source: Source | Adapter, copy: Copy | None) -> Registration:
         with _about(name, copy):
-            contents = source if isinstance(source, Adapter) else open_adapter(source, self._model)
+            contents = source if isinstance(source, Adapter) else self._binder.open(source)
             version = version_of(contents)
         if contents.base_name and (base := _short_name(contents.base_name)) not in self._known_bases:
             warn(

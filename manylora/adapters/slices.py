@@ -19,7 +19,7 @@ from manylora.formats.canonical import Bottleneck, Changes, Lora, Offset, Replac
 from manylora.kernels.interface import ROW_ALIGNMENT, Cell
 from manylora.model.layout import Layout
 from manylora.model.spec import ACTIVATIONS, ModelSpec, Module, modules_of
-from manylora.storage.tensors import LazyTensor, bands
+from manylora.storage.tensors import Computed, LazyTensor, bands
 
 
 class TableField(IntEnum):
@@ -82,6 +82,13 @@ def _read_floats(tensor: LazyTensor, span: range | None = None) -> Tensor:
 def _read_blocks(blocks: list[Block], dtype: torch.dtype) -> Tensor:
     parts = [read_checked(block.tensor, dtype, block.rows, block.columns) for block in blocks]
     return torch.cat([part.T if block.is_transposed else part for block, part in zip(blocks, parts, strict=True)])
+
+
+def _identity(tensor: LazyTensor) -> object:
+    """Returns a key that only equal tensors share. A computed tensor has no offset in a file to tell it by."""
+    if isinstance(tensor.source, Computed):
+        return tensor
+    return tensor.source.path, tensor.name, tensor.offset, tensor.shape
 
 
 class SlicePacking:
@@ -172,7 +179,7 @@ class SlicePacking:
             shape = (len(inputs), entry.rank)
             entry.tensors[TableField.A] = self._tensor(shape, dtype, lambda: _read_blocks(a, dtype).T, unit=1)
         else:  # the parts of a module that was fused in training have one A
-            key = (inputs, *((term.a.source.path, term.a.name, term.a.offset, term.a.shape) for term in terms))
+            key = (inputs, *(_identity(term.a) for term in terms))
             if key not in self._shared_a:
                 self._shared_a[key] = self._factor((entry.rank, len(inputs)), a)
             entry.tensors[TableField.A] = self._shared_a[key]

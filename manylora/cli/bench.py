@@ -135,4 +135,4 @@ def _with_random_adapters(flags: BenchFlags, model: "Checkpoint", names: list[st
         flags = replace(flags, adapter_cache_bytes=integer("--cached-adapters", flags.cached_adapters) * size)
     with progress_bar("Writing adapters") as on_progress:
         write_random_loras(folder, model, names, ranks, modules, on_progress)
-    return replace(flags, adapters=str(folder))
+    return replace(flags, adapters=str(folder), allow_rescaled_base=True)  # they are as random on any base

@@ -22,6 +22,12 @@ def merge(
     shards: described.Shards = None,
     tokenizer: described.Tokenizer = None,
     force: described.Force = False,
+    original_model: Annotated[
+        str | None, typer.Option(help="For a base with rescaled channels: the model that the adapters were trained on.")
+    ] = None,
+    allow_rescaled_base: Annotated[
+        bool, typer.Option("--allow-rescaled-base", help="Merge any adapter into such a base as it is.")
+    ] = False,
 ) -> None:
     """Fold adapters into their base model, and check the result."""
     weighted = [(facts.describe(source), weight) for source, weight in map(_weighted, adapters)]
@@ -37,6 +43,8 @@ def merge(
             shards=shards,
             force=force,
             on_progress=report,
+            original_model=original_model,
+            allow_rescaled_base=allow_rescaled_base,
         )
     print(plain(str(written)).plain)
 

@@ -46,6 +46,8 @@ def plan(
     rank: Annotated[int, typer.Option(help="The LoRA rank of those adapters.")] = 16,
     modules: Annotated[str, typer.Option(help="The modules they adapt, such as q,v. By default, all linears.")] = "",
     dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
+    quantization: Annotated[str | None, typer.Option(help="w8a16, w8a8, w4a16, w4a8 or fp8.")] = None,
+    kv_cache_dtype: Annotated[str, typer.Option(help="auto, or fp8 for one byte a value.")] = "auto",
     max_model_len: Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer.")] = None,
     gpu_memory_utilization: Annotated[float, typer.Option(help="The share of a GPU's memory to use.")] = 0.9,
     adapter_cache_bytes: Annotated[int | None, typer.Option(help="Room for adapters on each GPU.")] = None,
@@ -54,7 +56,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every rank of every choice.")] = False,
 ) -> None:
     """Compare the ways to lay a model over some GPUs, from its config alone."""
-    from manylora.formats.random_weights import random_model
+    from manylora.formats.random_weights import model_to_size
     from manylora.tools.random_adapters import MAX_RANK
     from manylora.tools.sizing import Needs, size_deployment
 
@@ -69,11 +71,13 @@ def plan(
     )
     options = Options(
         dtype=dtype,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
         max_model_len=max_model_len,
         gpu_memory_utilization=gpu_memory_utilization,
         adapter_cache_bytes=adapter_cache_bytes,
     )
-    sizing = size_deployment(random_model(facts.describe(model), revision), options, needs)
+    sizing = size_deployment(model_to_size(facts.describe(model), revision), options, needs)
     if as_json:
         best = sizing.best and {"tp": sizing.best.tp, "pp": sizing.best.pp}
         print(json.dumps(asdict(sizing) | {"best": best}, indent=2))
@@ -102,7 +106,9 @@ def _print(sizing: "Sizing", rank: int) -> None:
         table.add_row(
             str(choice.tp), str(choice.pp), in_units(weights), *(room if choice.kv_tokens else ["no room"] * 4), copies
         )
-    console.print(f"In {sizing.dtype}, with adapters of rank {rank}. Sizes are those of the fullest rank.")
+    types = f"{sizing.dtype}, quantised ({sizing.quantization})" if sizing.quantization else sizing.dtype
+    cache = "FP8 KV and " if sizing.kv_cache_dtype == "fp8" else ""
+    console.print(f"In {types}, with {cache}adapters of rank {rank}. Sizes are those of the fullest rank.")
     console.print(table)
     console.print("* Of the weights, of KV and of an adapter, on all ranks together: what is over 1 is replicated.")
     for reason in sizing.ruled_out:

@@ -9,7 +9,16 @@ from manylora.formats.tokenizer_files import TokenizerFiles, read_tokenizer_file
 from manylora.model.spec import ModelSpec, Module, TensorKey
 from manylora.params import SamplingParams
 from manylora.protocol.wire import record
+from manylora.storage import packed, random_codes, rounding, scaled  # noqa: F401 (a rank unpacks only known records)
 from manylora.storage.tensors import LazyTensor
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """Why a model is thought to have rescaled channels, as AWQ and SmoothQuant leave them."""
+
+    evidence: str
+    is_certain: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +38,8 @@ class Checkpoint:
     tokenizer_name: str | None = None  # the hub id that the files give in place of a tokenizer
     languages: Mapping[str, "Adapter"] = field(default_factory=dict)  # built-in adapters, in the order of their ids
     kv_scales: Mapping[int, tuple[float, float]] = field(default_factory=dict)  # by layer, as in its LayerSpec
+    quantisation: str | None = None  # the name of the method, if the checkpoint is quantised
+    rescaling: Rescaling | None = None
     format: str = "hf"
     notes: tuple[str, ...] = ()  # what was assumed where the files are silent
 

@@ -1,30 +1,82 @@
 """A model with random weights. Ranks generate their own slices, so it needs no disk space or download."""
 
 import math
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
+from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import described
 from manylora.formats.detect import open_model
+from manylora.formats.hf.reader import has_weights, stated_dtype
+from manylora.formats.quantised.choice import SETTINGS_FILES, method_of
+from manylora.formats.quantised.method import Method
+from manylora.formats.sites import sites_of
 from manylora.model.families import parse_config
 from manylora.model.spec import ENCODER, ModelSpec, TensorKey
 from manylora.storage.files import Source, find_path, read_json
-from manylora.storage.tensors import FLOAT_TYPES, LazyTensor, Noise
+from manylora.storage.random_codes import RandomCodes
+from manylora.storage.tensors import LazyTensor, Noise
 
 _CONFIG_FILE = "config.json"
+_EVEN_TABLE = tuple(map(float, range(-8, 8)))
 _SHIFT_BYTES = 4 * 7919  # each tensor starts this much further into the noise, so that no two are equal
 
 
 def random_model(source: Source, revision: str | None = None) -> Checkpoint:
     """Takes the shape from a config.json, or a folder or hub id with one. Other formats need their weights too."""
-    path = find_path(described(source).path, "model", revision, [_CONFIG_FILE])
+    path, method = _find_config(source, revision), None
     if (file := path if path.suffix == ".json" and path.is_file() else path / _CONFIG_FILE).is_file():
         config = read_json(file)
-        spec, dtype = parse_config(config), config.get("dtype") or config.get("torch_dtype")
+        method = method_of(file.parent, config)
+        spec, dtype = parse_config(config), stated_dtype(config)
     else:
         real = open_model(source, revision)
         spec, dtype = real.spec, real.dtype
-    dtype = dtype if dtype in FLOAT_TYPES[1:] else "float32"
-    return Checkpoint(names=(str(described(source).path),), spec=spec, tensors=_tensors(spec, dtype), dtype=dtype)
+    tensors = _tensors(spec, dtype)
+    quantised = _quantised(tensors, spec, method, dtype) if method else {}
+    return Checkpoint(
+        names=(str(described(source).path),),
+        spec=spec,
+        tensors=tensors | quantised,
+        dtype=dtype,
+        quantisation=method.name if method and quantised else None,
+    )
+
+
+def model_to_size(source: Source, revision: str | None = None) -> Checkpoint:
+    """Like `random_model`, but returns a quantised model itself if its weights are here. They show its exact forms."""
+    model = random_model(source, revision)
+    if model.quantisation and (path := _find_config(source, revision)).is_dir() and has_weights(path):
+        with suppress(ManyLoraError):  # as when only some shards are here
+            return open_model(path)
+    return model
+
+
+def _find_config(source: Source, revision: str | None) -> Path:
+    return find_path(described(source).path, "model", revision, [_CONFIG_FILE, *SETTINGS_FILES])
+
+
+def _quantised(
+    tensors: dict[TensorKey, LazyTensor], spec: ModelSpec, method: Method, dtype: str
+) -> dict[TensorKey, LazyTensor]:
+    """Returns those of the matrices that the method would quantise, in the forms that it would give them."""
+    quantised = {}
+    for site in sites_of(spec).values():
+        is_linear = bool(site.columns) if site.layer is not None else site.name == "head" and not spec.tied_head
+        if not is_linear or not (form := method.form(site, dtype)):
+            continue
+        if "." in site.name:
+            raise ManyLoraError(f"{method.settings.origin} quantises experts, which manylora does not support yet")
+        format = replace(form.format, table=_EVEN_TABLE) if form.format.codes == "table4" else form.format
+        for module in site.modules:
+            noise = tensors[*module, "weight"]
+            rows, columns = noise.shape
+            size, deviation = form.group_size or columns, 1 / math.sqrt(spec.hidden_size)
+            codes = RandomCodes(noise.source.path, (rows, columns), format, size, form.is_shuffled, noise, deviation)
+            quantised[*module, "weight"] = codes.view(noise.name)
+    return quantised
 
 
 def _tensors(spec: ModelSpec, dtype: str) -> dict[TensorKey, LazyTensor]:

@@ -21,12 +21,13 @@ from manylora.formats.stored import PeftState, Stored
 from manylora.model.families import FAMILIES
 from manylora.protocol.fields import Fields
 from manylora.storage.files import read_json
+from manylora.storage.quantised import source_of
 from manylora.storage.tensors import FLOAT_TYPES, LazyTensor, commonest_type
 
 _ADAPTER_NAME = re.compile(
     r"(?P<role>\.(lora_(embedding_)?[AB]|lora_magnitude_vector|modules_to_save))\.(?!(weight|bias)$)(?P<name>[^.]+)"
 )
-_QUANTISED = re.compile(r".*\.(SCB|weight\.(SCB|(nested_)?(absmax|quant_map)|quant_state\..*))")
+_QUANTISED = re.compile(r".*\.(SCB|weight_format|weight\.(SCB|(nested_)?(absmax|quant_map)|quant_state\..*))")
 _BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)")
 _SAMPLED_ROWS = 8
 _TRAINER_NOTE = "Only the adapter is taken from it. Its copy of the base is used to check the base that you give."
@@ -81,6 +82,7 @@ def open_raw(candidate: Candidate) -> Stored:
         dtype=commonest_type(trained.values()),
         entries=entries_of(pairs, scale),
         others=tuple(tensor.name for tensor in others),
+        base_name=config.base_name if config else None,
         notes=(_TRAINER_NOTE,) if frozen else (),
         bind=lambda model: bind_state(as_peft(model), model),
         as_peft=as_peft,
@@ -129,6 +131,8 @@ def _changed(path: Path, frozen: dict[str, LazyTensor], model: Checkpoint) -> di
             changed[name] = tensor  # PEFT's reader will refuse it by name
             continue
         is_matrix = site.layer is not None and kind == "weight" and bool(site.columns)
+        if is_matrix and source_of(model.tensors[site.layer, site.name, kind]):
+            continue
         values = tensor.transposed() if is_matrix and FAMILIES[model.spec.family].transposed else tensor
         is_same = values.shape == (site.shape if kind == "weight" else site.shape[:1]) and all(
             is_copy(part, model.tensors[*module, kind], _SAMPLED_ROWS if is_matrix else part.shape[0])
@@ -138,7 +142,7 @@ def _changed(path: Path, frozen: dict[str, LazyTensor], model: Checkpoint) -> di
             (matrices if is_matrix else norms)[tensor.name] = is_same
         if not is_same:
             changed[name] = tensor
-    # A layer's matrix that differs shows another base. If the matrices are quantised, the norms have to show it.
+    # A layer's matrix that differs shows another base. If either side's are quantised, the norms have to show it.
     if different := [name for name, is_same in (matrices or norms).items() if not is_same]:
         raise ManyLoraError(
             f"{path} was trained on another model than {show(model.names[0])}: its copy of {some(different, 1)} "

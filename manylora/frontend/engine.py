@@ -20,6 +20,7 @@ from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.described import described
 from manylora.formats.detect import open_model
 from manylora.formats.quantising import as_served
+from manylora.formats.rescaled.binding import Binder
 from manylora.frontend.call import Call
 from manylora.frontend.core_client import AsleepError, CoreClient
 from manylora.frontend.lookups import Lookups
@@ -74,12 +75,15 @@ class Engine(AbstractContextManager["Engine"]):
         options = replace(options, dtype=model.dtype if options.dtype == "auto" else options.dtype)
         spec, split = model.spec, options.layer_split
         layouts = [Layout(spec, options.tp, options.pp, rank, split) for rank in range(options.world_size)]
-        self._registry = Registry(model, layouts, options.dtype, None if isinstance(adapters, Mapping) else adapters)
+        served = as_served(model, options)
+        binder = Binder(model, options.original_model, allow_rescaled_base=options.allow_rescaled_base)
+        folder = None if isinstance(adapters, Mapping) else adapters
+        self._registry = Registry(model, layouts, options.dtype, folder, binder)
         named = [self._registry.open(*item) for item in adapters.items()] if isinstance(adapters, Mapping) else []
         for language in model.languages.items():  # loaded on first use, as there may be very many
             self._registry.publish(self._registry.open(*language))
 
-        deployment = deploy(as_served(model, options), options, layouts, on_progress)
+        deployment = deploy(served, options, layouts, on_progress)
         try:
             self._core = CoreClient(deployment, in_own_process=core_in_own_process)
         except BaseException:

@@ -184,10 +184,7 @@ class LazyTensor:
     def require(self, shape: tuple[int, ...], by: str) -> "LazyTensor":
         """Returns self if it is floating-point and has `shape`. `by` ends the error, with {} for the shape."""
         if self.dtype not in FLOAT_TYPES:
-            raise ManyLoraError(
-                f"{self.label} has type {self.dtype}; expected float32, float16 or bfloat16 "
-                "(quantised weights are not supported)"
-            )
+            raise ManyLoraError(f"{self.label} has type {self.dtype}; expected float32, float16 or bfloat16")
         if self.shape != shape:
             raise ManyLoraError(f"{self.label} has shape {list(self.shape)}, but {by.format(list(shape))}")
         return self

@@ -7,6 +7,8 @@ from manylora.formats.described import UnrecordedError
 from manylora.formats.detect import find_source, open_model
 from manylora.formats.hf import reader as hf
 from manylora.formats.meta import reader as meta
+from manylora.formats.quantised.choice import method_of, without_quantisation
+from manylora.formats.rescaled.evidence import rescaling_of
 from manylora.model.families import parse_config
 from manylora.model.spec import ModelSpec, TensorKey
 from manylora.storage.files import Source, read_json
@@ -33,7 +35,8 @@ def open_base(source: Source) -> Checkpoint:
     has_weights = hf.has_weights(file.parent) or (file.parent / meta.PARAMS_FILE).exists()
     if file.name != "config.json" or not file.exists() or (path.is_dir() and has_weights):
         return open_model(source)
-    spec = parse_config(config := read_json(file))
+    method = method_of(file.parent, config := read_json(file))
+    spec = parse_config(config)
     generation, ends = hf.read_generation(file.parent, config)
     return Checkpoint(
         folder=file.parent,
@@ -42,6 +45,8 @@ def open_base(source: Source) -> Checkpoint:
         tensors=_NoWeights(source, spec),
         dtype="float32",
         eos_token_ids=ends,
-        config=config.values,
+        config=without_quantisation(config),
+        quantisation=method.name if method else None,
+        rescaling=rescaling_of(file.parent, config, method.rescaling if method else None),
         generation=generation.values,
     )

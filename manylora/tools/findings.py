@@ -39,6 +39,8 @@ class Inspection:
     description: str
     size: int  # on disk, in bytes
     dtype: str | None = None
+    quantization: str | None = None  # the method, for a quantised model
+    rescaled: bool | None = None  # whether a model's channels are; None if its files do not tell
     modules: tuple[ModuleInfo, ...] = ()
     other_tensors: tuple[str, ...] = ()
     trained_on: str | None = None

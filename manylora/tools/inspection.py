@@ -16,10 +16,12 @@ from manylora.formats.described import Described, UnrecordedError
 from manylora.formats.detect import RESULTS, NothingToOpenError, find_source, open_path
 from manylora.formats.folder import with_run
 from manylora.formats.peft.survey import UNGATED_NAMES
+from manylora.formats.rescaled.binding import Binder
 from manylora.formats.runs import served_folder
 from manylora.formats.stored import Entry, Stored
 from manylora.formats.trtllm import reader as trtllm
 from manylora.storage.files import Source, reading
+from manylora.storage.quantised import Quantised, source_of
 from manylora.storage.selection import WEIGHT_SUFFIXES
 from manylora.storage.writing import size_of
 from manylora.tools.base import open_base
@@ -102,9 +104,35 @@ def _model(path: Path, facts: Described, model: Checkpoint) -> Inspection:
         description=f"a whole {spec.family} model in {_MODEL_FORMATS.get(model.format, model.format)}",
         size=size_of(path),
         dtype=model.dtype,
-        notes=(sizes, *model.notes, *([] if has_tokenizer else ["It has no tokenizer."])),
+        quantization=model.quantisation,
+        rescaled=(model.rescaling.is_certain or None) if model.rescaling else False,
+        notes=(sizes, *_quantisation_notes(model), *model.notes, *([] if has_tokenizer else ["It has no tokenizer."])),
         next_command=shlex.join(["manylora", "generate", str(facts), "Hello", *_stated(facts), *flags]),
     )
+
+
+def _quantisation_notes(model: Checkpoint) -> list[str]:
+    notes = []
+    if model.quantisation:
+        sources = {source for tensor in model.tensors.values() if (source := source_of(tensor))}
+        kinds = [f"{count} matrices in {form}" for form, count in sorted(Counter(map(_form, sources)).items())]
+        notes.append(f"It is quantised ({model.quantisation}), with {', and '.join(kinds)}.")
+    if model.kv_scales:
+        notes.append("It has scales for an FP8 KV cache, which --kv-cache-dtype fp8 uses.")
+    if rescaling := model.rescaling:
+        notes.append(
+            f"Its channels {'are' if rescaling.is_certain else 'may be'} rescaled: {rescaling.evidence}. "
+            "--original-model corrects adapters that were trained on the unquantised model."
+        )
+    return notes
+
+
+def _form(source: Quantised) -> str:
+    groups = source.group_of(range(source.shape[1]))
+    size = int(groups.bincount().max())
+    codes = {"table4": "4-bit floats", "fp8": "FP8"}.get(source.format.codes, source.format.codes)
+    shuffled = "shuffled " if (groups.diff() < 0).any() else ""
+    return codes if size == len(groups) else f"{codes} with {shuffled}groups of {size}"
 
 
 def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | None, base: Source | None) -> Inspection:
@@ -114,7 +142,7 @@ def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | N
         try:
             if stored.as_peft and not model:
                 stored.as_peft(None)
-            changes = stored.bind(model).changes if model else None
+            changes = Binder(model).bind(stored.base_name, stored.bind).changes if model else None
             fits = True if changes else None
         except UnrecordedError as error:
             problem, flags = str(error), flags + error.flags.split()

@@ -9,15 +9,16 @@ from manylora.adapters.mixing import mix
 from manylora.errors import ManyLoraError, show, some, warn
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
 from manylora.formats.described import Described
-from manylora.formats.detect import open_adapter, open_model
+from manylora.formats.detect import open_model
 from manylora.formats.hf.generation import generation_options
 from manylora.formats.hf.writer import HfWriter
 from manylora.formats.merged import Merged
 from manylora.formats.meta.writer import MetaWriter
+from manylora.formats.rescaled.binding import Binder
 from manylora.formats.tokenizer_files import TEMPLATE_FILE
 from manylora.formats.vocabularies import MODEL_FILE, loadable
 from manylora.frontend.text import Tokenizer, Tokenizers
-from manylora.protocol.fields import choice, integer, number
+from manylora.protocol.fields import choice, flag, integer, number
 from manylora.storage.files import Source, read_json
 from manylora.storage.writing import OnProgress, Progress, size_of, write_json
 from manylora.tools.checks import compare_models
@@ -39,19 +40,23 @@ def merge(
     shards: int | None = None,
     force: bool = False,
     on_progress: OnProgress | None = None,
+    original_model: Source | None = None,
+    allow_rescaled_base: bool = False,
 ) -> Written:
     """Folds adapters into a model, and writes it. Each adapter is a source, or a pair of a source and a weight."""
     weighted = _weighted(adapters)
     choice("the format", to, MODEL_FORMATS)
     dtype, target = storage_dtype(storage_type), free_target(output, [], force=force)
     base = open_model(model)
-    parts = [(str(source), open_adapter(source, base), weight) for source, weight in weighted]
-    free_target(output, [model, base.folder, *(source for source, _ in weighted)], force=force)
+    binder = Binder(base, original_model, allow_rescaled_base=flag("allow_rescaled_base", allow_rescaled_base))
+    parts = [(str(source), binder.open(source), weight) for source, weight in weighted]
+    free_target(output, [model, base.folder, original_model, *(source for source, _ in weighted)], force=force)
     adapter = parts[0][1] if len(parts) == 1 and parts[0][2] == 1 else mix(parts, base.spec.vocab_size)
+    known = {Path(name).name.lower() for name in binder.names}
     notes = [
         f"{name} was trained on {show(own.base_name)}; check that this is the same model."
         for name, own, _ in parts
-        if own.base_name and Path(own.base_name).name.lower() not in {Path(known).name.lower() for known in base.names}
+        if own.base_name and Path(own.base_name).name.lower() not in known
     ]
     return write_model(base, adapter, target, to, dtype, shards, force, on_progress, notes)
 
@@ -77,6 +82,11 @@ def write_model(
     on_progress: OnProgress | None,
     notes: Sequence[str] = (),
 ) -> Written:
+    if model.quantisation:  # never requantised, since rounding to so few bits could swamp an adapter
+        dtype = dtype or ("bfloat16" if model.dtype == "float32" else model.dtype)
+        notes = [*notes, f"The source is quantised ({model.quantisation}); the output is not."]
+    if model.rescaling and model.rescaling.is_certain:
+        notes = [*notes, "The output keeps the source's rescaled channels, so adapters for the original do not fit it."]
     merged = Merged(model, adapter.changes if adapter else Changes(vocab_size=model.spec.vocab_size), dtype)
     writer = MODEL_FORMATS[to](merged, dtype or model.dtype, None if shards is None else integer("shards", shards))
     progress = Progress(2 * sum(math.prod(merged.shape(key)) for key in merged.keys), on_progress)

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from manylora.errors import ManyLoraError, show
 from manylora.formats.extra_weights import is_trained
+from manylora.formats.quantised.choice import SETTINGS_FILES
 from manylora.formats.tokenizer_files import TOKENIZER_FILES
 from manylora.protocol.fields import choice
 from manylora.storage.files import Source
@@ -21,7 +22,7 @@ from manylora.storage.writing import in_units
 _SHORT_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # as TensorRT-LLM's older scripts spell them
 # Files of an earlier output. They are deleted, since a loader would mistake them for part of the new one.
 _OF_ADAPTERS = ("adapter_model.*", "adapter_config.json", "model.lora_*.npy")
-_OF_MODELS = ("model*.safetensors*", "pytorch_model*.bin*", "consolidated.*.pth")
+_OF_MODELS = ("model*.safetensors*", "pytorch_model*.bin*", "consolidated.*.pth", *SETTINGS_FILES)
 _MODEL_CONFIGS = ("config.json", "params.json")
 _OF_TEXT = (*TOKENIZER_FILES, "chat_template.json", "additional_chat_templates/*.jinja", "generation_config.json")
 _STALE = (*_OF_ADAPTERS, *_OF_MODELS, *_MODEL_CONFIGS, *_OF_TEXT)

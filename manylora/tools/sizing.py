@@ -8,10 +8,13 @@ import torch
 from manylora.adapters.slices import SlicePacking
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Changes, Checkpoint
+from manylora.formats.quantising import as_served
 from manylora.model.budgets import LoraScratch, compute_budgets, slot_bytes
+from manylora.model.kv_spec import KVSpec
 from manylora.model.layout import Layout
 from manylora.protocol.commands import BLOCK_TOKENS, Loaded
 from manylora.protocol.options import Options
+from manylora.storage.quantised import source_of
 from manylora.tools.random_adapters import random_changes
 
 
@@ -56,6 +59,8 @@ class Choice:
 @dataclass(frozen=True, kw_only=True)
 class Sizing:
     dtype: str
+    quantization: str | None  # the option, or else the checkpoint's own method
+    kv_cache_dtype: str
     max_model_len: int
     choices: list[Choice]
     ruled_out: list[str]
@@ -73,12 +78,17 @@ def weight_bytes(model: Checkpoint, layout: Layout, itemsize: int) -> int:
         elements = torch.Size(len(layout.axes[axis]) for axis in axes).numel()
         if name.endswith(("_norm", "position_bias")):
             sizes[model.tensors[key]] = 4 * elements
+        elif source := source_of(model.tensors[key]):
+            rows, columns = (layout.axes[axis] for axis in axes)
+            groups = int(source.group_of(columns).bincount().count_nonzero())
+            sizes[model.tensors[key]] = source.format.size(len(rows), len(columns), groups)
         elif kind == "weight" or layout.adds_bias(axes[0]):
             sizes[model.tensors[key]] = itemsize * elements  # tied tables are one tensor
     return sum(sizes.values())
 
 
-def _rank_size(model: Checkpoint, layout: Layout, adapter: Changes, dtype: torch.dtype) -> RankSize:
+def _rank_size(model: Checkpoint, layout: Layout, adapter: Changes, options: Options) -> RankSize:
+    dtype: torch.dtype = getattr(torch, options.dtype)
     return RankSize(
         rank=layout.rank,
         stage=layout.stage,
@@ -86,14 +96,14 @@ def _rank_size(model: Checkpoint, layout: Layout, adapter: Changes, dtype: torch
         first_layer=layout.layers[0],
         last_layer=layout.layers[-1],
         weight_bytes=weight_bytes(model, layout, dtype.itemsize),
-        kv_bytes_per_token=max(1, len(layout.decoder_layers)) * 2 * len(layout.axes["kv"]) * dtype.itemsize,
+        kv_bytes_per_token=KVSpec.of(layout, options).block_bytes() // BLOCK_TOKENS,
         bytes_per_adapter=SlicePacking(adapter, layout, dtype).total_bytes,
     )
 
 
 def _choice(model: Checkpoint, options: Options, needs: Needs, adapter: Changes, whole: RankSize) -> Choice:
     layouts = [Layout(model.spec, options.tp, options.pp, rank) for rank in range(options.world_size)]
-    ranks = [_rank_size(model, layout, adapter, getattr(torch, options.dtype)) for layout in layouts]
+    ranks = [_rank_size(model, layout, adapter, options) for layout in layouts]
     usable = int(needs.gpu_bytes * options.gpu_memory_utilization) - needs.reserved_bytes
     loaded = [
         Loaded(
@@ -134,7 +144,8 @@ def size_deployment(model: Checkpoint, options: Options, needs: Needs) -> Sizing
     dtype = model.dtype if options.dtype == "auto" else options.dtype
     options = replace(options, dtype=dtype)
     adapter = random_changes(model, needs.adapter_rank, needs.modules)
-    whole = _rank_size(model, Layout(spec, 1, 1, 0), adapter, getattr(torch, options.dtype))
+    model = as_served(model, options)
+    whole = _rank_size(model, Layout(spec, 1, 1, 0), adapter, options)
     choices, ruled_out = [], []
     for tp in (tp for tp in range(needs.gpus, 0, -1) if not needs.gpus % tp):
         try:
@@ -142,7 +153,16 @@ def size_deployment(model: Checkpoint, options: Options, needs: Needs) -> Sizing
         except ManyLoraError as error:
             ruled_out.append(str(error))
     best, reason = _best(choices, needs, length * (2 if spec.encoder_layers else 1))
-    return Sizing(dtype=dtype, max_model_len=length, choices=choices, ruled_out=ruled_out, best=best, reason=reason)
+    return Sizing(
+        dtype=dtype,
+        quantization=options.quantization or model.quantisation,
+        kv_cache_dtype=options.kv_cache_dtype,
+        max_model_len=length,
+        choices=choices,
+        ruled_out=ruled_out,
+        best=best,
+        reason=reason,
+    )
 
 
 def _best(choices: list[Choice], needs: Needs, tokens: int) -> tuple[Choice | None, str]:

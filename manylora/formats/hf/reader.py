@@ -7,11 +7,15 @@ from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.hf.generation import parse_generation_config
 from manylora.formats.hf.tensor_names import name_tensors
+from manylora.formats.quantised.assembly import assemble
+from manylora.formats.quantised.choice import method_of, without_quantisation
+from manylora.formats.rescaled.evidence import rescaling_of
 from manylora.model.families import parse_config
 from manylora.protocol.fields import Fields, integer
 from manylora.storage.containers import open_tensors
 from manylora.storage.files import read_json
-from manylora.storage.tensors import LazyTensor, commonest_type
+from manylora.storage.quantised import source_of
+from manylora.storage.tensors import FLOAT_TYPES, LazyTensor, commonest_type
 
 CONFIG_FILE = "config.json"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -55,20 +59,33 @@ def open_hf(candidate: Candidate) -> Checkpoint:
     if (folder / "adapter_config.json").exists():
         warn(f"{folder} also holds an adapter, which is applied only if you add it and ask for it by name")
     config = read_json(folder / CONFIG_FILE)
+    method = method_of(folder, config)
     spec = parse_config(config)
-    tensors = name_tensors(folder, spec, _open_weights(folder))
+    stored = _open_weights(folder)
+    stored, kv_scales = assemble(folder, spec, method, stored) if method else (stored, {})
+    tensors = name_tensors(folder, spec, stored)
+    floats = [tensor for tensor in tensors.values() if len(tensor.shape) == 2 and not source_of(tensor)]
+    is_quantised = any(map(source_of, tensors.values()))  # a config may only describe the cache, or be left over
     generation, ends = read_generation(folder, config)
     return Checkpoint(
         folder=folder,
         names=(str(candidate.facts), str(folder), str(config.get("_name_or_path", ""))),
         spec=spec,
         tensors=tensors,
-        dtype=commonest_type(tensors.values()),
-        config=config.values,
+        dtype=commonest_type(floats) if floats else stated_dtype(config),
+        config=without_quantisation(config),
+        kv_scales=kv_scales,
+        quantisation=method.name if method and is_quantised else None,
+        rescaling=rescaling_of(folder, config, method.rescaling if method else None),
         generation=generation.values,
         eos_token_ids=ends,
         defaults=parse_generation_config(generation),
     )
+
+
+def stated_dtype(config: Fields) -> str:
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    return dtype if dtype in FLOAT_TYPES[1:] else "float32"
 
 
 def read_generation(folder: Path, config: Fields) -> tuple[Fields, tuple[int, ...]]:

@@ -9,6 +9,7 @@ from manylora.errors import ManyLoraError, some
 from manylora.formats.sites import sites_of, unwrapped
 from manylora.model.families import FAMILIES
 from manylora.model.spec import ModelSpec, TensorKey
+from manylora.storage.quantised import source_of
 from manylora.storage.tensors import LazyTensor
 
 _BUFFER = re.compile(
@@ -73,7 +74,8 @@ def name_tensors(folder: Path, spec: ModelSpec, in_files: list[LazyTensor]) -> d
     tensors: dict[TensorKey, LazyTensor] = {}
     for name, (site, kind) in wanted.items():
         shape = site.shape if kind == "weight" else site.shape[:1]
-        if FAMILIES[spec.family].transposed and site.layer is not None:
+        # Quantisers turn a Conv1D into a linear.
+        if FAMILIES[spec.family].transposed and site.layer is not None and not source_of(found[name]):
             tensor = found[name].require(shape[::-1], _BY_CONFIG).transposed()
         else:
             tensor = found[name].require(shape, _BY_CONFIG)

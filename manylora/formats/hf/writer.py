@@ -14,6 +14,7 @@ from torch import Tensor
 
 from manylora.errors import ManyLoraError
 from manylora.formats.merged import Merged
+from manylora.formats.rescaled.evidence import as_config_fields
 from manylora.formats.sites import Site, sites_of
 from manylora.model.families import FAMILIES, parse_config
 from manylora.model.spec import ENCODER
@@ -57,7 +58,7 @@ class HfWriter:
 def _config(merged: Merged, dtype: str) -> dict[str, Any]:
     spec, model = merged.spec, merged.model
     config = {key: value for key, value in (model.config or {}).items() if key not in ("_name_or_path", "auto_map")}
-    config |= {"vocab_size": spec.vocab_size, "dtype": dtype, "torch_dtype": dtype}
+    config |= {"vocab_size": spec.vocab_size, "dtype": dtype, "torch_dtype": dtype} | as_config_fields(model.rescaling)
     if spec.tied_head != model.spec.tied_head:
         config["tie_word_embeddings"] = False
     if not model.config or parse_config(Fields(config, "config.json")) != spec:

@@ -177,6 +177,8 @@ class _Reader:
     def _initial_term(self, found: SiteTensors, rank: int, scale: float) -> Term:
         """Returns the term that PiSSA or OLoRA added to the base before training, which serving must add too."""
         site, method, a = found.site, self._config.rebuilt_init, found.tensors["A"]
+        if self._model.quantisation:
+            raise self._config.refuse_init("that base cannot be rebuilt from a quantised checkpoint")
         if found.parameter or site.name in _TABLES or rank > min(site.shape):
             raise self._config.refuse_init(f"its start cannot be rebuilt for {show(a.name)}")
         parts = [self._model.tensors[*module, "weight"].read() for module in site.modules]
