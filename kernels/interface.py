@@ -202,12 +202,12 @@ class Kernels(ABC):
     def new_weights(self, count: int, rows: int, columns: int) -> tuple[FloatWeight, ...]:
         """Returns `count` empty matrices of one shape, which lie end to end in memory."""
 
+    @abstractmethod
     def new_quantised(self, format: WeightFormat, rows: int, groups: Tensor, *, rounds_inputs: bool) -> QuantisedWeight:
         """Returns an empty quantised matrix, with a Block's `groups`. It serves `linear` and `embed`.
 
         With `rounds_inputs`, W x may be taken with x rounded to 8 bits, each token by itself. LoRA reads x as it is.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def block_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:

@@ -173,9 +173,8 @@ def attend(
                 (gathered, peak, weight), queries, context, scoring, first, True, BLOCK_N
             )
 
-        weight = tl.where(
-            weight == 0, 1.0, weight
-        )  # a split with no keys; its low peak gives it no weight in the merge
+        # A split may have no keys. Its low peak then gives it no weight in the merge.
+        weight = tl.where(weight == 0, 1.0, weight)
         gathered, is_result = gathered / weight[:, None], is_query & (features < SIZE)
         if value_scale is not None:
             gathered *= value_scale

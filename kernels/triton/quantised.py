@@ -178,9 +178,8 @@ def multiply_codes(
     if table is not None:
         sums *= unit
     if bias is not None:
-        sums += tl.load(bias + columns, mask=columns < tl.where(split == 0, height, 0), other=0.0).to(tl.float32)[
-            :, None
-        ]
+        is_added = columns < tl.where(split == 0, height, 0)
+        sums += tl.load(bias + columns, mask=is_added, other=0.0).to(tl.float32)[:, None]
     is_result = is_token & (columns < height)[None, :]
     if splits == 1:
         tl.store(out + tokens.to(tl.int64)[:, None] * out_stride + columns[None, :], tl.trans(sums), mask=is_result)

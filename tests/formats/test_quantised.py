@@ -37,7 +37,7 @@ from manylora.storage.quantised import source_of
 from manylora.tools.sizing import weight_bytes
 from manylora.worker.comm import shipping
 
-BACKENDS = ["reference"]
+BACKENDS = ["cpu", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("reference", "triton"))]
 SHARDED = {"tp": 3, "pp": 2}
 QUICK = ("fp8 in ragged blocks", "fp8 by matrix, with plain k", "compressed int4 with zeros", "nf4")
 Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"

@@ -187,9 +187,8 @@ def test_mixed_traffic_is_as_close_as_peft(models, enforce_eager):
 
 
 def triton_kernels():
-    return select_kernels("triton", torch.device(DEVICE, 0), torch.bfloat16 if DEVICE == "cuda" else torch.float16, 1)[
-        0
-    ]
+    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+    return select_kernels("triton", torch.device(DEVICE, 0), dtype, 1)[0]
 
 
 @pytest.mark.parametrize("form", every_form(128))

@@ -66,8 +66,10 @@ def test_llama_3(capability, model, cache):
 
     (for_prompts,) = (variant for variant in variants if variant["constants"].get("FOR_PROMPTS"))
     unmasked, masked = sorted(map(Counter, for_prompts["loops"]), key=Counter.total)
-    scores = 32  # of each thread, in one turn of a loop; masking takes a comparison and a choice for each
-    assert for_prompts["constants"]["BLOCK_M"] == 128
+    sizes = for_prompts["constants"]
+    assert (sizes["BLOCK_M"], sizes["BLOCK_N"]) == (128, 64 if capability == 90 else 32)
+    # Each thread has these scores in one turn of a loop. Masking takes a comparison and a choice for each.
+    scores = sizes["BLOCK_M"] * sizes["BLOCK_N"] // (32 * sizes["num_warps"])
     assert unmasked["FSEL"] + unmasked["ISETP"] < scores / 2
     assert masked["FSEL"] >= scores
     assert capability != 90 or unmasked.total() < 450
