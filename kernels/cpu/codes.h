@@ -93,43 +93,51 @@ INLINE vec values_of(int codes, const float *table, const char *quad, int j, int
     return __builtin_convertvector((ivec)(words & (codes == INT4 ? 15 : 255)), vec);
 }
 
-// Works out a panel's weights at places [k, k + depth). With x, it adds their products with x to out [PANEL], in the
-// order of product.h. Without, it writes them to out [depth][PANEL]. Either way it prefetches the same of `next`.
-INLINE void decode(int codes, const coding *c, const char *panel, const char *next, long k, long depth, const float *x,
-                   float *out) {
+// Works out the weights at places [k, k + depth) of `count` panels. With x, it adds their products with x to out
+// [count][PANEL], in the order of product.h. Without, it writes them to out [depth][PANEL]. Either way it prefetches
+// the same places `ahead` bytes further on.
+INLINE void decode(int codes, int count, const coding *c, const char *const *panels, long ahead, long k, long depth,
+                   const float *x, float *out) {
     const long end = (k + depth) / QUAD;
     const int32_t *groups = c->groups;
     _Alignas(vec) float table[16];
     if (codes == TABLE4) memcpy(table, c->table, sizeof table);
-    vec sums[2], scales[2], offsets[2];
-    UNROLLED for (int v = 0; v < 2; v++) sums[v] = x ? load(out + v * LANES) : splat(0);
+    vec sums[4], scales[4], offsets[4];
+    UNROLLED for (int v = 0; v < 2 * count; v++) sums[v] = x ? load(out + v * LANES) : splat(0);
     for (long quad = k / QUAD; quad < end;) {
         const long group = groups[quad];
-        prefetch(next + c->scales_at + group * PANEL * size_of(c->scale_type));
-        UNROLLED for (int v = 0; v < 2; v++)
-            scales[v] = scales_of(c, panel, group, v), offsets[v] = -zeros_of(c, panel, group, v) * scales[v];
+        UNROLLED for (int v = 0; v < 2 * count; v++) {
+            if (v % 2) prefetch(panels[v / 2] + ahead + c->scales_at + group * PANEL * size_of(c->scale_type));
+            scales[v] = scales_of(c, panels[v / 2], group, v % 2);
+            offsets[v] = -zeros_of(c, panels[v / 2], group, v % 2) * scales[v];
+        }
         do {
             const long at = quad * quad_bytes(codes);
-            UNROLLED for (int line = 0; line < quad_bytes(codes); line += CACHE_LINE) prefetch(next + at + line);
+            UNROLLED for (int i = 0; i < count; i++)
+                UNROLLED for (int line = 0; line < quad_bytes(codes); line += CACHE_LINE)
+                    prefetch(panels[i] + ahead + at + line);
             UNROLLED for (int j = 0; j < QUAD; j++)
-                UNROLLED for (int v = 0; v < 2; v++) {
-                    vec weights = mul_add(values_of(codes, table, panel + at, j, v), scales[v], offsets[v]);
+                UNROLLED for (int v = 0; v < 2 * count; v++) {
+                    vec weights = mul_add(values_of(codes, table, panels[v / 2] + at, j, v % 2), scales[v], offsets[v]);
                     if (x) sums[v] = mul_add(splat(x[quad * QUAD + j - k]), weights, sums[v]);
                     else store(out + (quad * QUAD + j - k) * PANEL + v * LANES, weights);
                 }
         } while (++quad < end && groups[quad] == group);
     }
-    if (x) store(out, sums[0]), store(out + LANES, sums[1]);
+    UNROLLED for (int v = 0; x && v < 2 * count; v++) store(out + v * LANES, sums[v]);
 }
 
 static __attribute__((noinline)) void dequantise(const coding *c, const char *panel, const char *next, long k,
                                                  long depth, float *out) {
-    WITH_CODES(c->codes, decode(CODES, c, panel, next, k, depth, 0, out))
+    WITH_CODES(c->codes, decode(CODES, 1, c, &panel, next - panel, k, depth, 0, out))
 }
 
-static __attribute__((noinline, nonnull)) void multiply_one_row(const coding *c, const char *panel, const char *next,
-                                                                long k, long depth, const float *x, float *out) {
-    WITH_CODES(c->codes, decode(CODES, c, panel, next, k, depth, x, out))
+// One panel would leave only two sums to work on, and each multiply-add would wait for the one before it.
+static __attribute__((noinline, nonnull)) void multiply_two_panels(const coding *c, const char *first,
+                                                                   const char *second, long k, long depth,
+                                                                   const float *x, float *out) {
+    const char *const panels[2] = {first, second};
+    WITH_CODES(c->codes, decode(CODES, 2, c, panels, 2 * c->panel_bytes, k, depth, x, out))
 }
 
 // Copies the inputs of places [k, k + depth), with zeros for the padding.

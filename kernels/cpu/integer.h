@@ -64,23 +64,22 @@ INLINE vec size_of_each(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 // Rounds RUN inputs. If one is not finite, neither is the step, and so no output of that row.
 INLINE void round_run(long codes, const float *x, rounded_run *out) {
     typedef uint64_t pairs __attribute__((vector_size(sizeof(vec))));
-    typedef int8_t bytes __attribute__((vector_size(LANES)));
     const vec rounder = splat(12582912.0f); // as in exp_of
-    vec reaches = splat(0), total = splat(0);
+    vec reaches = splat(0), sums = splat(0);
     UNROLLED for (int i = 0; i < RUN; i += LANES) {
         vec v = load(x + i);
         reaches = larger(reaches, larger(size_of_each(v), size_of_each(v + (vec)((pairs)v >> 32))));
-        total += v;
     }
     const float least = 0x1p-100f, reach = max_of(reaches) / 127, step = reach > least ? reach : least;
     const float inverse = 1 / step;
-    vec sums = total * 0;
+    int32_t words[RUN];
     UNROLLED for (int i = 0; i < RUN; i += LANES) {
         vec shifted = load(x + i) * inverse + rounder;
-        bytes steps = __builtin_convertvector((ivec)shifted, bytes);
-        memcpy(out->steps + i, &steps, sizeof steps);
+        store((float *)words + i, shifted);
         sums += shifted - rounder;
     }
+#pragma omp simd
+    for (int i = 0; i < RUN; i++) out->steps[i] = words[i];
     const float sum = sum_of(sums);
     const int32_t start = sum == sum ? -middle_of(codes) * (int32_t)sum : 0;
     out->start = has_short_sums(codes) ? (uint16_t)start : start;
@@ -137,9 +136,8 @@ INLINE void multiply_run(int rows, int codes, const coding *c, const char *panel
 INLINE void multiply_runs(int rows, int codes, const coding *c, const char *panel, const rounded_run *x,
                           const fetch *fetches, vec totals[][2]) {
     for (long run = 0; run < c->run_count; fetches++)
-        for (long i = 0; i < fetches->steps; i++, run++) {
+        for (long i = 0; i < fetches->steps; i++, run++)
             multiply_run(rows, codes, c, panel, run, x + run * rows, fetches->from + i * PANEL * RUN, totals);
-        }
 }
 
 static __attribute__((noinline)) void multiply_tile(long rows, const coding *c, const char *panel, const rounded_run *x,
@@ -169,6 +167,7 @@ static void multiply_tiles(const integer_linear_arguments *i, member *me, upcomi
         if (tile == first) fetches[0] = (fetch){next, c->run_count};
         else plan_fetches(a, me, u, (fetch){codes, c->run_count}, PANEL * RUN, fetches);
         vec totals[TILE_ROWS][2];
+        prefetch_outputs(a, row, rows, column);
         for (long r = 0; r < rows; r++)
             UNROLLED for (int v = 0; v < 2; v++) totals[r][v] = a->bias ? load(a->bias + column + v * LANES) : splat(0);
         multiply_tile(rows, c, codes, i->rounded + row * c->run_count, fetches, totals);

@@ -63,6 +63,13 @@ static void run_other_jobs(const linear_arguments *a, member *me, upcoming *u) {
     } while (claim_job(a, me, u));
 }
 
+// A tile's rows of out lie far apart. Without this, each of their stores would wait for memory.
+INLINE void prefetch_outputs(const linear_arguments *a, long first_row, long rows, long column) {
+    for (long row = first_row; row < first_row + rows; row++)
+        UNROLLED for (int i = 0; i < PANEL; i += CACHE_LINE / sizeof(float))
+            __builtin_prefetch(a->out + row * a->width + column + i, 1);
+}
+
 // A member's own copy of a block of x: rows [first, end), and `depth` inputs from `k` on.
 typedef struct {
     long first, end, k, depth;
@@ -94,7 +101,7 @@ static void multiply_rows(const linear_arguments *a, member *me, upcoming *u, co
         float *out = a->out + row * a->width + column, edge[TILE_ROWS][PANEL];
         fetch fetches[2 * MAX_CLAIMED + 1];
         product p = {
-            .x = x->rows[row - x->first] + s.k - x->k, .w = s.w, .depth = s.depth, .fetches = fetches, .trickle = s.w,
+            .x = x->rows[row - x->first], .w = s.w, .depth = s.depth, .fetches = fetches, .trickle = s.w,
             .out = width < PANEL ? edge[0] : out, .out_stride = width < PANEL ? PANEL : a->width,
         };
         if (s.k) p.start = p.out, p.start_stride = p.out_stride;
@@ -105,6 +112,7 @@ static void multiply_rows(const linear_arguments *a, member *me, upcoming *u, co
         else plan_fetches(a, me, u, (fetch){s.w, s.depth}, step, fetches);
         if (width < PANEL && s.k)
             for (long i = 0; i < rows; i++) memcpy(edge[i], out + i * a->width, width * sizeof(float));
+        if (!s.k) prefetch_outputs(a, row, rows, column);
         multiply_panel(&p, rows, s.type);
         if (width < PANEL)
             for (long i = 0; i < rows; i++) memcpy(out + i * a->width, edge[i], width * sizeof(float));
@@ -112,25 +120,22 @@ static void multiply_rows(const linear_arguments *a, member *me, upcoming *u, co
     }
 }
 
-// Multiplies x by one quantised panel, which is dequantised into the first-level cache a slab at a time. A single row
-// uses each weight only once, and takes it straight from a register.
+// Multiplies a single row by a quantised panel and the next. Each weight is used once, straight from a register.
+static void multiply_one_row(const linear_arguments *a, const input_block *x, long panel) {
+    const long column = a->first_column + panel * PANEL, width = min(2 * PANEL, a->w.rows - panel * PANEL);
+    const char *first = panel_of(&a->w, panel), *second = panel_of(&a->w, panel + (width > PANEL));
+    float *out = a->out + x->first * a->width + column, sums[2 * PANEL] = {0};
+    if (x->k || a->bias) memcpy(sums, x->k ? out : a->bias + column, width * sizeof(float));
+    multiply_two_panels(a->w.coding, first, second, x->k, x->depth, x->rows[0], sums);
+    memcpy(out, sums, width * sizeof(float));
+}
+
+// Multiplies x by one quantised panel, which is dequantised first. Slabs that fit the first-level cache are slower,
+// since each one loads and stores the tiles' sums again.
 static void multiply_codes(const linear_arguments *a, member *me, upcoming *u, const input_block *x, long panel) {
-    const char *codes = panel_of(&a->w, panel), *next = panel_of(&a->w, panel + 1);
-    _Alignas(CACHE_LINE) float staged[STAGED_DEPTH * PANEL];
-    if (x->end - x->first == 1) {
-        long column = a->first_column + panel * PANEL, bytes = min(PANEL, a->w.rows - panel * PANEL) * sizeof(float);
-        float *out = a->out + x->first * a->width + column;
-        memset(staged, 0, PANEL * sizeof(float));
-        if (x->k || a->bias) memcpy(staged, x->k ? out : a->bias + column, bytes);
-        multiply_one_row(a->w.coding, codes, next, x->k, x->depth, x->rows[0], staged);
-        memcpy(out, staged, bytes);
-        return;
-    }
-    const long even = round_up(ceil_div(x->depth, ceil_div(x->depth, STAGED_DEPTH)), QUAD);
-    for (long k = x->k, depth; (depth = min(even, x->k + x->depth - k)) > 0; k += depth) {
-        dequantise(a->w.coding, codes, next, k, depth, staged);
-        multiply_rows(a, me, u, x, (slab){(char *)staged, 0, FLOAT32, panel, k, depth});
-    }
+    static _Thread_local _Alignas(CACHE_LINE) float staged[MAX_DEPTH * PANEL];
+    dequantise(a->w.coding, panel_of(&a->w, panel), panel_of(&a->w, panel + 1), x->k, x->depth, staged);
+    multiply_rows(a, me, u, x, (slab){(char *)staged, 0, FLOAT32, panel, x->k, x->depth});
 }
 
 // Finishes the LoRA jobs, waits for the whole base product, and adds their results to it.
@@ -150,7 +155,8 @@ static void linear_rows(const linear_arguments *a, member *me, long first_row, l
     // Blocks of the input that stay in the second-level cache while the weights stream past.
     long depth = round_up(ceil_div(places, ceil_div(places, MAX_DEPTH)), QUAD);
     long blocks = ceil_div(count, min(MAX_INPUT_ROWS, INPUT_BYTES_IN_CACHE / sizeof(float) / depth));
-    long panels = ceil_div(w->rows, PANEL), panels_per_task = depth < places ? 4 : 1;
+    const long at_once = w->coding && count == 1 ? 2 : 1;
+    long panels = ceil_div(w->rows, PANEL), panels_per_task = depth < places ? 4 : at_once;
     long tasks_per_block = ceil_div(panels, panels_per_task), step = PANEL * size_of(w->type);
 
     upcoming u = {0};
@@ -163,12 +169,13 @@ static void linear_rows(const linear_arguments *a, member *me, long first_row, l
         for (long k = 0; k < places; k += depth) {
             hold_inputs(a, &x, first_row + count * block / blocks, first_row + count * (block + 1) / blocks, k,
                         min(depth, places - k));
-            for (long panel = first; panel < end; panel++) {
+            for (long panel = first; panel < end; panel += at_once) {
                 const char *next = panel + 1 < end      ? panel_of(w, panel + 1) + k * step
                                    : k + depth < places ? panel_of(w, first) + (k + depth) * step
                                                         : panel_of(w, end % panels);
                 const slab floats = {panel_of(w, panel) + k * step, next, w->type, panel, k, x.depth};
-                if (w->coding) multiply_codes(a, me, &u, &x, panel);
+                if (at_once == 2) multiply_one_row(a, &x, panel);
+                else if (w->coding) multiply_codes(a, me, &u, &x, panel);
                 else multiply_rows(a, me, &u, &x, floats);
             }
         }

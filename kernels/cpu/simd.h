@@ -230,9 +230,12 @@ INLINE float sum_of(vec v) {
 }
 
 INLINE float max_of(vec v) {
-    float most = v[0];
-    UNROLLED for (int i = 1; i < LANES; i++) most = v[i] > most ? v[i] : most;
-    return most;
+    UNROLLED for (int span = LANES / 2; span; span /= 2) {
+        vec others;
+        UNROLLED for (int i = 0; i < LANES; i++) others[i] = v[i ^ span];
+        v = larger(v, others);
+    }
+    return v[0];
 }
 
 // exp(x), for x up to 88. Exactly 1 at 0, exactly 0 below -80 (which keeps slow subnormals out), and NaN for NaN.

@@ -2,8 +2,6 @@
 #pragma once
 #include "codes.h"
 
-enum { STAGED_DEPTH = 16384 / sizeof(float) / PANEL }; // so many places of a panel fill half the first-level cache
-
 typedef struct {
     char *data; // floats lie as [panel][depth][PANEL], with zeros past the last row
     long type, rows, depth; // the type of its floats, and of adapters
@@ -48,6 +46,7 @@ typedef struct {
 } embed_arguments;
 
 static void dequantise_row(const weight *w, long row, float *out) {
+    enum { STAGED_DEPTH = 128 };
     _Alignas(vec) float staged[STAGED_DEPTH][PANEL];
     const char *panel = panel_of(w, row / PANEL);
     for (long k = 0, depth; (depth = min(STAGED_DEPTH, places_of(w) - k)) > 0; k += depth) {
