@@ -11,15 +11,17 @@ from manylora.kernels.interface import FloatWeight, Kernels, Linear, Norm, Quant
 from manylora.model.layout import Layout
 from manylora.model.spec import Module, TensorKey
 from manylora.storage.quantised import read_block, source_of
+from manylora.storage.rounding import Rounded
 from manylora.storage.tensors import LazyTensor
 
 _BAND_ELEMENTS = 1 << 20
+_STORED_CODES = 1 << 24  # AWQ and GPTQ store a matrix transposed, so every band is read in one piece for each column
 
 
-def bands(weight: Weight, rows: int | None = None) -> list[range]:
+def bands(weight: Weight, rows: int | None = None, elements: int = _BAND_ELEMENTS) -> list[range]:
     """Cuts a matrix's rows, or its first `rows`, into bands. Loading band by band needs little spare memory."""
     every = range(weight.shape[0] if rows is None else rows)
-    size = max(1, _BAND_ELEMENTS // weight.shape[1])
+    size = max(1, elements // weight.shape[1])
     return [every[first : first + size] for first in every[::size]]
 
 
@@ -153,8 +155,10 @@ class WeightReader:
             first_row = 0
             for name, (rows, columns) in zip(names, spans, strict=True):
                 self._places[layer, name] = (weight, first_row)
-                for band in bands(weight, len(rows)):
-                    tensor, some = self._tensors[layer, name, "weight"], rows[band.start : band.stop]
+                tensor = self._tensors[layer, name, "weight"]
+                is_stored = source and not isinstance(source, Rounded)
+                for band in bands(weight, len(rows), _STORED_CODES if is_stored else _BAND_ELEMENTS):
+                    some = rows[band.start : band.stop]
                     if isinstance(weight, QuantisedWeight):
                         weight.write(first_row + band.start, read_block(tensor, some, columns, self._kernels.device))
                     else:
