@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -40,13 +41,23 @@ from manylora.worker.comm import shipping
 BACKENDS = ["cpu", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("reference", "triton"))]
 SHARDED = {"tp": 3, "pp": 2}
 QUICK = ("fp8 in ragged blocks", "fp8 by matrix, with plain k", "compressed int4 with zeros", "nf4")
+# Triton's interpreter takes 10 to 40 s a case. A back end sees only a form of codes, and these have the hardest ones.
+INTERPRETED = [("compressed mixture", SHARDED), ("gptq shuffled", SHARDED), ("compressed nvfp4", {})]
 Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"
 thorough = pytest.mark.thorough
+
+
+def skip_unless_every_format():
+    if not os.environ.get("MANYLORA_TEST_EVERY_FORMAT"):
+        pytest.skip("set MANYLORA_TEST_EVERY_FORMAT=1 to run every format in Triton's interpreter, for 20 minutes")
 
 
 def case(kind, *values, **options):
     """A test's parameters, which are quick if the tool that writes `kind` is."""
     return pytest.param(kind, *values, marks=() if kind in QUICK else thorough, **options)
+
+
+KINDS = [case(kind) for kind in WRITERS]
 
 
 @pytest.fixture(scope="module")
@@ -100,14 +111,16 @@ def assert_same_weights(model, dense):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("layout", [{}, SHARDED], ids=["one rank", "sharded"])
-@pytest.mark.parametrize("kind", map(case, WRITERS))
+@pytest.mark.parametrize("kind", KINDS)
 def test_adapters_are_exact_on_every_format(made, adapters, kind, layout, backend):
+    if backend == "triton" and (kind, layout) not in INTERPRETED:
+        skip_unless_every_format()
     model, dense = made(kind)
     with engine(model, adapters, backend, **layout) as llm:
         assert_exact(llm, dense, adapters)
 
 
-@pytest.mark.parametrize("kind", map(case, WRITERS))
+@pytest.mark.parametrize("kind", KINDS)
 def test_weights_stay_as_they_are_stored(made, kind):
     model, dense = made(kind)
     assert_same_weights(model, dense)
@@ -123,7 +136,7 @@ def test_weights_stay_as_they_are_stored(made, kind):
     assert resident <= 1.15 * stored
 
 
-@pytest.mark.parametrize("kind", map(case, WRITERS))
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_config_alone_gives_the_size_and_a_model_that_runs(made, kind):
     model, _ = made(kind)
     real, random = open_model(model), random_model(model / "config.json")
@@ -175,6 +188,8 @@ def test_older_and_mixed_gptq_checkpoints(made, copied):
     ids=["phi3", "falcon", "gpt2", "gpt2 in nf4", "a quantised head"],
 )
 def test_fused_and_transposed_modules(tmp_path, family, options, writer, backend):
+    if backend == "triton" and family != "phi3":
+        skip_unless_every_format()
     config = AutoConfig.for_model(family, **COMMON | {"hidden_size": 64, "num_attention_heads": 4} | options)
     source = save_model(tmp_path / "source", config, torch.bfloat16)
     model, dense = quantise(source, tmp_path, writer)
