@@ -25,6 +25,11 @@ PLOTTED = ("base", "one", "four", "distinct")
 TITLES = {"manylora": "manylora", "llamacpp": "llama.cpp", "peft": "PEFT"}
 
 
+def _prepare(names, root):
+    for workload in map(WORKLOADS.get, names):
+        workload.model(root), workload.adapter_folder(root)
+
+
 def _measure(case, root, seed):
     warnings.simplefilter("ignore")
     engine, name, *settings = case.split(":")
@@ -39,10 +44,14 @@ def _measure(case, root, seed):
     return sum(map(len, answers)) / seconds, [tokens[0] for tokens in answers]
 
 
-def run(case, root, seed):
-    """The tokens a second, and each answer's first token."""
+def in_new_process(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        rate, firsts = process.submit(_measure, case, root, seed).result()
+        return process.submit(function, *arguments).result()
+
+
+def run(case, root, seed):
+    """Returns the tokens a second, and each answer's first token."""
+    rate, firsts = in_new_process(_measure, case, root, seed)
     print(f"run {seed + 1} of {case}: {rate:.2f}", file=sys.stderr, flush=True)
     return rate, firsts
 
@@ -53,13 +62,14 @@ def main():
     usual = [f"{engine}:{name}" for name in ("single", "base", "distinct") for engine in ("manylora", peer)]
     parser.add_argument("cases", nargs="*", default=usual)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--plot", type=Path, help=f"of those cases whose workloads are {', '.join(PLOTTED)}")
+    parser.add_argument("--plot", type=Path, help=f"of the engines and options that ran all of {', '.join(PLOTTED)}")
     options = parser.parse_args()
     for case in options.cases:
         engine, name, *_ = f"{case}:".split(":")
         if engine not in ENGINES or name not in WORKLOADS:
             parser.error(f"{case} is not one of {', '.join(ENGINES)} on one of {', '.join(WORKLOADS)}")
     with tempfile.TemporaryDirectory() as root:
+        in_new_process(_prepare, {case.split(":")[1] for case in options.cases}, Path(root))
         rounds = [{case: run(case, Path(root), seed) for case in options.cases} for seed in range(options.runs)]
     firsts, lines = {}, {}
     for case in options.cases:
@@ -68,9 +78,11 @@ def main():
         same = sum(ours == theirs for ours, theirs in zip(own, firsts.setdefault(name, own), strict=True))
         agreement = "" if firsts[name] is own else f"; {same} of {len(own)} first tokens agree"
         print(f"{case:40} {statistics.median(rates):7.1f} tokens/s {[round(rate, 1) for rate in rates]}{agreement}")
-        if name in PLOTTED and not settings:
-            lines.setdefault(TITLES[engine], {})[WORKLOADS[name].adapters] = statistics.median(rates)
+        if name in PLOTTED:
+            title = ", ".join([TITLES[engine], *(each.removeprefix("quantization=") for each in settings)])
+            lines.setdefault(title, {})[WORKLOADS[name].adapters] = statistics.median(rates)
     if options.plot:
+        lines = {title: line for title, line in lines.items() if len(line) == len(PLOTTED)}
         plot(options.plot, options.plot.suffix[1:], "SmolLM2-135M on a CPU, 32 requests at once", lines)
 
 
