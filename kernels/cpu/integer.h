@@ -33,6 +33,15 @@ INLINE bool has_short_sums(long codes) {
 #endif
 }
 
+// With AVX2's 16 registers, a full tile of 8-bit codes would leave none for the ones of join_pairs.
+INLINE long tile_rows(long codes) {
+#if defined(HAS_PAIRS) && LANES == 8
+    return codes == INT8 ? TILE_ROWS - 1 : TILE_ROWS;
+#else
+    return TILE_ROWS;
+#endif
+}
+
 INLINE ivec join_pairs(ivec pairs) {
 #if defined(HAS_PAIRS)
     return (ivec)X86(madd_epi16)((x86_ints)pairs, X86(set1_epi16)(1));
@@ -50,7 +59,6 @@ INLINE ivec add_quad(int codes, ivec sums, uvec words, int32_t x) {
     x86_ints pairs = X86(maddubs_epi16)((x86_ints)words, (x86_ints)steps);
     sums = has_short_sums(codes) ? (ivec)X86(add_epi16)((x86_ints)sums, pairs) : sums + join_pairs((ivec)pairs);
     __asm__ volatile("" : "+v"(sums)); // or the compiler would put off the additions, and run out of registers
-    if (codes == INT8) KEEP_IN_MEMORY(); // loading the steps again frees a register for the ones of join_pairs
     return sums;
 #else
     UNROLLED for (int j = 0; j < QUAD; j++)
@@ -180,8 +188,8 @@ static void multiply_tiles(const integer_linear_arguments *i, member *me, upcomi
 
 void integer_linear(const integer_linear_arguments *i, member *me) {
     const linear_arguments *a = &i->linear;
-    const long runs = a->w.coding->run_count, tiles = ceil_div(a->count, TILE_ROWS);
-    const long panels = ceil_div(a->w.rows, PANEL);
+    const long runs = a->w.coding->run_count, most_rows = tile_rows(a->w.coding->codes);
+    const long tiles = ceil_div(a->count, most_rows), panels = ceil_div(a->w.rows, PANEL);
     EACH_TASK(tile, me, tiles) {
         const long row = a->count * tile / tiles, rows = a->count * (tile + 1) / tiles - row;
         round_tile(&a->w, a->x + row * a->w.depth, rows, i->rounded + row * runs);
@@ -189,7 +197,7 @@ void integer_linear(const integer_linear_arguments *i, member *me) {
     barrier(me);
 
     // Blocks of tiles that stay in the second-level cache while the weights stream past.
-    const long blocks = ceil_div(tiles, max(1, INPUT_BYTES_IN_CACHE / (TILE_ROWS * runs * sizeof(rounded_run))));
+    const long blocks = ceil_div(tiles, max(1, INPUT_BYTES_IN_CACHE / (most_rows * runs * sizeof(rounded_run))));
     upcoming u = {0};
     if (tiles == 1) run_other_jobs(a, me, &u); // as in linear_rows
     EACH_TASK(task, me, blocks * panels) {
