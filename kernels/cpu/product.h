@@ -43,6 +43,9 @@ INLINE void tile_step(int rows, int vectors, int type, bool packed, vec sums[][4
     } else {
         UNROLLED for (int v = 0; v < vectors; v++) weights[v] = widen_in_row(type, w, v);
     }
+#if defined(X86) // or GCC may load float32 weights again for every row
+    UNROLLED for (int v = 0; type == FLOAT32 && v < vectors; v++) __asm__("" : "+v"(weights[v]));
+#endif
     UNROLLED for (int row = 0; row < rows; row++) {
         vec factor = splat(x[row * x_stride]);
         UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = mul_add(factor, weights[v], sums[row][v]);
