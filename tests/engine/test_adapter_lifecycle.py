@@ -18,6 +18,7 @@ from tiny import TOLERANCE, assert_matches, assert_serves, load_base, prompts, s
 from manylora import ManyLoraError
 from manylora.adapters import folder, registry
 from manylora.cluster.deploy import startup
+from manylora.formats.rescaled.binding import Binder
 from manylora.worker import rank
 from manylora.worker.adapters import tables
 
@@ -236,12 +237,10 @@ def test_running_requests_do_not_wait_for_a_disk(zoo, llm, monkeypatch):
 
 
 def test_an_adapter_that_is_slow_to_open_holds_up_no_other(zoo, monkeypatch):
-    opening, disk, open_adapter = threading.Event(), threading.Event(), registry.open_adapter
+    opening, disk, open_adapter = threading.Event(), threading.Event(), Binder.open
     with zoo.engine() as llm, ThreadPoolExecutor() as pool:
         expected = tokens(llm, "one")
-        monkeypatch.setattr(
-            registry, "open_adapter", lambda *args: opening.set() or (disk.wait(60) and open_adapter(*args))
-        )
+        monkeypatch.setattr(Binder, "open", lambda *args: opening.set() or (disk.wait(60) and open_adapter(*args)))
         cold = pool.submit(tokens, llm, "five")
         opening.wait(60)
         assert (tokens(llm, "one"), cold.done()) == (expected, False)
