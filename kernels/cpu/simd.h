@@ -108,13 +108,13 @@ INLINE float get(long type, const void *from, long index) {
     return x;
 }
 
-// Rounds to the nearest E4M3 float, with ties to even. Whatever is too large becomes the largest, 448.
+// Rounds to the nearest E4M3 float, with ties to even. Whatever is too large becomes the largest, 448. NaN stays.
 INLINE uint8_t to_fp8(float x) {
     float size = fabsf(x) < 448 ? fabsf(x) : 448;
     uint32_t bits;
     memcpy(&bits, &size, sizeof bits);
     uint8_t code = size < 0x1p-6f ? (int)rintf(size * 512) : ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
-    return code | (x < 0) << 7;
+    return x != x ? 127 : code | (x < 0) << 7;
 }
 
 // The E4M3 floats in the words' low bytes. Read as a normal number, a subnormal one is halfway from its value to 2^-6.
@@ -161,9 +161,10 @@ INLINE vec widen_fp8(const char *from) {
 #else
     shorts codes = (shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)from));
 #endif
-    return (vec)X86(cvtph_ps)((x86_halves)(codes * 128 & ~0x4000)) * 256;
+    return (vec)X86(cvtph_ps)((x86_halves)((codes * 128 & ~0x4000) | ((codes & 127) == 127))) * 256;
 #else
-    return from_fp8((uvec)widen_bytes(from));
+    const ivec codes = widen_bytes(from);
+    return choose((codes & 127) == 127, splat(NAN), from_fp8((uvec)codes));
 #endif
 }
 

@@ -138,6 +138,17 @@ def test_fp8_kv_equals_peft_with_a_cache_that_rounds(tuned, scales):
         assert usual.score([PROMPT])[0] == pytest.approx(expected_scores(model, None, PROMPT), abs=1e-3)
 
 
+def test_an_fp8_cache_does_not_hide_an_overflow(tuned):
+    """The factors are finite, but a key or value that they make is infinity less infinity."""
+    rows, columns = open_model(tuned[0]).tensors[1, "v", "weight"].shape
+    huge = {"lora_A": torch.full((2, columns), 3e38), "lora_B": torch.tensor([[1.0, -1.0]]).repeat(rows, 1)}
+    tensors = {f"base_model.model.model.layers.1.self_attn.v_proj.{name}.weight": each for name, each in huge.items()}
+    with engine(tuned, kv_cache_dtype="fp8") as llm:
+        llm.add_adapter("huge", tensors, config={"r": 2, "target_modules": ["v_proj"], "layers_to_transform": [1]})
+        with pytest.raises(ManyLoraError, match="NaN or overflowed"):
+            llm.generate([PROMPT], sampled(1), "huge")
+
+
 def test_sleep_brings_the_same_codes_back(tuned):
     with engine(tuned, quantization="w4a8") as llm:
         before = llm.score([PROMPT], "dora")
