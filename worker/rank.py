@@ -145,7 +145,7 @@ class Rank:
     def _make_runner(self, tell: Callable[[object], None]) -> None:
         """Reads the weights first, unless this rank still has them."""
         layout, kernels, peers = self._layout, self._kernels, self._watch.around(self._peers)
-        reader = WeightReader(self._model.tensors, layout, kernels, rounds_inputs=self._model.options.rounds_inputs)
+        reader = WeightReader(self._model.tensors, layout, kernels, self._model.options.codes_with_rounded_inputs)
         self._weights = self._weights or reader.read(lambda done: tell(commands.Progress(done)))
         self._runner = Runner(self._weights, self._tables, layout, self._model.options, kernels, peers)
 

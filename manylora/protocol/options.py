@@ -116,6 +116,6 @@ class Options:
         return self.tp * self.pp
 
     @property
-    def rounds_inputs(self) -> bool:
-        """Whether the inputs of quantised weights may be rounded to 8 bits."""
-        return self.quantization in ("w8a8", "w4a8", "fp8")
+    def codes_with_rounded_inputs(self) -> tuple[str, ...]:
+        """The kinds of quantised weights whose inputs may be rounded to 8 bits. A checkpoint may mix kinds."""
+        return {"w8a8": ("int8", "int4"), "w4a8": ("int8", "int4"), "fp8": ("fp8",)}.get(self.quantization or "", ())

@@ -148,6 +148,13 @@ def test_the_config_alone_gives_the_size_and_a_model_that_runs(made, kind):
     assert random.tensors[1, "down", "weight"].read().std() == pytest.approx(128**-0.5, rel=0.1)
 
 
+@thorough
+def test_fp8_does_not_round_the_inputs_of_a_mixtures_integers(made, adapters):
+    model, dense = made("compressed mixture")
+    with engine(model, adapters, "cpu", quantization="fp8") as llm:
+        assert_exact(llm, dense, adapters)
+
+
 def test_q_k_and_v_keep_their_own_scales(made):
     tensors = open_model(made("fp8 by matrix, with plain k")[0]).tensors
     q, k, v = (source_of(tensors[0, name, "weight"]) for name in "qkv")

@@ -110,7 +110,7 @@ def make_runner(kernels, config, *, rank=0, max_length=512, slots=0, kv_scales=N
     spec = model.spec
     layout, peers = Layout(spec, options.tp, options.pp, rank), StubPeers(options.tp)
     with mock.patch("manylora.worker.model.weights.bands", return_value=[]):
-        weights = WeightReader(model.tensors, layout, kernels, rounds_inputs=options.rounds_inputs).read(lambda _: None)
+        weights = WeightReader(model.tensors, layout, kernels, options.codes_with_rounded_inputs).read(lambda _: None)
     tables = PointerTables(layout, kernels.stream, LoraScratch.of(kernels.name, options, spec))
     links = (None if layout.is_first_stage else peers, None if layout.is_last_stage else peers)
     runner = Runner(weights, tables, layout, options, kernels, Communicator(peers, *links))

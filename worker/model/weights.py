@@ -58,10 +58,14 @@ class Weights:
 
 class WeightReader:
     def __init__(
-        self, tensors: Mapping[TensorKey, LazyTensor], layout: Layout, kernels: Kernels, *, rounds_inputs: bool = False
+        self,
+        tensors: Mapping[TensorKey, LazyTensor],
+        layout: Layout,
+        kernels: Kernels,
+        rounds_inputs_of: tuple[str, ...] = (),
     ) -> None:
         self._tensors = tensors
-        self._rounds_inputs = rounds_inputs
+        self._rounds_inputs_of = rounds_inputs_of  # kinds of codes
         self._layout = layout
         self._kernels = kernels
         self._axes = layout.spec.tensors()
@@ -147,7 +151,7 @@ class WeightReader:
         weights: tuple[Weight, ...]
         if source := source_of(self._tensors[layer, experts[0][0], "weight"]):
             assert len(experts) == 1
-            groups, rounds = source.groups(columns), self._rounds_inputs
+            groups, rounds = source.groups(columns), source.format.codes in self._rounds_inputs_of
             weights = (self._kernels.new_quantised(source.format, height, groups, rounds_inputs=rounds),)
         else:
             weights = self._kernels.new_weights(len(experts), height, len(columns))
