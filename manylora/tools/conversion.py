@@ -14,6 +14,7 @@ from manylora.formats.peft import reader as peft
 from manylora.formats.peft import writer as peft_writer
 from manylora.formats.peft.keys import tower_of
 from manylora.formats.peft.survey import END_NAMES
+from manylora.formats.rescaled.binding import Binder
 from manylora.formats.runs import choose_checkpoint
 from manylora.formats.sites import sites_of
 from manylora.formats.stored import PeftState, Stored
@@ -111,7 +112,7 @@ def _prepare(
     elif model:
         changes, dtype = stored.bind(model).changes, dtype or stored.dtype
         if to != "peft" and not drop:
-            return _to_factors(to, changes, model, dtype, order)
+            return _to_factors(to, changes, model, dtype, order, stored.base_name)
         state = peft_writer.state_of(changes, model, str(path))
     else:
         raise ManyLoraError(f"converting {path} to {to} needs the base model's sizes; give --base")
@@ -127,7 +128,7 @@ def _prepare(
     if to == "peft":
         return _to_peft(peft_writer.as_saved(state, model), changes, model, dtype)
     if model and changes:
-        return _to_factors(to, changes, model, dtype or stored.dtype, order)
+        return _to_factors(to, changes, model, dtype or stored.dtype, order, stored.base_name)
     return _to_trtllm_without_base(state, dtype or stored.dtype)
 
 
@@ -149,7 +150,9 @@ def _to_peft(state: PeftState, changes: Changes | None, model: Checkpoint | None
     return _Export(write, compare, sum(math.prod(tensor.shape) for tensor in state.tensors.values()))
 
 
-def _to_factors(to: str, changes: Changes, model: Checkpoint, dtype: str, qkv_order: str | None) -> _Export:
+def _to_factors(
+    to: str, changes: Changes, model: Checkpoint, dtype: str, qkv_order: str | None, base_name: str | None
+) -> _Export:
     spec = model.spec
     if to == "gguf":
         gguf_writer.require_architecture(spec)
@@ -165,6 +168,8 @@ def _to_factors(to: str, changes: Changes, model: Checkpoint, dtype: str, qkv_or
         elif lora.magnitude and to == "gguf":
             lost.append((lora.magnitude, "lora_magnitude_vector"))
     _refuse_loss(to, lost, changes.loras)
+    if any(lora.magnitude for lora in changes.loras):  # DoRA's gains are worked out from the base's weights
+        Binder(model).check(base_name, "Give the model that the adapter was trained on as --base")
     if changes.vocab_size != spec.vocab_size:
         raise ManyLoraError(f"{to} cannot hold the adapter's smaller vocabulary; give --drop embed_tokens,lm_head")
 

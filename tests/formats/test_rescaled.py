@@ -147,18 +147,44 @@ def test_only_an_adapter_that_records_the_checkpoint_is_served_as_it_is(smoothed
         ("Tiny-AWQ", "maker/tiny-awq", True),
         ("Tiny-AWQ", "maker/Tiny", False),
         ("awq/Tiny", "maker/Tiny", False),
+        ("awq/QuantumLM", "maker/QuantumLM", False),
         ("models--maker--Tiny/snapshots/0a", "maker/Tiny", True),
+        ("models--maker--Tiny/snapshots/1b", "maker/Tiny", False),  # 0a is the main branch
+        ("models--maker--Tiny/snapshots/1b", "/elsewhere/models--maker--Tiny/snapshots/0a", False),
+        ("models--maker--Tiny/snapshots/1b", "/elsewhere/models--maker--Tiny/snapshots/1b", True),
+        ("models--maker--Tiny-AWQ/snapshots/1b", "maker/Tiny-AWQ", True),
         ("models--maker--Tiny-AWQ/snapshots/0a", "other/Tiny-AWQ", False),
     ],
 )
 def test_names_that_mean_the_checkpoint(smoothed, tmp_path, place, recorded, is_served):
     binder = Binder(open_model(shutil.copytree(smoothed.model, tmp_path / place)))
+    (refs := tmp_path / "models--maker--Tiny" / "refs").mkdir(parents=True)
+    (refs / "main").write_text("0a")
     adapter = trained_on(smoothed.adapters["lora"], recorded, tmp_path / "adapter")
     if is_served:
         assert binder.open(adapter).base_name == recorded
     else:
         with pytest.raises(ManyLoraError, match=REFUSAL):
             binder.open(adapter)
+
+
+def test_a_name_that_the_original_has_too_means_the_original(smoothed, tmp_path):
+    model, original = (
+        shutil.copytree(each, tmp_path / each.name / "Tiny-8bit") for each in (smoothed.model, smoothed.original)
+    )
+    binder = Binder(open_model(model), original)
+    named, unnamed = (
+        trained_on(smoothed.adapters["lora"], name, tmp_path / str(i)) for i, name in enumerate(("a/Tiny-8bit", None))
+    )
+    factors = [each.open(named).changes.loras[0].terms[0].a.read() for each in (binder, Binder(open_model(model)))]
+    assert torch.equal(factors[0], binder.open(unnamed).changes.loras[0].terms[0].a.read())
+    assert not torch.equal(*factors)
+
+
+def test_doras_gains_are_not_exported_from_a_rescaled_base(smoothed, tmp_path):
+    with pytest.raises(ManyLoraError, match=r"rescaled channels.*as --base"):
+        tools.convert(smoothed.adapters["dora"], tmp_path / "wrong", "trtllm", base=smoothed.model)
+    assert not (tmp_path / "wrong").exists()
 
 
 def test_a_warning_where_the_files_do_not_tell(smoothed, tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from manylora.formats.rescaled.recovery import recover
 from manylora.storage.files import Source
 from manylora.storage.hub import HubId
 
-_IN_HUB_CACHE = re.compile(r"models--([^/]+)/snapshots/[^/]+/?$")
-_QUANTISED_NAME = re.compile(r"awq|smooth|quant|gptq|w\da\d|(int|fp)[48]|[48]-?bit")
+_IN_HUB_CACHE = re.compile(r"models--([^/]+)/snapshots/([^/]+)/?$")
+_QUANTISED_NAME = re.compile(
+    r"(?<![a-z])(awq|gptq|(smooth)?quant(i[sz]ed)?|w\da\d+|(int|(nv)?fp)[48]|[48]-?bits?)(?![a-z])"
+)
 _ADVICE = (
     "If the adapter was trained on the unquantised model, give that as original_model (--original-model), and the "
     "adapter is corrected. If it was trained on this checkpoint, set allow_rescaled_base (--allow-rescaled-base)"
@@ -40,44 +43,58 @@ class Binder:
 
     def bind(self, base_name: str | None, bind: Callable[[Checkpoint], Adapter]) -> Adapter:
         """Calls `bind` with the weights that the adapter was trained on. `base_name` is the base that it records."""
-        model, rescaling = self._model, self._model.rescaling
-        if not (rescaling or self._original) or (base_name and self._is_the_checkpoint(base_name)):
-            return bind(model)
-        if self._original and self._factors:
+        model = self._model
+        if self._original and self._factors and not (base_name and self._is_the_checkpoint(base_name)):
             adapter = bind(replace(model, tensors=self._original.tensors))
             return replace(adapter, changes=corrected(adapter.changes, model, self._factors))
-        if rescaling and not self._is_allowed:
-            name = show(model.names[0])
-            trained = f"it was trained on {show(base_name)}" if base_name else "it does not record its base"
-            if rescaling.is_certain:
-                raise ManyLoraError(
-                    f"{trained}, and {name} has rescaled channels ({rescaling.evidence}), on which an adapter for "
-                    f"another checkpoint answers wrongly. {_ADVICE}"
-                )
-            if base_name not in self._warned_of:  # once is enough for a folder of thousands
-                warn(
-                    f"{name} may have rescaled channels ({rescaling.evidence}). If it has, an adapter answers "
-                    f"wrongly, since {trained}. {_ADVICE}"
-                )
-                self._warned_of.add(base_name)
+        self.check(base_name)
         return bind(model)
+
+    def check(self, base_name: str | None, advice: str = _ADVICE) -> None:
+        """Refuses to take an adapter for another base as it is, or warns if the model is not certainly rescaled."""
+        rescaling = self._model.rescaling
+        if not rescaling or self._is_allowed or (base_name and self._is_the_checkpoint(base_name)):
+            return
+        name = show(self._model.names[0])
+        trained = f"it was trained on {show(base_name)}" if base_name else "it does not record its base"
+        if rescaling.is_certain:
+            raise ManyLoraError(
+                f"{trained}, and {name} has rescaled channels ({rescaling.evidence}), on which an adapter for "
+                f"another checkpoint answers wrongly. {advice}"
+            )
+        if base_name not in self._warned_of:  # once is enough for a folder of thousands
+            warn(
+                f"{name} may have rescaled channels ({rescaling.evidence}). If it has, an adapter answers "
+                f"wrongly, since {trained}. {advice}"
+            )
+            self._warned_of.add(base_name)
 
     def _is_the_checkpoint(self, recorded: str) -> bool:
         """Whether a recorded base is the model itself. The config's `_name_or_path` is no guide: it is the original."""
-        model = self._model
-        given = model.names[0]
-        if self._original and self._original.folder and _is_folder(recorded, self._original.folder):
+        model, original = self._model, self._original
+        if original and original.folder and _is_folder(recorded, original.folder):
             return False
-        if recorded == given or (model.folder and _is_folder(recorded, model.folder)):
+        if model.folder and _is_folder(recorded, model.folder):
             return True
-        own_id, recorded_id = _hub_id(str(model.folder)), _hub_id(recorded) or _plain_hub_id(recorded)
+        (own_id, own_commit), (recorded_id, commit) = _in_hub_cache(model.folder), _in_hub_cache(recorded)
+        recorded_id = recorded_id or _plain_hub_id(recorded)
         if own_id and recorded_id:
-            return own_id == recorded_id
+            if own_id != recorded_id:
+                return False
+            if own_commit == (commit or _main_commit(model)):  # another branch may well hold the original
+                return True
+        elif recorded == model.names[0]:
+            return True
         # A copy in another place has only its last name in common. That could as well be the original's, unless it
         # speaks of quantisation.
         last = (recorded_id or recorded).rstrip("/").rpartition("/")[2].lower()
-        own_lasts = {Path(name).name.lower() for name in (own_id or given, model.folder or given)}
-        return last in own_lasts and bool(_QUANTISED_NAME.search(last))
+        is_originals = original and last in _last_names(original)
+        return last in _last_names(model) and not is_originals and bool(_QUANTISED_NAME.search(last))
+
+
+def _last_names(model: Checkpoint) -> set[str]:
+    given = model.names[0]
+    return {Path(name).name.lower() for name in (_in_hub_cache(model.folder)[0] or given, model.folder or given)}
 
 
 def _is_folder(name: str, folder: Path) -> bool:
@@ -87,9 +104,18 @@ def _is_folder(name: str, folder: Path) -> bool:
         return False
 
 
-def _hub_id(path: str) -> str | None:
-    """Returns the repository of a folder in the hub's cache."""
-    return found[1].replace("--", "/").lower() if (found := _IN_HUB_CACHE.search(path)) else None
+def _in_hub_cache(path: str | Path | None) -> tuple[str | None, str | None]:
+    """Returns the repository and the commit of a folder in the hub's cache."""
+    found = _IN_HUB_CACHE.search(str(path))
+    return (found[1].replace("--", "/").lower(), found[2]) if found else (None, None)
+
+
+def _main_commit(model: Checkpoint) -> str | None:
+    """Returns the commit that a bare hub id means, as the hub's cache has recorded it."""
+    assert model.folder
+    with suppress(OSError):
+        return (model.folder.parents[1] / "refs" / "main").read_text(errors="replace").strip()
+    return None
 
 
 def _plain_hub_id(name: str) -> str | None:
