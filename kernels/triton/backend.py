@@ -141,6 +141,7 @@ class TritonKernels(AttentionOps, QuantisedOps, SamplingOps):
             BLOCK_R=shrink["ranks"],
             BLOCK_K=depth,
             **compiler_options(shrink),
+            maxnreg=register_limit(shrink),
         )
         spans = sum(blocks(end - start, expand["columns"]) for start, end in itertools.pairwise(edges))
         self.launch(
