@@ -39,6 +39,7 @@ def test_a_healthy_cluster():
     assert "all-reduce (shared memory)" in healthy_report(tp=2, pp=2)
 
 
+@pytest.mark.thorough
 def test_a_wrong_kernel_is_found(monkeypatch):
     monkeypatch.setattr(CpuKernels, "activate", lambda self, out, x, kind: out.zero_())
     found = failures()

@@ -37,6 +37,7 @@ stack.close()
 """
 
 
+@pytest.mark.thorough
 def test_each_rank_gets_a_gpu_of_its_own_and_sees_its_peers():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "4,6,7", "TRITON_INTERPRET": "", "NCCL_IB_HCA": "mlx5_2"}
     environment["TRITON_CACHE_DIR"] = "/shared/triton"

@@ -79,6 +79,7 @@ def test_a_head_asks_nothing_of_the_outside(starter, proxy, environment, tmp_pat
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.thorough
 def test_a_dead_clusters_address_file_is_passed_over(environment):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
