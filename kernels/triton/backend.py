@@ -12,7 +12,7 @@ from manylora.kernels.dense import dense
 from manylora.kernels.interface import Cell, Dispatch, Linear, Norm, Routing, Weight
 from manylora.kernels.triton import experts, lora, rowwise
 from manylora.kernels.triton.attention_ops import AttentionOps
-from manylora.kernels.triton.base import blocks, compiler_options, power_of_2, register_limit
+from manylora.kernels.triton.base import blocks, compiler_options, power_of_2
 from manylora.kernels.triton.packing import PackedWeight
 from manylora.kernels.triton.quantised_ops import QuantisedOps
 from manylora.kernels.triton.sampling_ops import SamplingOps
@@ -141,7 +141,6 @@ class TritonKernels(AttentionOps, QuantisedOps, SamplingOps):
             BLOCK_R=shrink["ranks"],
             BLOCK_K=depth,
             **compiler_options(shrink),
-            maxnreg=register_limit(shrink),
         )
         spans = sum(blocks(end - start, expand["columns"]) for start, end in itertools.pairwise(edges))
         self.launch(
@@ -157,7 +156,6 @@ class TritonKernels(AttentionOps, QuantisedOps, SamplingOps):
             BLOCK_N=expand["columns"],
             ONE_ROW_N=expand["one_row_columns"],
             **compiler_options(expand),
-            maxnreg=register_limit(expand),
         )
 
     def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:

@@ -26,15 +26,12 @@ def blocks(size: int, block: int) -> int:
 
 
 def compiler_options(settings: dict[str, int]) -> dict[str, int]:
-    return {"num_warps": settings["warps"], "num_stages": settings["stages"]}
-
-
-def register_limit(settings: dict[str, int]) -> int:
-    """Returns the most registers a thread may have if all the programs are to run at once.
-
-    Left to choose a limit for itself, ptxas spills even where the kernel would fit.
-    """
-    return min(255, max(64, 65536 // (32 * settings["warps"] * settings["programs"])))
+    """Returns Triton's options for a launch. Programs that are to run at once share a multiprocessor's registers."""
+    options = {"num_warps": settings["warps"], "num_stages": settings["stages"]}
+    if "programs" in settings:
+        # Left to choose a limit for itself, ptxas spills even where the kernel would fit.
+        options["maxnreg"] = min(255, max(64, 65536 // (32 * settings["warps"] * settings["programs"])))
+    return options
 
 
 class TritonBase(DenseKernels):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from manylora.kernels.interface import QuantisedWeight
 from manylora.kernels.triton import quantised as kernels
-from manylora.kernels.triton.base import TritonBase, blocks, compiler_options, power_of_2, register_limit
+from manylora.kernels.triton.base import TritonBase, blocks, compiler_options, power_of_2
 from manylora.kernels.triton.packing import PackedWeight
 from manylora.model.weight_format import WeightFormat
 
@@ -88,7 +88,6 @@ class QuantisedOps(TritonBase):
             BLOCK_N=settings["columns"],
             STAGES=settings["stages"],
             **compiler_options(settings),
-            maxnreg=register_limit(settings),
         )
         if splits > 1:
             summing = (out, partials, height, out.stride(0), splits)
