@@ -15,9 +15,11 @@ from manylora.cluster.decoding.sampling import SampledAnswers
 from manylora.cluster.decoding.scoring import Scorer
 from manylora.cluster.quarantine import MAX_FAULTS, Quarantine
 from manylora.cluster.scheduling.adapter_cache import AdapterCache, CachedAdapter
-from manylora.cluster.scheduling.adapter_queue import AdapterClaim, AdapterQueue
+from manylora.cluster.scheduling.adapter_queue import AdapterQueue
+from manylora.cluster.scheduling.policy import Policy
 from manylora.cluster.scheduling.scheduler import Scheduler
 from manylora.cluster.scheduling.sequence import NO_ROW, SequenceGroup
+from manylora.cluster.scheduling.shares import Claim
 from manylora.cluster.sleep import Sleeper
 from manylora.errors import ManyLoraError, show
 from manylora.protocol import messages
@@ -37,12 +39,13 @@ class Core:
         self._config = config
         self._clock = clock
         self._adapters = AdapterCache(config.adapter_bytes, config.max_adapters, config.num_ranks, self.to_front_end)
-        self._queue = AdapterQueue(self._adapters, config.max_rows)
-        self._scheduler = Scheduler(config, self._adapters)
+        self._policy = Policy(config)
+        self._scheduler = Scheduler(config, self._adapters, self._policy)
+        self._queue = AdapterQueue(self._adapters, self._policy, config.max_rows, self._scheduler.displace)
         self._quarantine = Quarantine(self._scheduler, self._adapters)
         self._sleeper = Sleeper(config.num_ranks, self.to_front_end, self._forget)
         self._requests: dict[int, CoreRequest] = {}  # by id
-        self._preloads: dict[int, AdapterClaim] = {}  # by request
+        self._preloads: dict[int, Claim] = {}  # by request
         self._questions = Counter[int]()  # by request: how many replies the front end owes
         self._patience_ends = 0.0
         self._deadlines: dict[str, float] = {}  # by what the ranks owe
@@ -67,6 +70,8 @@ class Core:
                 self._adapters.add(message)
             case messages.RetireAdapter(adapter_id):
                 self._adapters.retire(adapter_id)
+            case messages.PinAdapter(adapter_id):
+                self._adapters.make_permanent(adapter_id)
             case messages.Attach(restarts):
                 self._adapters.reset()
                 self._sleeper.reset()
@@ -109,9 +114,10 @@ class Core:
                 self.report_stall(f"{what} took over {self._config.step_timeout:g} s")
         while self._has_ranks:
             self._end_preloads()
-            admissible = self._quarantine.isolate() if self._quarantine else self._admissible()
+            if (only := self._quarantine.isolate() if self._quarantine else None) is None:
+                self._pin_adapters()
             is_waiting = self._questions and now < self._patience_ends
-            step = None if is_waiting else self._scheduler.schedule(admissible)
+            step = None if is_waiting else self._scheduler.schedule(only)
             has_work = self._requests or self._preloads or self._scheduler.in_flight or self._adapters.loading
             last = step.command if step else None if has_work else self._sleeper.next_command()
             commands = [*self._adapters.commands, *self._traces, *([last] if last else [])]
@@ -142,7 +148,7 @@ class Core:
         is_asleep = self._sleeper.level and (self._has_ranks or not self._sleeper.orders)  # then no ranks are needed
         return messages.Stats(
             state="sleeping" if is_asleep else "ready" if self._has_ranks else "recovering",
-            waiting=len(self._queue) + len(scheduler.waiting),
+            waiting=len(self._policy.needing_adapters) + len(self._policy.needing_rows),
             running=len(scheduler.running),
             preemptions=scheduler.preemptions,
             kv_blocks=scheduler.pool.size,
@@ -161,8 +167,8 @@ class Core:
             return
         adapter = None if request.adapter == messages.BASE else self._adapters.known[request.adapter]
         if isinstance(request, messages.Preload):
-            self._preloads[request.id] = AdapterClaim(request=request.id, adapter=adapter)
-            self._queue.add(self._preloads[request.id], first=True)
+            self._preloads[request.id] = Claim(request=request.id, owner=request.owner, adapter=adapter)
+            self._queue.add(self._preloads[request.id])
             return
         active: CoreRequest
         try:
@@ -186,13 +192,14 @@ class Core:
         if level == 2 or self._config.is_asynchronous:
             self._adapters.evict_unpinned()
 
-    def _admissible(self) -> Iterator[SequenceGroup]:
-        """Moves on the claims whose adapters have room, and returns the groups that may start."""
-        pinned = self._queue.pin(len(self._scheduler.waiting))
-        self._scheduler.waiting.extend(claim for claim in pinned if isinstance(claim, SequenceGroup))
-        return self._scheduler.admissible()
+    def _pin_adapters(self) -> None:
+        """Moves on the claims whose adapters have room. With a full pipeline, only newcomers make that worth a look."""
+        if self._queue.has_newcomers or not self._scheduler.is_full():
+            for claim in self._queue.pin():
+                name = show(claim.adapter and claim.adapter.name)
+                self._end(claim.request, f"the pinned adapters leave no room for {name}; raise adapter_cache_bytes")
 
-    def _is_loaded(self, preload: AdapterClaim) -> bool:
+    def _is_loaded(self, preload: Claim) -> bool:
         return preload.is_pinned and self._adapters.is_ready(preload.adapter)
 
     def _end_preloads(self) -> None:
@@ -286,6 +293,7 @@ class Core:
 
     def _fail_adapter(self, adapter: CachedAdapter, reason: str) -> None:
         self.to_front_end.append(messages.AdapterState(adapter.id, "failed"))
+        adapter.is_permanent = False
         claims = [*self._preloads.values(), *(active.groups[0] for active in self._requests.values())]
         for claim in claims:
             if claim.adapter is adapter:
@@ -301,8 +309,8 @@ class Core:
 
     def _remove(self, group: SequenceGroup) -> None:
         group.is_removed = True
-        if group.is_pinned:
-            self._scheduler.remove(group)
+        if group in self._scheduler.running:
+            self._scheduler.stop(group)
         self._queue.release(group)
         self._quarantine.clear(group)
         group.sequences.clear()  # they refer to the group, and the cycle would wait for the garbage collector

@@ -40,6 +40,12 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     }
 
 
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= 1024:
+        raise ManyLoraError(f"{name} is {show(value)}; expected a text of 1 to 1024 characters")
+    return value
+
+
 def _response_format(name: str, value: Any) -> dict[str, Any]:
     """Checks a response format in OpenAI's shape. The schema inside is checked when it is compiled."""
     if not isinstance(value, Mapping):
@@ -84,6 +90,8 @@ class SamplingParams:
     forced_bos_token_id: int | None = _checked(integer, low=0)
     forced_eos_token_id: int | None = _checked(integer, low=0)
     response_format: Mapping[str, Any] | None = _checked(_response_format)
+    priority: int | None = _checked(integer, low=-(2**31))
+    cache_salt: str | None = _checked(_text)
 
     def __post_init__(self) -> None:
         for each in fields(SamplingParams):

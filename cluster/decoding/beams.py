@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 from operator import itemgetter
 
+import numpy as np
+
 from manylora.cluster.decoding.request import GeneratingRequest, Sample
 from manylora.cluster.scheduling.sequence import Sequence
 from manylora.errors import ManyLoraError
-from manylora.protocol.messages import Beam, CheckStops
+from manylora.protocol.messages import Beam, CheckStops, candidates_per_beam
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,13 +37,14 @@ class BeamSearch(GeneratingRequest):
         assert self._request.beams is not None
         self._options = self._request.beams
         width = self._options.width
-        if width > self._widest:
+        if width > (widest := self._scheduler.widest_group(self._request.max_length, len(self._source))):
             raise ManyLoraError(
-                f"num_beams is {width}, but there is room for {self._widest} answers of this length at once; lower it "
+                f"num_beams is {width}, but there is room for {widest} answers of this length at once; lower it "
                 "or max_tokens, or raise max_batch_size, max_num_batched_tokens or kv_cache_bytes"
             )
         # Enough that `width` of them go on, even if every beam's best continuations are all the stop tokens.
-        count = width * max(2, 1 + len(self._stop_token_ids))
+        self._num_options = width * max(2, 1 + len(self._stop_token_ids))
+        count = candidates_per_beam(width, len(self._stop_token_ids), has_stop_strings=self._options.has_stop_strings)
         self._sampling = replace(self._request.sampling, temperature=0, candidates=count)
         first = self._add_group(width, 0, self._sampling)
         first.is_watched = True
@@ -85,16 +88,15 @@ class BeamSearch(GeneratingRequest):
     def _choose(self) -> tuple[list[tuple[Sequence, _Path]], list[_Path]]:
         """The continuations that go on, best first and with their parents; and the good ones that end here."""
         is_forced = len(self._prompt) + self._length - 1 in self._request.forced
-        options = []
-        for parent, path in self._paths.items():
-            sample = self._samples[parent]
-            assert sample.candidates is not None
-            listed = [(0, sample.logprob, sample.token)] if is_forced else sample.candidates.tolist()
-            options += [(path.total + score, logprob, token, parent) for score, logprob, token in listed]
-        options.sort(key=itemgetter(0), reverse=True)
+        parents, samples = list(self._paths), [self._samples[parent] for parent in self._paths]
+        lists = [np.array([(0, each.logprob, each.token)] if is_forced else each.candidates, float) for each in samples]
+        owners = np.repeat(np.arange(len(parents)), list(map(len, lists)))
+        options = np.concatenate(lists)
+        options[:, 0] += np.array([path.total for path in self._paths.values()])[owners]
         going_on: list[tuple[Sequence, _Path]] = []
         ended: list[_Path] = []
-        for place, (total, logprob, token, parent) in enumerate(options[: self._sampling.candidates]):
+        for place, best in enumerate((-options[:, 0]).argsort(kind="stable")[: self._num_options]):
+            parent, (total, logprob, token) = parents[owners[best]], options[best].tolist()
             path = _Path(total, self._paths[parent], int(token), logprob, self._samples[parent].top_logprobs)
             if not self._ends(parent, path.token):
                 going_on.append((parent, path))
@@ -102,6 +104,8 @@ class BeamSearch(GeneratingRequest):
                     break
             elif place < self._options.width:
                 ended.append(path)
+            elif self._length >= self._max_tokens:
+                break
         return going_on, ended
 
     def _ends(self, parent: Sequence, token: int) -> bool:

@@ -54,8 +54,8 @@ class GeneratingRequest(CoreRequest):
         self._adapter = adapter
         self._ask = ask
         self._prompt = array("i", request.tokens.tobytes())
+        self._source = array("i", request.source.tobytes())
         self._stop_token_ids = frozenset(request.sampling.stop_token_ids)
-        self._widest = scheduler.widest_group(request.max_length, len(request.source))
         self.sequences: dict[int, Sequence] = {}  # those that have begun and not finished, by index
         self._start()
 
@@ -78,16 +78,17 @@ class GeneratingRequest(CoreRequest):
         request = self._request
         group = SequenceGroup(
             request=request.id,
+            owner=request.owner,
             adapter=self._adapter,
             width=width,
             max_length=request.max_length,
-            source=array("i", request.source.tobytes()),
+            source=self._source,
             stop_token_ids=self._stop_token_ids,
             forced=request.forced,
             has_grammar=request.mask is not None,
         )
         self.groups.append(group)
-        group.sequences.append(Sequence(group, index, self._prompt[:], sampling, request.mask))
+        group.sequences.append(Sequence(group, index, self._prompt, sampling, request.mask))
         self.sequences[index] = group.sequences[0]
         return group.sequences[0]
 

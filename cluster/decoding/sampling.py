@@ -11,8 +11,9 @@ class SampledAnswers(GeneratingRequest):
     def _start(self) -> None:
         self._siblings: dict[Sequence, range] = {}  # the indices of the answers that have yet to fork from each
         indices = range(len(self._request.seeds))
-        for first in indices[:: self._widest]:
-            siblings = indices[first + 1 : first + self._widest]
+        width = self._scheduler.most_siblings(self._request.max_length, len(self._source))
+        for first in indices[::width]:
+            siblings = indices[first + 1 : first + width]
             sequence = self._add_group(1 + len(siblings), first, self._sampling(first))
             sequence.is_watched = bool(siblings) or sequence.group.has_grammar
             self._siblings[sequence] = siblings

@@ -19,6 +19,7 @@ class Scorer(CoreRequest):
             length = len(request.tokens)
             group = SequenceGroup(
                 request=request.id,
+                owner=request.owner,
                 adapter=adapter,
                 width=1,
                 max_length=length,

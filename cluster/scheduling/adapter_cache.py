@@ -23,12 +23,18 @@ class CachedAdapter:
     size: int
     changes: bytes
     is_retired: bool = False  # no new request will name it
+    is_permanent: bool = False  # the operator has pinned it, so it is not evicted to make room
     users: int = 0  # claims, whether they run or wait
     pins: int = 0  # claims that have been promised its room
     replies_owed: int = 0  # by the ranks: each answers the Prepare, and then the Commit
     slot: int | None = None  # its column in the pointer tables, once it has been committed
     error: str | None = None  # of its load
     faults: int = 0  # how often in a row the ranks have failed while loading it
+
+    @property
+    def may_leave(self) -> bool:
+        """Whether its room is free as soon as no claim pins it."""
+        return not self.is_permanent and not self.replies_owed
 
 
 class AdapterCache:
@@ -51,8 +57,20 @@ class AdapterCache:
         self.known.setdefault(new.id, CachedAdapter(new.id, new.name, new.size, new.changes))
 
     def retire(self, adapter_id: int) -> None:
-        self.known[adapter_id].is_retired = True
-        self._settle(self.known[adapter_id])
+        adapter = self.known[adapter_id]
+        adapter.is_retired, adapter.is_permanent = True, False
+        self._settle(adapter)
+
+    def make_permanent(self, adapter_id: int) -> None:
+        adapter = self.known[adapter_id]
+        adapter.is_permanent = not adapter.is_retired
+        self._leave_idle(adapter)
+        self._settle(adapter)
+
+    def can_ever_hold(self, adapter: CachedAdapter | None) -> bool:
+        """Whether the permanent adapters leave room for this one."""
+        sizes = [each.size for each in self._held if each.is_permanent and each is not adapter]
+        return adapter is None or (sum(sizes) + adapter.size <= self._budget and len(sizes) < self._max_adapters)
 
     def is_ready(self, adapter: CachedAdapter | None) -> bool:
         return adapter is None or adapter.slot is not None
@@ -88,11 +106,15 @@ class AdapterCache:
         adapter.pins += 1
         return True
 
-    def release(self, adapter: CachedAdapter | None, *, was_pinned: bool) -> None:
-        """Ends a claim."""
+    def unpin(self, adapter: CachedAdapter | None) -> None:
+        if adapter:
+            adapter.pins -= 1
+            self._settle(adapter)
+
+    def release(self, adapter: CachedAdapter | None) -> None:
+        """Ends a claim that is not pinned."""
         if adapter:
             adapter.users -= 1
-            adapter.pins -= was_pinned
             self._settle(adapter)
 
     def prepared(self, reply: Prepared) -> str | None:
@@ -114,13 +136,14 @@ class AdapterCache:
         self._settle(adapter)
         return error
 
-    def evict_unpinned(self) -> None:
+    def evict_unpinned(self, *, spare_permanent: bool = False) -> None:
         for adapter in [adapter for adapter in self._held if not adapter.pins]:
-            self._evict(adapter)
+            if not (spare_permanent and adapter.is_permanent):
+                self._evict(adapter)
 
     def reset(self) -> None:
         """For new ranks, which hold nothing. Pinned adapters are loaded again now, and the rest on their next use."""
-        self.evict_unpinned()
+        self.evict_unpinned(spare_permanent=True)
         self.commands.clear()
         self.loading, self._free_slots, self._num_slots = {}, [], 0
         for adapter in self._held:
@@ -142,7 +165,7 @@ class AdapterCache:
                 del self.known[adapter.id]
         elif adapter.error or is_finished:
             self._evict(adapter)
-        elif adapter not in self._idle:
+        elif adapter not in self._idle and not adapter.is_permanent:
             self._idle[adapter] = None
             self._idle_bytes += adapter.size
 

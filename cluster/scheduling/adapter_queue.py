@@ -1,66 +1,98 @@
 """The first of a request's two waits: for room for its adapter. After this, it waits for room in the batch."""
 
-from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from itertools import islice
 
-from manylora.cluster.scheduling.adapter_cache import AdapterCache, CachedAdapter
+from manylora.cluster.scheduling.adapter_cache import AdapterCache
+from manylora.cluster.scheduling.policy import Policy
+from manylora.cluster.scheduling.shares import Claim
 
-
-@dataclass(eq=False, slots=True, kw_only=True)
-class AdapterClaim:
-    """A request's need for an adapter on the ranks. On its own, it is a preload."""
-
-    request: int
-    adapter: CachedAdapter | None
-    width: int = 0  # the rows that it takes in the batch: the most sequences that it will have at once
-    is_pinned: bool = False
-    times_overtaken: int = 0
+_BATCHES_AHEAD = 2  # of one call's claims wait for rows, with their adapters loaded
 
 
 class AdapterQueue:
-    def __init__(self, cache: AdapterCache, batch_size: int) -> None:
+    def __init__(self, cache: AdapterCache, policy: Policy, batch_size: int, preempt: Callable[[Claim], None]) -> None:
+        """`preempt` stops a claim if it is running."""
         self._cache = cache
+        self._policy = policy
         self._batch_size = batch_size
-        self._claims = deque[AdapterClaim]()
+        self._preempt = preempt
+        self._line = policy.needing_adapters
+        self.has_newcomers = False  # since `pin` last ran
 
-    def __len__(self) -> int:
-        return len(self._claims)
-
-    def add(self, claim: AdapterClaim, *, first: bool = False) -> None:
+    def add(self, claim: Claim) -> None:
+        self._policy.join(claim)
         self._cache.use(claim.adapter)
-        if first:
-            self._claims.appendleft(claim)
+        if claim.adapter is None and not self._line.claims_of(claim.call):
+            self._pass_on(claim)
         else:
-            self._claims.append(claim)
+            self._line.add(claim)
+            self.has_newcomers = True
 
-    def release(self, claim: AdapterClaim) -> None:
-        """Ends a claim, whether it still waits here or has been pinned."""
-        if not claim.is_pinned:
-            self._claims.remove(claim)
-        self._cache.release(claim.adapter, was_pinned=claim.is_pinned)
+    def release(self, claim: Claim) -> None:
+        """Ends a claim that is not running."""
+        if claim.is_pinned:
+            self._unpin(claim)
+        else:
+            self._line.remove(claim)
+        self._cache.release(claim.adapter)
+        self._policy.leave(claim)
 
-    def pin(self, num_waiting: int) -> list[AdapterClaim]:
-        """Pins adapters, and so starts loading them, until two batches wait. Returns the claims that leave the queue.
+    def pin(self) -> list[Claim]:
+        """Pins adapters, and so starts loading them. Returns the claims for which there will never be room.
 
         If its adapter does not fit in the cache yet, a claim waits. At most a batch of later claims, whose adapters are
         resident, may pass it. Then none may, so the adapters in use drain, and its wait is bounded. Requests for the
         base model take no room and always pass.
         """
-        pinned: list[AdapterClaim] = []
-        blocked = None
-        places = 2 * self._batch_size - num_waiting
-        for claim in self._claims:
-            if claim.width and (places := places - 1) < 0:
-                break
+        self.has_newcomers = False
+        hopeless: list[Claim] = []
+        blocked, left = None, _BATCHES_AHEAD * self._batch_size  # to be looked at, behind a blocked one
+        for claim in self._next_claims() if self._line else ():
             if blocked is None or claim.adapter is None:
-                claim.is_pinned = self._cache.pin(claim.adapter)
-            elif blocked.times_overtaken < self._batch_size and self._cache.is_ready(claim.adapter):
-                claim.is_pinned = self._cache.pin(claim.adapter)
+                has_room = self._find_room(claim)
+            elif has_room := blocked.times_overtaken < self._batch_size and self._cache.is_ready(claim.adapter):
+                self._cache.pin(claim.adapter)
                 blocked.times_overtaken += 1
-            if claim.is_pinned:
-                pinned.append(claim)
+            if has_room:
+                self._line.remove(claim)
+                self._pass_on(claim)
+            elif blocked:
+                if (left := left - 1) < 0:
+                    break
+            elif self._cache.can_ever_hold(claim.adapter):
+                blocked = claim
             else:
-                blocked = blocked or claim
-        for claim in pinned:
-            self._claims.remove(claim)
-        return pinned
+                hopeless.append(claim)
+        return hopeless
+
+    def _next_claims(self) -> Iterator[Claim]:
+        """Each call's first claims. So a call of any size is fed in as room appears."""
+        for call in self._line.calls():
+            places = _BATCHES_AHEAD * self._batch_size - len(self._policy.needing_rows.claims_of(call))
+            yield from list(islice(self._line.claims_of(call), max(places, 0)))
+
+    def _find_room(self, claim: Claim) -> bool:
+        """Pins the claim's adapter, if need be in place of those that the policy says must give way."""
+        while not self._cache.pin(claim.adapter):
+            may_displace = claim.width and self._cache.can_ever_hold(claim.adapter)
+            if not (victims := self._policy.victims_for_adapter(claim) if may_displace else []):
+                return False
+            for victim in reversed(victims):
+                self._preempt(victim)
+                self._unpin(victim)
+                self._line.add(victim, first=True)
+        return True
+
+    def _pass_on(self, claim: Claim) -> None:
+        claim.is_pinned, claim.times_overtaken = True, 0
+        self._policy.count_pin(claim)
+        if claim.width:
+            self._policy.needing_rows.add(claim)
+
+    def _unpin(self, claim: Claim) -> None:
+        claim.is_pinned = False
+        self._policy.count_pin(claim)
+        self._cache.unpin(claim.adapter)
+        if claim in self._policy.needing_rows.claims_of(claim.call):
+            self._policy.needing_rows.remove(claim)

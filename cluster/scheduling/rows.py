@@ -23,6 +23,7 @@ class RowTable:
         self.tokens = np.full(size, None, object)
         self.stop_bits = np.zeros(size, np.uint64)  # bit (token % 64) is set for each stop token
         self.request = np.zeros(size, np.int64)
+        self.tenant = np.zeros(size, np.int32)
         self.answer = np.zeros(size, np.int32)
         self.admission = np.zeros(size, np.int64)
         self.max_length = np.zeros(size, np.int32)
@@ -46,6 +47,7 @@ class RowTable:
         self.tokens[row] = sequence.tokens
         self.stop_bits[row] = sum({1 << token % 64 for token in group.stop_token_ids})
         self.request[row] = group.request
+        self.tenant[row] = group.call.tenant.index
         self.admission[row] = group.admission
         self.max_length[row] = group.max_length
         self.is_beam[row] = sequence.is_beam

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from manylora.cluster.scheduling.adapter_queue import AdapterClaim
 from manylora.cluster.scheduling.blocks import Tokens, chain_hash
+from manylora.cluster.scheduling.shares import Claim
 from manylora.protocol.commands import BLOCK_TOKENS, SAMPLE, Sampling
 from manylora.protocol.messages import BASE
 
@@ -11,7 +11,7 @@ NO_ROW = -1
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class SequenceGroup(AdapterClaim):
+class SequenceGroup(Claim):
     """Sequences of one request that are admitted and preempted together."""
 
     max_length: int  # a sequence ends at this many tokens
@@ -24,12 +24,15 @@ class SequenceGroup(AdapterClaim):
     source_row: int = NO_ROW
     is_removed: bool = False
     admission: int = 0  # counts up, so the youngest running group has the highest
+    num_paid_tokens: int = 0  # computed before it was preempted, which its tenant does not pay for again
     num_cached_tokens: int | None = None  # found in the prefix cache at its first admission
 
     @property
     def first_hash(self) -> bytes:
         """The start of its hash chain. An adapter's id is never reused, so a new version cannot meet old KV."""
-        return chain_hash((self.adapter.id if self.adapter else BASE).to_bytes(16), self.source)
+        return chain_hash(
+            (self.adapter.id if self.adapter else BASE).to_bytes(16) + self.owner.salt.ljust(16), self.source
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +41,7 @@ class Sequence:
 
     group: SequenceGroup
     index: int  # among its request's answers or beams
-    tokens: Tokens
+    tokens: Tokens  # until its first admission, it shares the prompt with its request
     sampling: Sampling
     mask: bytes | None = None  # of the tokens that its grammar allows next; None until the front end has sent it
     num_scored: int | None = None  # where every position gives an output: how many of those have arrived

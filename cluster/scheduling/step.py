@@ -36,10 +36,10 @@ class StepBuilder:
     _parts: list[tuple[Ints, Ints, Ints, Ints]] = field(default_factory=list)  # segments, tokens, and outputs
 
     def add_decodes(self, rows: Ints, positions: Ints, tokens: Ints) -> None:
-        """Adds one token, and its output, for each of these rows."""
+        """Adds one token, and its output, for each of these rows. They come before the step's chunks."""
         segments = np.ones((len(rows), 4), np.int32)
         segments[:, 0], segments[:, 1] = rows, positions
-        self._parts.append((segments, tokens, rows, positions))
+        self._parts.insert(0, (segments, tokens, rows, positions))
         self.num_tokens += len(rows)
 
     def add_chunk(self, row: int, start: int, tokens: Tokens, num_outputs: int) -> None:

@@ -7,7 +7,8 @@ from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from typing import TYPE_CHECKING
 
-from manylora.frontend.requests import Event, Request
+from manylora.frontend.requests import Event, Request, new_id
+from manylora.frontend.tenant import Tenant
 from manylora.results import Piece
 
 if TYPE_CHECKING:
@@ -15,9 +16,14 @@ if TYPE_CHECKING:
 
 
 class Call(contextlib.AbstractContextManager["Call"]):
-    """One caller's requests. However its `with` block ends, Ctrl-C included, none of them goes on."""
+    """One caller's requests, which get one share of their tenant's part of the engine.
 
-    def __init__(self, core: "CoreClient", engine: object) -> None:
+    However its `with` block ends, Ctrl-C included, none of them goes on.
+    """
+
+    def __init__(self, core: "CoreClient", engine: object, tenant: Tenant) -> None:
+        self.id = new_id()
+        self.tenant = tenant
         self._core = core
         self._engine = engine  # which would close if a stream outlived every other reference to it
         self.events = deque[Event]()  # the engine's output thread adds to these

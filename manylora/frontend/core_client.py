@@ -43,8 +43,10 @@ class CoreClient:
         self._lora_scratch = LoraScratch.of(deployment.infos[0].backend, deployment.options, deployment.model.spec)
         self._shipper = deployment.shipper
         self._pid = os.getpid()
+        self._part_size = max(256, config.max_rows)  # the most requests in one message
         self._requests: dict[int, Request] = {}  # submitted, and neither ended nor cancelled
         self._adapters: dict[int, Registration] = {}  # those that the core knows; only the writer changes this
+        self.pinned_names: set[str] = set()  # no version of these adapters is evicted to make room
         self._calls: set[Call] = set()  # those that the present report has concerned
         self._outbox = queue.SimpleQueue[Any]()
         self._traces = queue.SimpleQueue[Traced]()
@@ -161,7 +163,13 @@ class CoreClient:
         """Returns False at the end of the outbox."""
         if None in items:
             return False
-        self._channel.send([message for item in items for message in self._messages_for(item)])
+        batch: list[object] = []
+        for message in (message for item in items for message in self._messages_for(item)):
+            batch.append(message)
+            if isinstance(message, messages.Submit) and len(message.requests) == self._part_size:
+                self._channel.send(batch)  # the core plans a step between the parts of a large call
+                batch = []
+        self._channel.send(batch)
         for item in items:
             for connection in item[1] if isinstance(item, tuple) else ():
                 self._channel.send_socket(connection)
@@ -170,13 +178,15 @@ class CoreClient:
     def _messages_for(self, item: object) -> Iterator[object]:
         """The messages for an item of the outbox: a list of requests, a message, or a message and its sockets."""
         if isinstance(item, list):
-            new = {each.adapter.id: each.adapter for each in item if each.adapter}
-            new = {key: adapter for key, adapter in new.items() if key not in self._adapters}
+            named = {each.adapter.id: each.adapter for each in item if each.adapter}
+            new = {key: adapter for key, adapter in named.items() if key not in self._adapters}
             self._adapters |= new
             for adapter in new.values():
                 changes = pack(adapter.contents.changes, self._shipper.note)
                 yield messages.AddAdapter(adapter.id, adapter.name, self._bytes_of(adapter), changes)
-            yield messages.Submit(tuple(request.message() for request in item))
+            yield from (messages.PinAdapter(key) for key, each in named.items() if each.name in self.pinned_names)
+            for first in range(0, len(item), self._part_size):
+                yield messages.Submit(tuple(request.message() for request in item[first : first + self._part_size]))
             for adapter in new.values():
                 if adapter.is_retired:  # it lost its name after these requests had looked it up
                     yield from self._messages_for(messages.RetireAdapter(adapter.id))

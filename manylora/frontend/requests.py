@@ -5,7 +5,7 @@ import itertools
 import secrets
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -40,6 +40,12 @@ class Request(ABC):
     @abstractmethod
     def message(self) -> messages.Work: ...
 
+    def _owner(self, params: SamplingParams | None) -> messages.Owner:
+        tenant, salt = self.call.tenant, params and params.cache_salt
+        digest = hashlib.blake2b(ascii((tenant.name, salt)).encode(), digest_size=16).digest()
+        priority = (params and params.priority) or 0
+        return messages.Owner(tenant=tenant.name, weight=tenant.weight, call=self.call.id, priority=priority, salt=digest)
+
     def take(self, index: int, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> bool:
         """Takes the next token of answer `index`. Returns True if the core must be told to stop that answer."""
         raise NotImplementedError
@@ -56,10 +62,10 @@ class Request(ABC):
 
 
 class Loading(Request):
-    """Ends once every rank holds its adapter."""
+    """Ends once every rank holds its adapter. It goes ahead of its tenant's other requests."""
 
     def message(self) -> messages.Preload:
-        return messages.Preload(self.id, self._adapter_id)
+        return messages.Preload(self.id, self._adapter_id, replace(self._owner(None), call=self.id, priority=-(2**32)))
 
 
 class Sleeping(Request):
@@ -80,11 +86,14 @@ class Sleeping(Request):
 class Scoring(Request):
     """Finds the log-probability of each of `tokens` after the first. `source` is for an encoder."""
 
-    def __init__(self, tokens: list[int], adapter: Registration | None, source: list[int], top_logprobs: int = 0):
+    def __init__(
+        self, tokens: list[int], adapter: Registration | None, source: list[int], params: SamplingParams | None = None
+    ) -> None:
+        """Of `params`, only logprobs, priority and cache_salt apply."""
         super().__init__(adapter)
         self.tokens = tokens
         self._source = source
-        self._num_top_logprobs = top_logprobs
+        self._params = params
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
 
@@ -94,7 +103,8 @@ class Scoring(Request):
             adapter=self._adapter_id,
             tokens=np.array(self.tokens, np.int32),
             source=np.array(self._source, np.int32),
-            top_logprobs=self._num_top_logprobs,
+            top_logprobs=(self._params and self._params.logprobs) or 0,
+            owner=self._owner(self._params),
         )
 
     def take(self, index: int, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> bool:
@@ -165,6 +175,7 @@ class Generation(Request):
             forced={position: token for position, token in forced if token is not None},
             mask=self.grammar.first_mask.result() if self.grammar else None,
             beams=self._beam_options(),
+            owner=self._owner(params),
         )
 
     def take(self, index: int, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> bool:

@@ -61,6 +61,24 @@ class RetireAdapter:
     id: int
 
 
+@record()
+class PinAdapter:
+    """Once it has been loaded, this version is not evicted to make room."""
+
+    id: int
+
+
+@record(kw_only=True)
+class Owner:
+    """Whose request it is, for sharing the engine."""
+
+    tenant: str = ""
+    weight: float = 1  # the tenant's, from now on
+    call: int = 0  # the same for one caller's requests
+    priority: int = 0  # among the tenant's requests; the lowest goes first
+    salt: bytes = b""  # requests share cached prefixes only if they share this
+
+
 @record(kw_only=True)
 class BeamOptions:
     width: int
@@ -68,6 +86,11 @@ class BeamOptions:
     length_penalty: float
     early_stopping: bool | Literal["never"]
     has_stop_strings: bool
+
+
+def candidates_per_beam(width: int, num_stop_tokens: int, *, has_stop_strings: bool) -> int:
+    """How many of its best continuations a beam must list, so that the search misses none that could go on."""
+    return width * max(2, 1 + num_stop_tokens) if has_stop_strings else width + num_stop_tokens
 
 
 @record(kw_only=True)
@@ -84,6 +107,7 @@ class Generate:
     forced: dict[int, int]  # tokens by position
     mask: bytes | None  # with a grammar: the tokens that an answer may begin with
     beams: BeamOptions | None
+    owner: Owner = Owner()
 
 
 @record(kw_only=True)
@@ -95,14 +119,16 @@ class Score:
     tokens: Ints
     source: Ints
     top_logprobs: int
+    owner: Owner = Owner()
 
 
 @record()
 class Preload:
-    """Bring an adapter to the ranks, ahead of the requests in the queue."""
+    """Bring an adapter to the ranks."""
 
     id: int
     adapter: int
+    owner: Owner = Owner()
 
 
 @record()

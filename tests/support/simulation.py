@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -143,8 +143,9 @@ class Simulation:
         self.now, self.ids = 0, itertools.count(1)
         self.core = Core(self.config, lambda: self.now)
         self.open, self.finished, self.steps, self.stalls = {}, [], [], []
+        self.submitted = []
         self.words = deque()  # from the front end, on their way to the core
-        self.wake_error = None
+        self.wake_error = self.owner = None
         self.attach()
 
     def attach(self):
@@ -180,12 +181,20 @@ class Simulation:
         return self.submit(messages.Score(id=next(self.ids), adapter=adapter, top_logprobs=0, **arrays))
 
     def preload(self, adapter):
-        return self.submit(messages.Preload(next(self.ids), adapter))
+        key = next(self.ids)
+        return self.submit(messages.Preload(key, adapter, messages.Owner(call=key, priority=-1)))
 
     def set_sleep(self, level):
         return self.submit(messages.SetSleep(next(self.ids), level))
 
+    def as_caller(self, tenant="", weight=1, **more):
+        """Makes the requests that follow those of a new call."""
+        self.owner = messages.Owner(tenant=tenant, weight=weight, call=next(self.ids), **more)
+
     def submit(self, message, has_stop_strings=False):
+        if self.owner and hasattr(message, "owner"):
+            message = replace(message, owner=self.owner)
+        self.submitted.append(message)
         request = self.open[message.id] = Request(message, has_stop_strings)
         self.core.from_front_end(messages.Submit((message,)))
         return request

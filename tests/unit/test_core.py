@@ -54,6 +54,9 @@ def test_every_row_reads_its_own_kv_every_answer_is_right_and_nothing_leaks(seed
         action, adapter = rng.random(), rng.choice([0, *adapters])
         prompt = [*stem[: rng.randrange(50)], rng.randrange(3)]
         source = [rng.randrange(2)] * rng.choice([1, 30]) * has_encoder
+        if seed % 5 and rng.random() < 0.3:
+            tenant = rng.randrange(3)
+            sim.as_caller(str(tenant), 1 + tenant, priority=rng.choice([0, 0, 1]))
         if action < 0.05:
             features = {name: rng.random() < 0.3 for name in ("grammar", "stops", "eos")}
             kind = rng.choice([{}, {}, {"n": 3}, {"beams": 2}, {"beams": 3}])
@@ -93,6 +96,8 @@ def test_every_row_reads_its_own_kv_every_answer_is_right_and_nothing_leaks(seed
     assert (stats.kv_blocks_used, stats.adapter_bytes_used, stats.waiting, stats.running) == (0, 0, 0, 0)
     assert (sim.rank.prepared, cache.known, sim.stalls, sim.core.timeout()) == (set(), {}, [], None)
     assert len(scheduler.rows.free) == len(scheduler._free_source_rows) == sim.config.max_rows
+    policy = sim.core._policy
+    assert (policy._calls, policy._held.any(), policy._hogs) == ({}, False, [None, None])
     assert sorted(cache._free_slots) == list(range(cache._num_slots))
 
 

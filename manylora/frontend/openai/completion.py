@@ -27,7 +27,7 @@ class Completion:
         self._per_prompt = request.params.n or 1
         self._generations = generations
         self._echoes = [  # made from the generations, so that both have the same version of the adapter
-            Scoring(generation.prompt, generation.adapter, [], request.params.logprobs)
+            Scoring(generation.prompt, generation.adapter, [], request.params)
             for generation in generations
             if request.echo and request.params.logprobs is not None
         ]

@@ -1,0 +1,221 @@
+"""Who is served next, and who gives way. The same rules share out rows, KV blocks and adapter memory.
+
+Tenants get tokens in proportion to their weights. While any tenant waits, each is charged for the tokens that are
+computed for it, and free room goes to the one that has had the least for its weight. Within a tenant, a lower priority
+number goes first, and calls of one priority get equal numbers of rows.
+
+A claim that finds no room may take it from a tenant, or from a call of its own tenant, that would still hold as much as
+the claim's own. So no two owners take the same room back and forth, and an owner's only claim runs to its end.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manylora.cluster.scheduling.adapter_cache import CachedAdapter
+from manylora.cluster.scheduling.line import Line
+from manylora.cluster.scheduling.shares import ADAPTER_BYTES, BLOCKS, ROWS, CallShare, Claim, Holder, TenantShare
+from manylora.protocol.commands import Ints
+from manylora.protocol.messages import CoreConfig
+
+# A row that is held counts as this many steps' tokens. Charges alone would come too late: every free row would go to
+# one tenant until it had caught up, and then every one to the other.
+HORIZON_STEPS = 64
+
+
+class Policy:
+    def __init__(self, config: CoreConfig) -> None:
+        self._capacity = (config.max_rows, config.num_blocks)
+        self._largest_debt = HORIZON_STEPS * (config.max_rows + config.max_step_tokens)  # in tokens
+        self._tenants: list[TenantShare] = []
+        self._by_name: dict[str, TenantShare] = {}
+        self._calls: dict[tuple[int, int], CallShare] = {}  # by the call's id and the priority
+        # By tenant:
+        self._weights = np.zeros(0)
+        self._debts = np.zeros(0)  # its tokens for its weight, beyond those of the waiting tenant that has had least
+        self._held = np.zeros((3, 0))
+        self._num_running = np.zeros(0, np.int64)
+
+        self._hogs: list[Claim | None] = [None, None]  # the claim that holds over half of the rows, and of the blocks
+        self._prompt_tokens = 0  # computed so far, for everyone
+        self.needing_adapters = Line(self.usage)
+        self.needing_rows = Line(self.usage)  # each has room for its adapter, which may still be loading
+
+    def usage(self) -> NDArray[np.float64]:
+        """By tenant: what it has had, and is about to have, for its weight."""
+        usage: NDArray[np.float64] = self._debts + HORIZON_STEPS * self._held[ROWS] / self._weights
+        return usage
+
+    def due(self, claim: Claim, prompt_tokens: int) -> int:
+        """Prompts are computed in this order. A short one passes a long one, but never one of its own call."""
+        return max(claim.call.due, self._prompt_tokens) + prompt_tokens
+
+    # Keeping count
+
+    def join(self, claim: Claim) -> None:
+        owner = claim.owner
+        tenant = self._by_name.get(owner.tenant) or self._add_tenant(owner.tenant)
+        self._weights[tenant.index] = owner.weight
+        if (key := (owner.call, owner.priority)) not in self._calls:
+            self._calls[key] = CallShare(tenant=tenant, priority=owner.priority)
+        claim.call = self._calls[key]
+        claim.call.num_claims += 1
+
+    def leave(self, claim: Claim) -> None:
+        claim.call.num_claims -= 1
+        if not claim.call.num_claims:
+            del self._calls[claim.owner.call, claim.owner.priority]
+
+    def count_pin(self, claim: Claim) -> None:
+        """Notes that `claim.is_pinned` has changed."""
+        if adapter := claim.adapter:
+            call = claim.call
+            call.held[ADAPTER_BYTES] += _count_pin(call, claim, adapter)
+            self._held[ADAPTER_BYTES, call.tenant.index] += _count_pin(call.tenant, claim, adapter)
+
+    def start(self, claim: Claim, step: int, prompt_tokens: int) -> None:
+        call, tenant = claim.call, claim.call.tenant
+        claim.admitted_at, claim.times_overtaken = step, 0
+        claim.due = call.due = self.due(claim, prompt_tokens)
+        call.running[claim] = tenant.running.setdefault(call.priority, {})[claim] = None
+        if len(call.running) > 1:
+            tenant.crowded[call] = None
+        self._count_rows(claim, 1)
+
+    def stop(self, claim: Claim) -> None:
+        call, tenant = claim.call, claim.call.tenant
+        del call.running[claim], tenant.running[call.priority][claim]
+        if not tenant.running[call.priority]:
+            del tenant.running[call.priority]
+        if len(call.running) == 1:
+            del tenant.crowded[call]
+        self._count_rows(claim, -1)
+
+    def hold(self, claim: Claim, resource: int, change: int) -> None:
+        claim.held[resource] += change
+        claim.call.held[resource] += change
+        self._held[resource, claim.call.tenant.index] += change
+        if 2 * claim.held[resource] > self._capacity[resource]:
+            self._hogs[resource] = claim
+        elif self._hogs[resource] is claim:
+            self._hogs[resource] = None
+
+    def charge(self, claim: Claim, tokens: int) -> None:
+        self._debts[claim.call.tenant.index] += tokens / self._weights[claim.call.tenant.index]
+
+    def charge_step(self, tenants: Ints, tokens: Ints, prompt_tokens: int, prefilling: Ints) -> None:
+        """Enters a step's tokens, by segment. The tenants in `prefilling` still wait. If none waits, debts lapse."""
+        self._prompt_tokens += prompt_tokens
+        if len(self._tenants) == 1:
+            self._debts[0] = 0
+            return
+        is_waiting = self.needing_adapters.has_tenant | self.needing_rows.has_tenant
+        is_waiting[prefilling] = True
+        self._debts += np.bincount(tenants, tokens, len(self._tenants)) / self._weights
+        self._debts -= self._debts.min(where=is_waiting, initial=self._debts.max())
+        self._debts.clip(0, self._largest_debt / self._weights, out=self._debts)
+
+    # Giving way
+
+    def victim(self, claim: Claim, resource: int, need: int, step: int) -> Claim | None:
+        """A running claim that should give up its rows or blocks to this one, which needs so many."""
+        call, tenant = claim.call, claim.call.tenant
+        if (other := self._fullest(resource, self._num_running > 1)) and other is not tenant:
+            victim = _least_deserving(other, resource)
+            if self._may_take(tenant, other, resource, need, victim.held[resource]):
+                return victim
+        if tenant.running:
+            victim = _least_deserving(tenant, resource)
+            if _may_take(call, victim.call, resource, need, victim.held[resource]):
+                return victim
+        # A claim that holds most of the engine takes turns with those who have nothing.
+        if (hog := self._hogs[resource]) and not call.running and need < hog.held[resource]:
+            is_own = hog.call.tenant is tenant
+            has_title = hog.call.priority >= call.priority if is_own else not tenant.running
+            if has_title and step >= hog.admitted_at + HORIZON_STEPS:
+                return hog
+        return None
+
+    def victim_of_growth(self, youngest: Claim) -> Claim:
+        """The running claim that gives up its blocks when none is free. Of equals, the oldest always goes on."""
+        tenant = self._fullest(BLOCKS, self._num_running > 1)
+        return _least_deserving(tenant, BLOCKS) if tenant else youngest
+
+    def victims_for_adapter(self, claim: Claim) -> list[Claim]:
+        """The claims that should give up one adapter's room to this claim's adapter."""
+        assert claim.adapter is not None
+        call, tenant, need = claim.call, claim.call.tenant, claim.adapter.size
+        other = self._fullest(ADAPTER_BYTES, self._held[ADAPTER_BYTES] > 0)
+        spare = _spare_adapter(other) if other and other is not tenant and len(other.pinned) > 1 else None
+        if other and spare and self._may_take(tenant, other, ADAPTER_BYTES, need, spare.size):
+            return list(other.pinned[spare])
+        owners = dict.fromkeys(next(iter(claims)).call for claims in tenant.pinned.values())
+        rival = max(owners, key=lambda each: (each.priority, each.held[ADAPTER_BYTES]), default=None)
+        spare = _spare_adapter(rival) if rival and rival is not call else None
+        if rival and spare and _may_take(call, rival, ADAPTER_BYTES, need, spare.size):
+            return list(rival.pinned[spare])
+        return []
+
+    def _may_take(self, taker: TenantShare, giver: TenantShare, resource: int, need: int, loss: int) -> bool:
+        ours, theirs = self._held[resource, taker.index], self._held[resource, giver.index] - loss
+        usage = self.usage()
+        if not ours and theirs >= need:  # whatever its weight, a tenant gets started
+            return bool(usage[taker.index] <= usage[giver.index])
+        # Tenants whose usage is about equal are evened out as their answers end, which wastes nothing.
+        is_far_behind = 2 * usage[taker.index] <= usage[giver.index]
+        return bool(is_far_behind and (ours + need) / self._weights[taker.index] <= theirs / self._weights[giver.index])
+
+    def _fullest(self, resource: int, among: NDArray[np.bool_]) -> TenantShare | None:
+        """The tenant that holds most for its weight."""
+        index = np.where(among, self._held[resource] / self._weights, -1).argmax()
+        return self._tenants[index] if among[index] else None
+
+    def _count_rows(self, claim: Claim, sign: int) -> None:
+        self._num_running[claim.call.tenant.index] += sign
+        self.hold(claim, ROWS, sign * claim.width)
+        self.needing_adapters.reorder(claim.call)
+        self.needing_rows.reorder(claim.call)
+
+    def _add_tenant(self, name: str) -> TenantShare:
+        """A tenant is never forgotten. Their names come from the operator, so they are few."""
+        tenant = self._by_name[name] = TenantShare(index=len(self._tenants))
+        self._tenants.append(tenant)
+        self._weights = np.append(self._weights, 1)
+        self._debts = np.append(self._debts, 0)
+        self._held = np.append(self._held, np.zeros((3, 1)), axis=1)
+        self._num_running = np.append(self._num_running, 0)
+        for line in (self.needing_adapters, self.needing_rows):
+            line.has_tenant = np.append(line.has_tenant, False)
+        return tenant
+
+
+def _count_pin(holder: Holder, claim: Claim, adapter: CachedAdapter) -> int:
+    """Returns the change in the holder's bytes."""
+    claims = holder.pinned.setdefault(adapter, {})
+    if claim.is_pinned:
+        claims[claim] = None
+        return adapter.size if len(claims) == 1 else 0
+    del claims[claim]
+    if not claims:
+        del holder.pinned[adapter]
+    return 0 if claims else -adapter.size
+
+
+def _least_deserving(tenant: TenantShare, resource: int) -> Claim:
+    """Among the tenant's least urgent claims, the youngest of the call that holds most; or else the youngest."""
+    priority = max(tenant.running)
+    crowded = (call for call in tenant.crowded if call.priority == priority)
+    fullest = max(crowded, key=lambda call: call.held[resource], default=None)
+    return next(reversed(fullest.running if fullest else tenant.running[priority]))
+
+
+def _may_take(taker: CallShare, giver: CallShare, resource: int, need: int, loss: int) -> bool:
+    """For two calls of one tenant."""
+    if taker.priority != giver.priority:
+        return taker.priority < giver.priority
+    return taker.held[resource] + need <= giver.held[resource] - loss
+
+
+def _spare_adapter(holder: Holder) -> CachedAdapter | None:
+    """An adapter whose room would be free without this holder: the latest of those with the fewest claims."""
+    own = (each for each in reversed(holder.pinned) if each.may_leave and each.pins == len(holder.pinned[each]))
+    return min(own, key=lambda each: each.pins, default=None)
