@@ -95,8 +95,10 @@ class Simulation:
             return int(self.rng.integers(mean // 4, mean * 7 // 4 + 1))
 
         length = about(self.options.input_len)
+        tenant = int(self.rng.integers(self.options.tenants))
         return messages.Generate(
-            id=next(self.ids),
+            id=(key := next(self.ids)),
+            owner=messages.Owner(tenant=str(tenant), weight=1 + tenant % 3, call=key, salt=tenant.to_bytes(16)),
             adapter=int(self.rng.integers(ADAPTERS)) + 1,
             tokens=self.rng.integers(1, SPEC.vocab_size, length, np.int32),
             source=np.zeros(0, np.int32),
@@ -166,6 +168,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pp", type=int, nargs="+", default=[2, 4, 8])
     parser.add_argument("--running", type=int, default=1024)
+    parser.add_argument("--tenants", type=int, default=1, help="of weights 1 to 3. Each request is a call of its own")
     parser.add_argument("--input-len", type=int, default=512, help="the mean; lengths are a quarter to 7/4 of it")
     parser.add_argument("--output-len", type=int, default=256, help="likewise")
     parser.add_argument("--steps", type=int, default=1000, help="that are counted")

@@ -69,14 +69,14 @@ def server(model, *flags, step_seconds=0):
             process.join()
 
 
-def simulated_server(model, folder, step_seconds):
+def simulated_server(model, folder, step_seconds, *flags):
     """SmolLM2's tokenizer, on a model so small that its KV takes no room."""
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     config = AutoConfig.from_pretrained(model, num_hidden_layers=1, head_dim=16, max_position_embeddings=2**17, **shape)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "hollow")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(model / name, folder / "hollow")
-    flags = ["--max-num-batched-tokens", 4096, "--kv-cache-bytes", 2**27, "--backend", "reference"]
+    flags = [*flags, "--max-num-batched-tokens", 4096, "--kv-cache-bytes", 2**27, "--backend", "reference"]
     return server(folder / "hollow", *flags, step_seconds=step_seconds)
 
 

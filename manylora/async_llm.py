@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Self
 
-from manylora.frontend.engine import load_off_loop, off_loop
 from manylora.frontend.prompts import as_conversations, as_prompts
+from manylora.frontend.threads import load_off_loop, off_loop
 from manylora.llm import BaseLLM
 from manylora.params import Adapters, Messages, Params, Prompts
 from manylora.results import Piece, Result

@@ -173,9 +173,11 @@ class Client:
                         yield response
                         return
                     refusal = self._refusal(response)
-                if response.status_code != 429 or (self._timeout and time.monotonic() - started > self._timeout):
+                asked = response.headers.get("retry-after", "")
+                wait = int(asked) if asked.isdecimal() and asked != "1" else 0  # a full queue asks for 1, but may clear
+                if response.status_code != 429 or (self._timeout and time.monotonic() + wait - started > self._timeout):
                     raise refusal
-                time.sleep(random.uniform(pause, pause := min(2 * pause, 2)))
+                time.sleep(wait + random.uniform(pause, pause := min(2 * pause, 2)))
         except httpx.HTTPError as error:
             raise EngineError(f"no answer from {self._url}: {error or type(error).__name__}") from None
         except (json.JSONDecodeError, UnicodeError):

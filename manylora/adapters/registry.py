@@ -68,7 +68,7 @@ def _short_name(model: str) -> str:
     return (cached[1] if cached else re.split(r"[/\\]", model.rstrip("/\\"))[-1]).lower()
 
 
-def _check_name(name: object) -> str:
+def check_name(name: object) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
         raise ManyLoraError(f"an adapter's name is {show(name)}; expected 1 to {MAX_NAME_LENGTH} characters")
     return name
@@ -131,7 +131,7 @@ class Registry:
 
     def open(self, name: str, source: Source | Adapter | Mapping[str, Any], config: Any = None) -> Registration:
         """Checks an adapter against the model. Its name does not lead to it until `publish`."""
-        _check_name(name)
+        check_name(name)
         with _about(name):
             if isinstance(source, Mapping):
                 base_name = str(config_as_json(config).get("base_model_name_or_path") or "") or None
@@ -176,7 +176,7 @@ class Registry:
 
     def remove(self, name: str) -> None:
         with self._lock:
-            if not self._drop(_check_name(name)) and not self._is_entry(name):
+            if not self._drop(check_name(name)) and not self._is_entry(name):
                 raise self._unknown(name)
             if self._is_entry(name):
                 self._removed.add(name)
@@ -191,7 +191,7 @@ class Registry:
 
     def find(self, name: str) -> Registration:
         """The present version of this name. For an entry of the folder, that may mean waiting for its files."""
-        if found := self._named.get(_check_name(name)):
+        if found := self._named.get(check_name(name)):
             return found
         if self._is_stack(name):
             parts = tuple((self.find(each), None) for each in name.split("+"))
@@ -305,9 +305,7 @@ class Registry:
         """Makes a mix, which is an adapter of its own, from the versions that `find` gives for its names."""
         if not 0 < len(weights) <= MAX_MIXED:
             raise ManyLoraError(f"the mix has {len(weights)} adapters; expected 1 to {MAX_MIXED}, or None for the base")
-        checked = {
-            _check_name(name): number(f"the weight of {show(name)}", w, -1e6, 1e6) for name, w in weights.items()
-        }
+        checked = {check_name(name): number(f"the weight of {show(name)}", w, -1e6, 1e6) for name, w in weights.items()}
         parts = tuple((find(name), checked[name]) for name in sorted(checked))
         label, terms = " + ".join(f"{w:g} {p.name}" for p, w in parts), [(p.name, p.contents, w) for p, w in parts]
         found = self._derive(parts, label, lambda: mix(terms, self._model.spec.vocab_size))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -19,6 +19,9 @@ from manylora.server.logs import log, logging_to_stderr
 from manylora.server.settings import Settings
 from manylora.storage.urls import is_url
 
+if TYPE_CHECKING:
+    from manylora.frontend.engine import Engine
+
 
 @with_flags
 def serve(
@@ -28,7 +31,19 @@ def serve(
     url_file: Annotated[Path | None, typer.Option(help="Holds the server's URL while it is ready.")] = None,
     served_model_name: Annotated[str | None, typer.Option(help="What requests call the base model.")] = None,
     api_key: Annotated[
-        str | None, typer.Option(help="Required of every request but /health.", envvar="MANYLORA_API_KEY")
+        str | None,
+        typer.Option(
+            help="Required of all but health checks. With --tenants, the administrator's.", envvar="MANYLORA_API_KEY"
+        ),
+    ] = None,
+    tenants: Annotated[
+        Path | None, typer.Option(help="Each customer's keys, adapters and limits. SIGHUP reloads it.", metavar="FILE")
+    ] = None,
+    metrics_key: Annotated[
+        str | None, typer.Option(help="A key that opens /metrics alone.", envvar="MANYLORA_METRICS_KEY")
+    ] = None,
+    pin_adapter: Annotated[
+        list[str] | None, typer.Option(help="Never evict this adapter to make room. Repeatable.", metavar="NAME")
     ] = None,
     allow_adapters_from: Annotated[
         list[str] | None,
@@ -36,10 +51,20 @@ def serve(
             help="Let clients load adapters from this folder or URL, and unload any. Repeatable.", metavar="DIR"
         ),
     ] = None,
+    keep_adapters: Annotated[
+        Path | None,
+        typer.Option(help="Record clients' loads and uploads, and repeat them at the start.", metavar="FILE"),
+    ] = None,
     max_pending: Annotated[
         int, typer.Option(help="Answers running or waiting, past which requests get 429.")
     ] = Settings.max_pending,
     max_body_bytes: Annotated[int, typer.Option(help="The largest request.")] = Settings.max_body_bytes,
+    max_pending_bytes: Annotated[
+        int | None, typer.Option(help="Memory for open requests and their output; 2 GiB by default.")
+    ] = None,
+    client_timeout: Annotated[
+        float, typer.Option(help="Seconds after which a client that does not send, or does not read, is dropped.")
+    ] = Settings.client_timeout,
     allow_adapter_uploads: Annotated[
         bool, typer.Option("--allow-adapter-uploads", help="Let clients send adapters as tensors, and unload any.")
     ] = False,
@@ -67,6 +92,12 @@ def serve(
         allows_uploads=allow_adapter_uploads,
         max_upload_bytes=max_upload_bytes,
         allows_sleep=enable_sleep_mode,
+        tenants_file=tenants,
+        metrics_key=metrics_key,
+        max_pending_bytes=max_pending_bytes,
+        client_timeout=client_timeout,
+        pinned_adapters=tuple(pin_adapter or ()),
+        kept_file=keep_adapters,
     )
     if as_json:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -75,12 +106,16 @@ def serve(
     with logging_to_stderr(as_json=as_json), contextlib.ExitStack() as stack:
         stack.enter_context(_only_the_log() if as_json else contextlib.nullcontext())
         listener, write_url = stack.enter_context(bind(host, port)), stack.enter_context(url_writer(url_file))
-        if api_key is None and not is_loopback(listener):
+        if api_key is None and tenants is None and not is_loopback(listener):
             log("anyone who can reach this port may use it; set MANYLORA_API_KEY", logging.WARNING)
-        running = stack.enter_context(start_engine(engine, core_in_own_process=True))
-        for rank in running.ranks if as_json else ():
-            log("rank ready", logging.INFO, **asdict(rank) | {"layers": [rank.layers[0], rank.layers[-1]]})
-        Server(running, settings, listener, write_url).serve_until_stopped()
+
+        def load() -> "Engine":
+            running = stack.enter_context(start_engine(engine, core_in_own_process=True))
+            for rank in running.ranks if as_json else ():
+                log("rank ready", logging.INFO, **asdict(rank) | {"layers": [rank.layers[0], rank.layers[-1]]})
+            return running
+
+        Server(load, settings, listener, write_url).serve_until_stopped()
 
 
 @contextlib.contextmanager

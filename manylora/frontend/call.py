@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import queue
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
@@ -13,6 +14,8 @@ from manylora.results import Piece
 
 if TYPE_CHECKING:
     from manylora.frontend.core_client import CoreClient
+
+_EVENTS_AT_ONCE = 256  # a reader that has fallen far behind must not keep the event loop to itself
 
 
 class Call(contextlib.AbstractContextManager["Call"]):
@@ -26,6 +29,7 @@ class Call(contextlib.AbstractContextManager["Call"]):
         self.tenant = tenant
         self._core = core
         self._engine = engine  # which would close if a stream outlived every other reference to it
+        self.num_tokens = 0  # that its requests have been given so far
         self.events = deque[Event]()  # the engine's output thread adds to these
         self.bell: queue.SimpleQueue[None] | asyncio.Future[None] | None = None  # what the caller waits on
         self.unfinished: set[Request] = set()  # those whose end the caller has not yet taken
@@ -64,7 +68,7 @@ class Call(contextlib.AbstractContextManager["Call"]):
                 yield from _pieces(self.wait())
 
     async def run_async(self, requests: Sequence[Request]) -> AsyncGenerator[list[Piece], None]:
-        """Like `run`, but yields all the pieces that have come since the last time."""
+        """Like `run`, but yields a list of the pieces that have come since the last time."""
         loop = asyncio.get_running_loop()
         with self:
             self.submit(requests)
@@ -73,8 +77,11 @@ class Call(contextlib.AbstractContextManager["Call"]):
                 if not self.events:
                     await bell
                 self.bell = None
-                if pieces := _pieces(self._take()):
+                events = self._take(_EVENTS_AT_ONCE)
+                if pieces := _pieces(events):
                     yield pieces
+                if len(events) == _EVENTS_AT_ONCE:
+                    await asyncio.sleep(0)
 
     def finish(self, requests: Sequence[Request]) -> None:
         """Runs the requests to their end."""
@@ -85,10 +92,10 @@ class Call(contextlib.AbstractContextManager["Call"]):
         async for _ in self.run_async(requests):
             pass
 
-    def _take(self) -> list[Event]:
+    def _take(self, most: float = math.inf) -> list[Event]:
         """A failed request always comes first in its list, so that raising its error loses no earlier piece."""
         events: list[Event] = []
-        while self.events:
+        while self.events and len(events) < most:
             if not isinstance(event := self.events[0], Piece):
                 if event.error and events:
                     break

@@ -258,7 +258,8 @@ class CoreClient:
         columns = (step.requests.tolist(), step.answers.tolist(), step.tokens.tolist(), step.logprobs.tolist())
         for entry, (request_id, index, token, logprob) in enumerate(zip(*columns, strict=True)):
             if request := self._requests.get(request_id):
-                self._calls.add(request.call)
+                self._calls.add(call := request.call)
+                call.num_tokens += 1
                 if math.isnan(logprob):
                     if error := request.error_for_nan(index):
                         self._fail(request, error)

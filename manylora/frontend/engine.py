@@ -5,17 +5,16 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from manylora.adapters.registry import Keeper, Registration, Registry
+from manylora.adapters.registry import Keeper, Registration, Registry, check_name
 from manylora.adapters.slices import check_values
 from manylora.cluster.deploy.startup import OnProgress, deploy
-from manylora.errors import EngineError, ManyLoraError, show
+from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError, show
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.described import described
 from manylora.formats.detect import open_model
@@ -27,7 +26,9 @@ from manylora.frontend.lookups import Lookups
 from manylora.frontend.preparation import Find, RequestMaker, adapter_names
 from manylora.frontend.prompts import about_prompt
 from manylora.frontend.requests import Generation, Loading, Scoring, Sleeping
+from manylora.frontend.tenant import OWNER, Tenant, no_such_adapter
 from manylora.frontend.text import Tokenizers
+from manylora.frontend.threads import list_off_loop
 from manylora.model.layout import Layout
 from manylora.params import Adapters
 from manylora.protocol.commands import BLOCK_TOKENS, Span
@@ -37,22 +38,9 @@ from manylora.protocol.options import Options
 from manylora.results import RankInfo
 from manylora.storage.files import Source
 
-T = TypeVar("T")
 AdapterSources = Source | Mapping[str, Source | Adapter] | None
 
 _LOADS_AT_ONCE = 64
-_text_threads = ThreadPoolExecutor(32, "manylora-text")  # each starts only when the others are busy
-_load_threads = ThreadPoolExecutor(4, "manylora-loads")  # loads may wait long, and must not hold up tokenising
-
-
-async def off_loop(work: Callable[[], T]) -> T:
-    """Runs text work, such as tokenising or decoding, without making the event loop wait."""
-    return await asyncio.wrap_future(_text_threads.submit(work))
-
-
-async def load_off_loop(work: Callable[[], T]) -> T:
-    """The same for adding an adapter."""
-    return await asyncio.wrap_future(_load_threads.submit(work))
 
 
 class Engine(AbstractContextManager["Engine"]):
@@ -78,6 +66,8 @@ class Engine(AbstractContextManager["Engine"]):
         served = as_served(model, options)
         binder = Binder(model, options.original_model, allow_rescaled_base=options.allow_rescaled_base)
         folder = None if isinstance(adapters, Mapping) else adapters
+        places = (model.folder, folder, options.tokenizer, options.original_model)
+        self.places = [os.fspath(each) for each in places if each]  # the folders and URLs that errors may name
         self._registry = Registry(model, layouts, options.dtype, folder, binder)
         named = [self._registry.open(*item) for item in adapters.items()] if isinstance(adapters, Mapping) else []
         for language in model.languages.items():  # loaded on first use, as there may be very many
@@ -110,7 +100,7 @@ class Engine(AbstractContextManager["Engine"]):
 
     def generations(self, prompts: list[Any], params: Any, adapters: Any, *, streamed: bool) -> list[Generation]:
         """A request for each prompt. `params` and `adapters` are one for all, or a list with one per prompt."""
-        requests = self._maker.generations(prompts, params, adapters, self._registry.find, streamed=streamed)
+        requests = list(self._maker.generations(prompts, params, adapters, self._registry.find, streamed=streamed))
         for index, request in enumerate(requests):
             if request.grammar:
                 with about_prompt(index, len(requests)):
@@ -118,10 +108,18 @@ class Engine(AbstractContextManager["Engine"]):
         return requests
 
     async def generations_async(
-        self, prompts: list[Any], params: Any, adapters: Any, *, streamed: bool
+        self,
+        prompts: list[Any],
+        params: Any,
+        adapters: Any,
+        *,
+        streamed: bool,
+        tenant: Tenant = OWNER,
+        is_large: bool = False,
     ) -> list[Generation]:
-        find = await self._look_up(adapters, len(prompts))
-        requests = await off_loop(lambda: self._maker.generations(prompts, params, adapters, find, streamed=streamed))
+        find = await self._look_up(adapters, len(prompts), tenant)
+        making = self._maker.generations(prompts, params, adapters, find, streamed=streamed)
+        requests = await list_off_loop(making, is_large=is_large)
         for index, request in enumerate(requests):
             if request.grammar:
                 with about_prompt(index, len(requests)):
@@ -129,21 +127,29 @@ class Engine(AbstractContextManager["Engine"]):
         return requests
 
     def scorings(self, prompts: list[Any], adapters: Any, targets: Any) -> list[Scoring]:
-        return self._maker.scorings(prompts, adapters, targets, self._registry.find)
+        return list(self._maker.scorings(prompts, adapters, targets, self._registry.find))
 
-    async def scorings_async(self, prompts: list[Any], adapters: Any, targets: Any) -> list[Scoring]:
-        find = await self._look_up(adapters, len(prompts))
-        return await off_loop(lambda: self._maker.scorings(prompts, adapters, targets, find))
+    async def scorings_async(
+        self, prompts: list[Any], adapters: Any, targets: Any, *, tenant: Tenant = OWNER, is_large: bool = False
+    ) -> list[Scoring]:
+        find = await self._look_up(adapters, len(prompts), tenant)
+        return await list_off_loop(self._maker.scorings(prompts, adapters, targets, find), is_large=is_large)
 
     def choose_adapters(self, adapters: Adapters, language_task_uids: Any) -> Adapters:
         """The adapters' names, whether they were given as such or as positions among the model's own languages."""
         return self._maker.choose(adapters, language_task_uids)
 
-    def call(self) -> Call:
-        return Call(self._core, self)
+    def call(self, tenant: Tenant = OWNER) -> Call:
+        return Call(self._core, self, tenant)
 
     def add_adapter(
-        self, name: str, source: Source | Mapping[str, Any], config: Any = None, alpha: float | None = None
+        self,
+        name: str,
+        source: Source | Mapping[str, Any],
+        config: Any = None,
+        alpha: float | None = None,
+        *,
+        tenant: Tenant = OWNER,
     ) -> str:
         """Returns its version, once every rank holds it."""
         if alpha is not None:
@@ -151,15 +157,21 @@ class Engine(AbstractContextManager["Engine"]):
                 raise ManyLoraError("alpha is for files that do not record it; give lora_alpha in config")
             source = replace(described(source), alpha=alpha)
         adapter = self._registry.open(name, source, config)
-        self._install([adapter])
+        self._install([adapter], tenant)
         return adapter.version
 
     def remove_adapter(self, name: str) -> None:
         self._registry.remove(name)
 
-    def require_adapter(self, name: str) -> None:
-        """Raises unless an adapter has this name and fits the model."""
-        self._registry.find(name)
+    def require_adapter(self, name: str) -> str:
+        """Returns its version. Raises unless an adapter has this name and fits the model."""
+        return self._registry.find(name).version
+
+    def pin_adapter(self, name: str) -> None:
+        """Loads an adapter. From now on, neither it nor a later version of it is evicted to make room."""
+        adapter = self._registry.find(name)
+        self._core.pinned_names.add(name)
+        self.call().finish([Loading(adapter)])
 
     def sleep(self, level: int) -> None:
         """Refuses new requests, waits for those under way, and frees the ranks' memory."""
@@ -217,13 +229,21 @@ class Engine(AbstractContextManager["Engine"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def _look_up(self, adapters: Any, count: int) -> Find:
-        return {name: await self._lookups.find(name) for name in adapter_names(adapters, count)}.__getitem__
+    async def _look_up(self, adapters: Any, count: int, tenant: Tenant) -> Find:
+        found = {}
+        for name in adapter_names(adapters, count):
+            if not tenant.sees(check_name(name)):
+                raise no_such_adapter(name)
+            try:
+                found[name] = await self._lookups.find(name)
+            except UnknownAdapterError as error:  # which lists the other adapters
+                raise (error if tenant is OWNER else no_such_adapter(name)) from None
+        return found.__getitem__
 
-    def _install(self, adapters: list[Registration]) -> None:
+    def _install(self, adapters: list[Registration], tenant: Tenant = OWNER) -> None:
         """Makes their names lead to them, once every rank holds them."""
         try:
-            self.call().finish([Loading(adapter) for adapter in adapters])
+            self.call(tenant).finish([Loading(adapter) for adapter in adapters])
         except AsleepError:  # the ranks will load them on first use, so their check of the values is made here
             for adapter in adapters:
                 self._check_values(adapter.contents.changes)

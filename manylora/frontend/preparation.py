@@ -1,14 +1,14 @@
 """Checks what callers pass, tokenises it, and makes requests. Nothing reaches the core that it could trip over."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
 from manylora.adapters.registry import MAX_MIXED, Registration, Registry
 from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import Checkpoint
-from manylora.frontend.grammars.client import Grammars
+from manylora.frontend.grammars.client import Grammar, Grammars
 from manylora.frontend.prompts import Conversation, about_prompt, as_plain, as_prompts, is_list, per_prompt
 from manylora.frontend.requests import Generation, Scoring
 from manylora.frontend.text import Tokenizer, Tokenizers
@@ -68,20 +68,20 @@ class RequestMaker:
 
     def generations(
         self, prompts: list[Any], params: Any, adapters: Any, find: Find, *, streamed: bool
-    ) -> list[Generation]:
-        count, requests = len(prompts), []
+    ) -> Iterator[Generation]:
+        count, grammars = len(prompts), dict[object, Grammar]()
         each = zip(
             prompts, per_prompt("SamplingParams", params, count), self._adapters(adapters, count, find), strict=True
         )
         for index, (prompt, own_params, adapter) in enumerate(each):
             with about_prompt(index, count):
-                requests.append(self._generation(prompt, own_params, adapter, index if streamed else None))
-        return requests
+                request = self._generation(prompt, own_params, adapter, index if streamed else None, grammars)
+            yield request
 
-    def scorings(self, prompts: list[Any], adapters: Any, targets: Any, find: Find) -> list[Scoring]:
+    def scorings(self, prompts: list[Any], adapters: Any, targets: Any, find: Find) -> Iterator[Scoring]:
         if (targets is None) != (self._start_token is None):
             raise ManyLoraError("an encoder-decoder model scores `targets`, one per prompt; other models take none")
-        count, requests = len(prompts), []
+        count = len(prompts)
         targets = per_prompt("targets", None if targets is None else as_prompts(targets), count)
         each = zip(prompts, targets, self._adapters(adapters, count, find), strict=True)
         for index, (prompt, target, adapter) in enumerate(each):
@@ -90,34 +90,37 @@ class RequestMaker:
                 if self._start_token is not None:
                     target = self._tokens(target, adapter, self._max_length - 1, "target")
                     tokens, source = [self._start_token, *target], tokens
-                requests.append(Scoring(tokens, adapter, source))
-        return requests
+            yield Scoring(tokens, adapter, source)
 
-    def _adapters(self, choices: Any, count: int, find: Find) -> list[Registration | None]:
+    def _adapters(self, choices: Any, count: int, find: Find) -> Iterator[Registration | None]:
         """Each prompt's adapter. A name is looked up once, so that one call never gets two versions of it."""
         choices, find = per_prompt("adapters", choices, count), functools.cache(find)
         for choice in choices:
             if not isinstance(choice, str | Mapping | None):
                 raise ManyLoraError(f"the adapter is {show(choice)}; expected its name, a dict of weights, or None")
-        return [
-            self._registry.find_mix(choice, find)
-            if isinstance(choice, Mapping)
-            else None
-            if choice is None
-            else find(choice)
-            for choice in choices
-        ]
+        for choice in choices:
+            if isinstance(choice, Mapping):
+                yield self._registry.find_mix(choice, find)
+            else:
+                yield None if choice is None else find(choice)
 
     def _vocab_size(self, adapter: Registration | None) -> int:
         return adapter.contents.changes.vocab_size if adapter else self._model.spec.vocab_size
 
-    def _generation(self, prompt: Any, params: Any, adapter: Registration | None, stream_as: int | None) -> Generation:
-        if params is not None and not isinstance(params, SamplingParams):
-            raise ManyLoraError(f"the sampling parameters are {show(params)}; expected a SamplingParams")
+    def _generation(
+        self,
+        prompt: Any,
+        given: Any,
+        adapter: Registration | None,
+        stream_as: int | None,
+        grammars: dict[object, Grammar],  # of the call's earlier prompts, so that their schema is compiled once
+    ) -> Generation:
+        if given is not None and not isinstance(given, SamplingParams):
+            raise ManyLoraError(f"the sampling parameters are {show(given)}; expected a SamplingParams")
         vocab_size, has_encoder = self._vocab_size(adapter), self._start_token is not None
         tokens = self._tokens(prompt, adapter, self._max_length if has_encoder else self._max_length - 1)
         params = with_defaults(
-            params or SamplingParams(), self._model.defaults, 1 if has_encoder else len(tokens), has_encoder=has_encoder
+            given or SamplingParams(), self._model.defaults, 1 if has_encoder else len(tokens), has_encoder=has_encoder
         )
         for name in ("stop_token_ids", "logit_bias"):
             for token in getattr(params, name) or ():
@@ -130,7 +133,10 @@ class RequestMaker:
         if params.response_format and params.response_format["type"] != "text":
             if params.ignore_eos:
                 raise ManyLoraError("response_format ends an answer with the end-of-text token; leave out ignore_eos")
-            grammar = self._grammars.compile(params.response_format, self._require_tokenizer(adapter), vocab_size, ends)
+            vocabulary = (self._require_tokenizer(adapter), vocab_size, ends)
+            if (key := (id(given), *vocabulary)) not in grammars:
+                grammars[key] = self._grammars.compile(params.response_format, *vocabulary)
+            grammar = grammars[key].for_another_request()
         assert params.max_tokens is not None
         return Generation(
             tokens,
@@ -147,10 +153,10 @@ class RequestMaker:
     def _tokens(self, prompt: Any, adapter: Registration | None, longest: int, what: str = "prompt") -> list[int]:
         prompt = as_plain(prompt)
         if isinstance(prompt, Conversation):
-            prompt = self._encode_chat(prompt.messages, adapter)
+            prompt = self._encode_chat(prompt.messages, adapter, longest)
         elif isinstance(prompt, str):
             self._check_characters(len(prompt))
-            prompt = self._require_tokenizer(adapter).encode(prompt) if prompt else []
+            prompt = self._require_tokenizer(adapter).encode(prompt, longest=longest) if prompt else []
         elif not is_list(prompt):
             raise ManyLoraError(f"the {what} is {show(prompt)}; expected a string or a list of token ids")
         if not prompt:
@@ -169,7 +175,7 @@ class RequestMaker:
         if count > MAX_CHARACTERS_PER_TOKEN * self._max_length:
             raise ManyLoraError(f"the prompt has {count} characters, but max_model_len is {self._max_length} tokens")
 
-    def _encode_chat(self, messages: Any, adapter: Registration | None) -> list[int]:
+    def _encode_chat(self, messages: Any, adapter: Registration | None, longest: int) -> list[int]:
         if not is_list(messages) or not messages:
             raise ManyLoraError(f"the conversation is {show(messages)}; expected a list of at least one message")
         for message in messages:
@@ -183,7 +189,7 @@ class RequestMaker:
         tokenizer = self._require_tokenizer(adapter)
         if not (template := self._tokenizers.chat_template(adapter.contents if adapter else None)):
             raise ManyLoraError("the tokenizer has no chat template; give one with chat_template=..., or use generate")
-        return tokenizer.encode_chat(messages, template)
+        return tokenizer.encode_chat(messages, template, longest)
 
     def _tokenizer(self, adapter: Registration | None) -> Tokenizer | ManyLoraError:
         return self._tokenizers.find(adapter.contents if adapter else None)

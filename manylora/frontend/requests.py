@@ -30,6 +30,7 @@ class Request(ABC):
     """Between its submission and its end, only the engine's output thread changes it."""
 
     call: "Call"  # that has submitted it
+    params: SamplingParams | None = None
 
     def __init__(self, adapter: Registration | None) -> None:
         self.id = new_id()
@@ -40,11 +41,19 @@ class Request(ABC):
     @abstractmethod
     def message(self) -> messages.Work: ...
 
-    def _owner(self, params: SamplingParams | None) -> messages.Owner:
-        tenant, salt = self.call.tenant, params and params.cache_salt
+    @property
+    def num_logprobs(self) -> int:
+        """How many it reports for each token, with the alternatives'."""
+        return 0 if self.params is None or self.params.logprobs is None else 1 + self.params.logprobs
+
+    def _owner(self) -> messages.Owner:
+        tenant, params = self.call.tenant, self.params
+        salt = params and params.cache_salt
         digest = hashlib.blake2b(ascii((tenant.name, salt)).encode(), digest_size=16).digest()
         priority = (params and params.priority) or 0
-        return messages.Owner(tenant=tenant.name, weight=tenant.weight, call=self.call.id, priority=priority, salt=digest)
+        return messages.Owner(
+            tenant=tenant.name, weight=tenant.weight, call=self.call.id, priority=priority, salt=digest
+        )
 
     def take(self, index: int, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> bool:
         """Takes the next token of answer `index`. Returns True if the core must be told to stop that answer."""
@@ -65,7 +74,7 @@ class Loading(Request):
     """Ends once every rank holds its adapter. It goes ahead of its tenant's other requests."""
 
     def message(self) -> messages.Preload:
-        return messages.Preload(self.id, self._adapter_id, replace(self._owner(None), call=self.id, priority=-(2**32)))
+        return messages.Preload(self.id, self._adapter_id, replace(self._owner(), call=self.id, priority=-(2**32)))
 
 
 class Sleeping(Request):
@@ -93,7 +102,7 @@ class Scoring(Request):
         super().__init__(adapter)
         self.tokens = tokens
         self._source = source
-        self._params = params
+        self.params = params
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
 
@@ -103,8 +112,8 @@ class Scoring(Request):
             adapter=self._adapter_id,
             tokens=np.array(self.tokens, np.int32),
             source=np.array(self._source, np.int32),
-            top_logprobs=(self._params and self._params.logprobs) or 0,
-            owner=self._owner(self._params),
+            top_logprobs=(self.params and self.params.logprobs) or 0,
+            owner=self._owner(),
         )
 
     def take(self, index: int, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> bool:
@@ -129,6 +138,8 @@ class Answer:
 
 class Generation(Request):
     """The answers to one prompt."""
+
+    params: SamplingParams
 
     def __init__(
         self,
@@ -175,7 +186,7 @@ class Generation(Request):
             forced={position: token for position, token in forced if token is not None},
             mask=self.grammar.first_mask.result() if self.grammar else None,
             beams=self._beam_options(),
-            owner=self._owner(params),
+            owner=self._owner(),
         )
 
     def take(self, index: int, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> bool:
@@ -312,3 +323,5 @@ class Generation(Request):
             piece = object.__new__(Piece)  # a frozen class's __init__ would take a tenth of a streamed token's time
             object.__setattr__(piece, "__dict__", fields)
             self.call.events.append(piece)
+            if self.params.logprobs is not None:  # the piece has them, and a stream has no result
+                answer.logprobs, answer.top_logprobs = [], []

@@ -16,6 +16,9 @@ from manylora.storage.files import Source, read_json
 
 _UNFINISHED = "\ufffd"  # what a decoder makes of the first bytes of a character
 CONTEXT_TOKENS = 4  # decoders drop a text's leading space, so a token is decoded after some that came before it
+_USUAL_CHARACTERS_PER_TOKEN = 5  # a text with more for each token that it may have is counted in pieces first
+_PIECE_CHARACTERS = 1 << 16
+_CUT_TOKENS = 256  # more than a cut between two pieces can add
 
 
 class Tokenizer:
@@ -37,16 +40,28 @@ class Tokenizer:
             token: str(added) for token, added in self._inner.added_tokens_decoder.items() if not self.decode([token])
         }
         self._keeps_end = keeps_end
-        self._lock = threading.Lock()
+        self._inner.encode("")  # the first call may change the library's settings; later ones can run side by side
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True, longest: int | None = None) -> list[int]:
+        """A text that has far more than `longest` tokens is refused after the work for only that many."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ManyLoraError(f"the text is not valid Unicode at character {error.start}") from None
-        with self._lock:
-            tokens = list(self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        if longest is not None and len(text) > max(_PIECE_CHARACTERS, _USUAL_CHARACTERS_PER_TOKEN * longest):
+            self._check_length(text, longest)
+        tokens = list(self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
         return tokens[:-1] if add_special_tokens and self.drops_end else tokens
+
+    def _check_length(self, text: str, longest: int) -> None:
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            count += len(self.encode(text[start : start + _PIECE_CHARACTERS], add_special_tokens=False)) - _CUT_TOKENS
+            if count > longest:
+                raise ManyLoraError(
+                    f"the text has {len(text)} characters, and more than the {longest} tokens that max_model_len "
+                    "leaves room for; shorten it"
+                )
 
     def decode(self, tokens: list[int]) -> str:
         if len(tokens) != 1:
@@ -63,17 +78,18 @@ class Tokenizer:
     @functools.cached_property
     def behaviour(self) -> bytes:
         """A digest that is equal for tokenizers that treat every text alike."""
-        with self._lock:
-            return behaviour_of(self._inner, keeps_end=self._keeps_end)
+        return behaviour_of(self._inner, keeps_end=self._keeps_end)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], template: str) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], template: str, longest: int | None = None
+    ) -> list[int]:
         try:
             text = self._inner.apply_chat_template(
                 list(messages), chat_template=template, add_generation_prompt=True, tokenize=False
             )
         except Exception as error:  # a template is a program, run in Jinja's sandbox, and may raise anything
             raise ManyLoraError(f"the chat template refused {show(messages)}: {error}") from None
-        return self.encode(text, add_special_tokens=False)
+        return self.encode(text, add_special_tokens=False, longest=longest)
 
 
 class Tokenizers:

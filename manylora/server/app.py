@@ -1,8 +1,9 @@
 """The routes."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
@@ -14,18 +15,21 @@ from manylora.errors import ManyLoraError, UnknownAdapterError, show
 from manylora.frontend.openai import Completion, error_body, parse_request
 from manylora.frontend.openai.errors import Refusal
 from manylora.frontend.openai.request import ChatBody, CompletionBody
+from manylora.frontend.threads import off_loop
 from manylora.results import Piece
 from manylora.server.adapters import adapter_routes
-from manylora.server.calls import Answering, Service, Work
-from manylora.server.gate import Gate, Visit, event, json_response
+from manylora.server.calls import Answering, Work
+from manylora.server.gate import Gate
 from manylora.server.metrics import label
 from manylora.server.native import native_routes
+from manylora.server.service import Service
 from manylora.server.training import training_routes
+from manylora.server.visit import Visit, event, json_parts, json_response
 
 
 def make_app(service: Service) -> FastAPI:
     app = FastAPI(title="manylora", docs_url=None, redoc_url=None)  # those pages would need the internet
-    app.add_middleware(Gate, service.settings, service.metrics)
+    app.add_middleware(Gate, service)
     for routes in (_openai_routes, _monitor_routes, adapter_routes, native_routes, training_routes):
         app.include_router(routes(service))
 
@@ -56,25 +60,33 @@ def _event_maker(completion: Completion) -> Callable[[Piece], bytes]:
 def _openai_routes(service: Service) -> APIRouter:
     router, base = APIRouter(prefix="/v1"), service.settings.model_name
 
-    def names() -> list[str]:
-        return service.engine.adapters  # which lists the folder
-
     async def complete(visit: Visit, *, chat: bool) -> Response:
-        request = await asyncio.to_thread(lambda: parse_request(visit.json(), chat=chat, base_names=[base]))
+        account, is_large = visit.account, visit.is_large
+        request = await off_loop(lambda: parse_request(visit.json(), chat=chat, base_names=[base]), is_large=is_large)
 
         async def prepare() -> Work:
             try:
                 generations = await service.engine.generations_async(
-                    request.prompts, request.params, request.adapter, streamed=request.stream
+                    request.prompts,
+                    request.params,
+                    request.adapter,
+                    streamed=request.stream,
+                    tenant=account,
+                    is_large=is_large,
                 )
                 made = Completion(request, service.engine, generations, visit.id)
-            except UnknownAdapterError as error:
-                raise UnknownAdapterError(f"{error}; the base model is {show(base)}") from None
+            except UnknownAdapterError:
+                raise
             except ManyLoraError:
+                names = partial(service.catalogue.names, account)  # which lists the folder
                 if not isinstance(request.adapter, str) or request.adapter in await asyncio.to_thread(names):
                     visit.labels, visit.fields["adapter"] = {label(request.adapter)}, label(request.adapter)
                 raise
-            return Work(made.requests, made.body, _event_maker(made), made.last_chunks)
+
+            def body() -> Iterator[bytes]:
+                yield from json_parts(made.envelope(), "choices", made.choices())
+
+            return Work(made.requests, body, _event_maker(made), made.last_chunks, made.repeated_tokens)
 
         return Answering(service, len(request.prompts) * (request.params.n or 1), prepare, is_streamed=request.stream)
 
@@ -91,12 +103,13 @@ def _openai_routes(service: Service) -> APIRouter:
         return await complete(request.state.visit, chat=True)
 
     @router.get("/models")
-    def models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in dict.fromkeys((base, *names()))]})
+    def models(request: Request) -> Response:
+        names = dict.fromkeys((base, *service.catalogue.names(request.state.visit.account)))
+        return json_response({"object": "list", "data": [card(name) for name in names]})
 
     @router.get("/models/{name:path}")
-    def model(name: str) -> Response:
-        if name != base and name not in names():
+    def model(request: Request, name: str) -> Response:
+        if name != base and name not in service.catalogue.names(request.state.visit.account):
             raise UnknownAdapterError(f"there is no model named {show(name)}; /v1/models lists them")
         return json_response(card(name))
 
@@ -108,8 +121,11 @@ def _monitor_routes(service: Service) -> APIRouter:
 
     @router.get("/health")
     async def health() -> Response:
-        state = service.engine.stats().state
-        return json_response({"status": state}, 200 if state in ("ready", "sleeping") else 503)
+        return json_response({"status": (state := service.state)}, 200 if state in ("ready", "sleeping") else 503)
+
+    @router.get("/health/live")
+    async def liveness() -> Response:
+        return json_response({"status": (state := service.state)}, 503 if state == "stopped" else 200)
 
     @router.get("/metrics")
     def metrics() -> Response:

@@ -1,8 +1,7 @@
 """An HTTP request's passage through the engine: admission, its stream, and what the metrics learn of it."""
 
-import asyncio
 import contextlib
-import time
+import math
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,38 +9,19 @@ from dataclasses import dataclass
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from manylora.frontend.engine import Engine
-from manylora.frontend.openai.errors import Refusal
+from manylora.errors import ManyLoraError
+from manylora.frontend.call import Call
 from manylora.frontend.requests import Event, Generation, Request, Scoring
+from manylora.frontend.threads import list_off_loop
 from manylora.results import Piece
-from manylora.server.gate import Visit, event, json_response
-from manylora.server.metrics import Metrics, label
-from manylora.server.settings import Settings
+from manylora.server import memory
+from manylora.server.metrics import label
+from manylora.server.service import Service
+from manylora.server.visit import Visit, event
 
+_WRITE_BYTES = 1 << 18
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _STREAM_HEADERS += [(b"x-accel-buffering", b"no")]  # for nginx
-
-
-class Service:
-    """What the handlers share."""
-
-    def __init__(self, engine: Engine, settings: Settings) -> None:
-        self.engine = engine
-        self.settings = settings
-        self.started = int(time.time())
-        self.metrics = Metrics(engine.stats, lambda: self.pending)
-        self.pending = 0  # answers that have been admitted and have not ended
-
-    @contextlib.contextmanager
-    def admit(self, answers: int) -> Iterator[None]:
-        """Counts a request's answers as pending. Any request fits while there is room, so none is refused for ever."""
-        if self.pending >= self.settings.max_pending:
-            raise Refusal(f"the queue is full, with {self.pending} answers pending; try again shortly", 429)
-        self.pending += answers
-        try:
-            yield
-        finally:
-            self.pending -= answers
 
 
 @dataclass(frozen=True)
@@ -49,9 +29,51 @@ class Work:
     """The engine's requests for one HTTP request, and how to make a body or server-sent events of them."""
 
     requests: Sequence[Request]
-    body: Callable[[], object]  # once the requests have ended
+    body: Callable[[], Iterator[bytes]]  # once the requests have ended
     event: Callable[[Piece], bytes] = lambda piece: event(vars(piece))
     last_chunks: Callable[[], list[object]] = list
+    repeated_tokens: int = 0  # of prompts, in the response
+
+
+class _Meter:
+    """Charges a running request's tokens to its tenant's rate, and its output to the server's memory."""
+
+    def __init__(self, service: Service, visit: Visit, work: Work, call: Call, fixed_bytes: int, *, is_streamed: bool):
+        self._service = service
+        self._visit = visit
+        self._call = call
+        generations = [each for each in work.requests if isinstance(each, Generation)]
+        self._scored = sum(len(each.tokens) - 1 for each in work.requests if isinstance(each, Scoring))
+        self._read = sum(len(each.prompt) for each in generations) or self._scored
+        self._charged = 0
+        logprobs = max((each.num_logprobs for each in work.requests), default=0)
+        self._token_bytes = memory.TOKEN_BYTES + memory.LOGPROB_BYTES * logprobs
+        self._fixed_bytes = fixed_bytes + work.repeated_tokens * self._token_bytes
+        self._is_streamed = is_streamed
+
+    def start(self) -> None:
+        self._hold()
+        self._service.rates.check(self._visit.account)  # again, as others may have begun while it was tokenised
+        self.charge(self._read)
+
+    def __call__(self) -> None:
+        self.charge(self._read + max(0, self._call.num_tokens - self._scored))
+        try:
+            self._hold()
+        except ManyLoraError as error:
+            self._visit.abort(error)
+
+    def charge(self, total: int) -> None:
+        self._service.rates.charge(self._visit.account, total - self._charged)
+        self._charged = total
+
+    def _hold(self) -> None:
+        call = self._call
+        if self._is_streamed:
+            output = call.num_tokens * memory.TOKEN_BYTES + len(call.events) * (memory.PIECE_BYTES + self._token_bytes)
+        else:
+            output = max(call.num_tokens, self._scored) * self._token_bytes
+        self._service.memory.hold(self._visit, self._fixed_bytes + output)
 
 
 class Answering(Response):
@@ -67,23 +89,44 @@ class Answering(Response):
         self._is_streamed = is_streamed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = scope["state"]["visit"]
-        with self._service.admit(self._answers):
-            work = await self._prepare()
+        service, visit = self._service, scope["state"]["visit"]
+        service.rates.check(visit.account)
+        with service.admission.admit(visit.account, self._answers):
+            service.memory.hold(visit, size := visit.body_bytes + self._answers * memory.ANSWER_BYTES)
+            work, call = await self._prepare(), service.engine.call(visit.account)
+            meter = _Meter(service, visit, work, call, size, is_streamed=self._is_streamed)
+            meter.start()
+            service.meters.add(meter)
             try:
                 if self._is_streamed:
-                    await self._stream(work, scope, send)
+                    await self._stream(work, call, scope, send)
                     return
-                await self._service.engine.call().finish_async(work.requests)
+                await call.finish_async(work.requests)
             finally:
-                self._account(visit, work.requests)
-        response = await asyncio.to_thread(lambda: json_response(work.body()))
-        await response(scope, receive, send)
+                service.meters.remove(meter)
+                meter.charge(self._account(visit, work.requests))
+        parts = deque(await list_off_loop(work.body()))
+        del work
+        await self._send_whole(visit, parts, send)
 
-    async def _stream(self, work: Work, scope: Scope, send: Send) -> None:
+    async def _send_whole(self, visit: Visit, parts: deque[bytes], send: Send) -> None:
+        """Sends a JSON body no faster than the client reads it."""
+        left = sum(map(len, parts))
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % left)]
+        self._service.memory.hold(visit, left)
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        ready = bytearray()
+        while parts or ready:
+            while parts and len(ready) < _WRITE_BYTES:
+                ready += parts.popleft()
+            body = bytes(ready[:_WRITE_BYTES])
+            del ready[:_WRITE_BYTES]
+            await send({"type": "http.response.body", "body": body, "more_body": bool(parts or ready)})
+
+    async def _stream(self, work: Work, call: Call, scope: Scope, send: Send) -> None:
         """Sends server-sent events. The status waits for the first piece, so that it can report a failed load."""
         start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-        call, visit, transport = self._service.engine.call(), scope["state"]["visit"], scope["state"]["transport"]
+        visit, transport = scope["state"]["visit"], scope["state"]["transport"]
 
         def write_chunk(events: deque[Event]) -> None:
             """Writes pieces straight to a client that keeps up. Going through ASGI would cost half as much again."""
@@ -107,8 +150,9 @@ class Answering(Response):
         body = b"".join(map(event, work.last_chunks())) + b"data: [DONE]\n\n"
         await send({"type": "http.response.body", "body": body})
 
-    def _account(self, visit: Visit, requests: Sequence[Request]) -> None:
-        """Enters the requests' tokens and times in the metrics and the log."""
+    def _account(self, visit: Visit, requests: Sequence[Request]) -> int:
+        """Enters the requests' tokens and times in the metrics and the log. Returns the number of tokens."""
+        tenant, first_token_at = visit.account.name, math.inf
         metrics, read, written = self._service.metrics, Counter[str](), Counter[str]()
         generations = [request for request in requests if isinstance(request, Generation)]
         for request in generations or requests:  # an echo's scoring repeats its generation's prompt
@@ -120,13 +164,13 @@ class Answering(Response):
             for answer in generation.answers:
                 written[name] += len(answer.token_ids)
                 if answer.token_ids and answer.index == 0:
-                    metrics.first_token.observe(answer.first_token_at - visit.arrived)
+                    metrics.first_token(tenant, answer.first_token_at - visit.arrived)
+                    first_token_at = min(first_token_at, answer.first_token_at)
                 if (seconds := answer.last_token_at - answer.first_token_at) > 0 and len(answer.token_ids) > 1:
-                    metrics.per_token.observe(seconds / (len(answer.token_ids) - 1))
+                    metrics.per_token(tenant, seconds / (len(answer.token_ids) - 1))
         for name in read:
-            metrics.requests.labels(name).inc()
-            metrics.prompt_tokens.labels(name).inc(read[name])
-            metrics.generated_tokens.labels(name).inc(written[name])
+            metrics.adapters.count_usage(name, read[name], written[name])
+        metrics.tenants.count_usage(tenant, read.total(), written.total())
         adapters = list(dict.fromkeys(request.adapter for request in requests if request.adapter))
         visit.labels = set(read)
         visit.fields |= {
@@ -134,4 +178,6 @@ class Answering(Response):
             "adapter_version": ", ".join(adapter.version for adapter in adapters) or None,
             "prompt_tokens": read.total(),
             "generated_tokens": written.total(),
+            "first_token_seconds": round(first_token_at - visit.arrived, 4) if first_token_at < math.inf else None,
         }
+        return read.total() + written.total()

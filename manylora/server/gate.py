@@ -1,154 +1,132 @@
-"""Around every request: its id, the API key, its body, errors, a client that leaves, and the line in the log."""
+"""Around every request: its id, its key, its body, errors, a client that leaves, and the line in the log."""
 
 import asyncio
-import json
 import logging
 import re
-import secrets
 import time
 import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
 
-from pydantic_core import PydanticSerializationError, to_json
 from starlette.datastructures import Headers
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manylora.errors import EngineError, ManyLoraError
 from manylora.frontend.openai.errors import Refusal, error_body, status_of
 from manylora.protocol.uploads import UPLOAD_PATH
+from manylora.server.bodies import CLIENT_LEFT, body_parts
 from manylora.server.logs import log, logger
-from manylora.server.metrics import Metrics
-from manylora.server.settings import Settings
+from manylora.server.memory import parsed_bytes
+from manylora.server.service import Service
+from manylora.server.tenants import ADMINISTRATOR, MONITOR
+from manylora.server.visit import Visit, event, json_response
 
-CLIENT_LEFT = 499  # as nginx logs it
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_POLLED = ("/health", "/metrics")
-
-
-@dataclass
-class Visit:
-    """One request. Its handler finds this in `request.state.visit`, and adds what it learns."""
-
-    id: str
-    arrived: float = field(default_factory=time.monotonic)
-    body: bytes = b""
-    status: int | None = None  # once the response has begun
-    is_answered: bool = False
-    labels: set[str] = field(default_factory=set)  # its adapters, for the metrics
-    fields: dict[str, object] = field(default_factory=dict)  # for the log
-
-    def json(self) -> Any:
-        try:
-            return json.loads(self.body)  # from bytes, which takes care of a byte order mark
-        except RecursionError:
-            raise ManyLoraError("the body is nested too deeply") from None
-        except ValueError as error:
-            raise ManyLoraError(f"the body is not valid JSON: {error}") from None
-
-
-def as_json(value: object) -> bytes:
-    try:
-        return to_json(value, ensure_ascii=True)
-    except PydanticSerializationError:  # half a surrogate pair, which only the slower encoder can escape
-        return json.dumps(value, separators=(",", ":")).encode()
-
-
-def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(as_json(value), status, headers, "application/json")
-
-
-def event(value: object) -> bytes:
-    return b"data: " + as_json(value) + b"\n\n"
+_HEALTH = ("/health", "/health/live")
+_METRICS = "/metrics"
+_ADMINISTRATORS = (_METRICS, "/sleep", "/wake_up")
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
-        self._app, self._settings, self._metrics = app, settings, metrics
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         given_id = headers.get("x-request-id", "")
-        visit = Visit(given_id if _REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex)
-        scope.setdefault("state", {})["visit"] = visit
+        visit = scope["state"]["visit"] = Visit(given_id if _REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 visit.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", visit.id.encode())]
-            else:
-                visit.is_answered = not message.get("more_body")
             await send(message)
+            visit.is_answered = message["type"] == "http.response.body" and not message.get("more_body")
 
+        error = None
         try:
-            if scope["path"] == "/health":  # anyone may ask, so no body is kept
-                await self._app(scope, receive, send_with_id)
-            elif scope["path"] == UPLOAD_PATH:  # its route reads the body, under a limit of its own
-                self._check_key(headers)
+            if scope["path"] in _HEALTH:  # anyone may ask, so no body is kept
                 await self._app(scope, receive, send_with_id)
             else:
-                self._check_key(headers)
-                visit.body = await self._read(headers, receive)
-                await self._answer_while_wanted(scope, receive, send_with_id)
-        except Exception as fault:
-            if not isinstance(fault, ManyLoraError):
-                logger.exception("internal error", extra={"fields": {"request_id": visit.id}})
-            error = fault if isinstance(fault, ManyLoraError) else Refusal(f"internal error in request {visit.id}", 500)
-            status = status_of(error)
-            if visit.status is None:
-                await json_response(error_body(error), status, _HEADERS.get(status))(scope, receive, send_with_id)
-            else:  # a stream, whose status has long gone out
-                await send({"type": "http.response.body", "body": event(error_body(error))})
-            rank = re.search(r"\brank (\d+)", str(error)) if isinstance(error, EngineError) else None
-            visit.status, visit.fields = status, visit.fields | {"rank": rank and int(rank[1]), "error": str(error)}
+                self._check_key(visit, scope["path"], headers.get("authorization", ""))
+                visit.task = asyncio.ensure_future(self._answer(visit, headers, scope, receive, send_with_id))
+                await visit.task
+        except asyncio.CancelledError:
+            if not (error := visit.abortion):
+                raise
+        except ManyLoraError as refusal:
+            error = refusal
+        except Exception:
+            logger.exception("internal error", extra={"fields": {"request_id": visit.id}})
+            error = Refusal(f"internal error in request {visit.id}", 500)
+        finally:
+            self._service.memory.release(visit)
+            visit.task, visit.body = None, b""
+        if error:
+            await self._refuse(visit, error.with_traceback(None), scope, receive, send_with_id)
         self._record(scope, visit)
 
-    def _check_key(self, headers: Headers) -> None:
-        if self._settings.api_key is None:
+    def _check_key(self, visit: Visit, path: str, authorization: str) -> None:
+        settings = self._service.settings
+        account = visit.account = self._service.tenants.identify(authorization)
+        if account is MONITOR:
+            if path != _METRICS:
+                raise Refusal("this key is for /metrics alone", 403)
+        elif path in _ADMINISTRATORS and account is not ADMINISTRATOR:
+            raise Refusal(f"{path} is for the administrator's key", 403)
+        elif path == _METRICS and settings.metrics_key and not settings.api_key:
+            raise Refusal("the metrics key is missing or wrong; send the header Authorization: Bearer KEY", 401)
+
+    async def _answer(self, visit: Visit, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == UPLOAD_PATH:  # its route reads the body, under a limit of its own
+            await self._service.has_started.wait()
+            await self._app(scope, receive, send)
             return
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(key.strip().encode(), self._settings.api_key.encode())
-        if scheme.lower() != "bearer" or not is_right:
-            raise Refusal("the API key is missing or wrong; send the header Authorization: Bearer KEY", 401)
-
-    async def _read(self, headers: Headers, receive: Receive) -> bytes:
-        limit, body = self._settings.max_body_bytes, bytearray()
-        announced = int(headers.get("content-length", 0))
-        while max(announced, len(body)) <= limit:
-            if (message := await receive())["type"] == "http.disconnect":
-                raise Refusal("the client left", CLIENT_LEFT)
-            body += message.get("body", b"")
-            if not message.get("more_body") and len(body) <= limit:
-                return bytes(body)
-        raise Refusal(f"the body is over {limit} bytes; send less at once, or raise --max-body-bytes", 413)
-
-    async def _answer_while_wanted(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """The body has been read, so the next message says that the response is complete or the client has left."""
-        answering, leaving = asyncio.ensure_future(self._app(scope, receive, send)), asyncio.ensure_future(receive())
-        leaving.add_done_callback(lambda _: scope["state"]["visit"].is_answered or answering.cancel())
+        await self._read(visit, headers, receive)
+        leaving = asyncio.ensure_future(receive())  # which says that the response is complete or the client has left
+        left = Refusal("the client left", CLIENT_LEFT)
+        leaving.add_done_callback(lambda done: None if done.cancelled() else visit.abort(left))
         try:
-            await answering
-        except asyncio.CancelledError:
-            if not leaving.done():
-                raise
-            raise Refusal("the client left", CLIENT_LEFT) from None
+            await self._service.has_started.wait()
+            await self._app(scope, receive, send)
         finally:
             leaving.cancel()
 
+    async def _read(self, visit: Visit, headers: Headers, receive: Receive) -> None:
+        settings, memory, body = self._service.settings, self._service.memory, bytearray()
+        async for part in body_parts(headers, receive, "body", settings.max_body_bytes, settings.client_timeout):
+            body += part
+            memory.hold(visit, len(body))
+        visit.body = bytes(body)
+        visit.body_bytes = parsed_bytes(visit.body)
+        memory.hold(visit, visit.body_bytes)
+
+    async def _refuse(self, visit: Visit, error: ManyLoraError, scope: Scope, receive: Receive, send: Send) -> None:
+        status, body = status_of(error), error_body(error)
+        body["error"]["message"] = self._service.redact(str(error))
+        if visit.status is None:
+            headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+            if isinstance(error, Refusal) and status == 429:
+                headers["Retry-After"] = str(error.retry_after)
+            await json_response(body, status, headers)(scope, receive, send)
+        else:  # a stream, whose status has long gone out
+            if visit.abortion and (transport := scope["state"]["transport"]).get_write_buffer_size():
+                transport.abort()  # its client is not reading
+                await asyncio.sleep(0)  # for uvicorn to hear of that
+            await send({"type": "http.response.body", "body": event(body)})
+        rank = re.search(r"\brank (\d+)", str(error)) if isinstance(error, EngineError) else None
+        visit.status, visit.fields = status, visit.fields | {"rank": rank and int(rank[1]), "error": str(error)}
+
     def _record(self, scope: Scope, visit: Visit) -> None:
         status = visit.status or 500
-        if scope["path"] in _POLLED and status != 401:
+        if scope["path"] in (*_HEALTH, _METRICS) and status not in (401, 403):
             return
         if status >= 400:
-            for label in visit.labels or ("(none)",):
-                self._metrics.errors.labels(label, str(status)).inc()
+            self._service.metrics.count_error(visit, status)
         log(
             "request",
             logging.ERROR if status >= 500 else logging.INFO,
             request_id=visit.id,
+            tenant=visit.account.name if self._service.settings.tenants_file else None,
             path=scope["path"][:200],
             status=status,
             seconds=round(time.monotonic() - visit.arrived, 4),

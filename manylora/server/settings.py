@@ -9,6 +9,12 @@ from manylora.storage.stores import Place
 from manylora.storage.urls import check_prefix
 
 
+def check_key(name: str, key: str) -> str:
+    if not (key and all("!" <= character <= "~" for character in key)):
+        raise ManyLoraError(f"{name} must be one or more printable ASCII characters, without spaces")
+    return key
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model_name: str
@@ -21,17 +27,33 @@ class Settings:
     allows_uploads: bool = False
     max_upload_bytes: int = 2 << 30
     allows_sleep: bool = False
+    tenants_file: Path | None = None
+    metrics_key: str | None = field(default=None, repr=False)
+    max_pending_bytes: int | None = None
+    client_timeout: float = 60
+    pinned_adapters: tuple[str, ...] = ()
+    kept_file: Path | None = None
+
+    @property
+    def pending_bytes(self) -> int:
+        """The memory that open requests may hold. By default, any body that is allowed fits."""
+        return self.max_pending_bytes or max(2 << 30, 128 * self.max_body_bytes)
 
     def __post_init__(self) -> None:
         integer("--max-pending", self.max_pending)
         integer("--max-body-bytes", self.max_body_bytes)
         integer("--max-upload-bytes", self.max_upload_bytes, high=2**50)
         number("--drain-timeout", self.drain_timeout, 0, 1e9)
+        number("--client-timeout", self.client_timeout, 0, 1e9, above=True)
+        if self.max_pending_bytes is not None:
+            integer("--max-pending-bytes", self.max_pending_bytes, high=2**50)
         if not self.model_name:
             raise ManyLoraError("--served-model-name is empty; expected a name for the base model")
-        key = self.api_key
-        if key is not None and not (key and all("!" <= character <= "~" for character in key)):
-            raise ManyLoraError("the API key must be one or more printable ASCII characters, without spaces")
+        for name, key in (("the API key", self.api_key), ("the metrics key", self.metrics_key)):
+            if key is not None:
+                check_key(name, key)
+        if self.metrics_key and self.metrics_key == self.api_key:
+            raise ManyLoraError("the metrics key is the API key, which opens every route; give it one of its own")
         for folder in self.adapter_folders:
             if not folder.is_dir():
                 raise ManyLoraError(f"--allow-adapters-from is {show(str(folder))}, which is not a folder")

@@ -160,10 +160,10 @@ def test_a_name_that_is_being_loaded_is_taken(zoo, monkeypatch):
         def load(path):
             return http.post(f"{server.url}/v1/load_lora_adapter", json={"lora_name": "new", "lora_path": path})
 
-        def install_after_a_rival(adapters):
+        def install_after_a_rival(*arguments):
             monkeypatch.undo()
             rivals.append(load("five"))
-            install(adapters)
+            install(*arguments)
 
         monkeypatch.setattr(llm._engine, "_install", install_after_a_rival)
         assert load("one").status_code == 200
@@ -264,7 +264,10 @@ def test_requests_that_outlast_the_drain_get_an_error(zoo, monkeypatch):
 def test_the_server_ends_with_its_engine(zoo):
     with zoo.engine() as llm, bind("127.0.0.1", 0) as listener:
         server = Server(
-            llm._engine, Settings(model_name="tiny"), listener, lambda _: threading.Thread(target=llm.close).start()
+            lambda: llm._engine,
+            Settings(model_name="tiny"),
+            listener,
+            lambda _: threading.Thread(target=llm.close).start(),
         )
         with pytest.raises(ManyLoraError, match="closed"):
             server.serve_until_stopped()

@@ -17,7 +17,6 @@ from tiny import TOLERANCE, assert_matches, make_adapter, prompts, sampled
 
 import manylora
 from manylora import ManyLoraError
-from manylora.server import training
 
 KEY = {"Authorization": "Bearer secret"}
 LIMIT = 600_000
@@ -103,8 +102,8 @@ def test_a_bad_upload_names_its_cause_and_the_old_version_goes_on(zoo, server, r
     assert_serves(remote, zoo, zoo.adapters["five"], version)
 
 
-def test_uploads_that_stall_are_ended_and_only_a_few_may_be_open(server, monkeypatch):
-    def begin():
+def test_uploads_that_stall_are_ended_and_only_a_few_may_be_open(server, llm):
+    def begin(server=server):
         connection = socket.create_connection(server._listener.getsockname())
         head = "PUT /manylora/v1/adapter?name=x HTTP/1.1\r\nHost: here\r\nAuthorization: Bearer secret\r\n"
         connection.sendall(f"{head}Content-Length: 99\r\n\r\n123".encode())
@@ -120,8 +119,7 @@ def test_uploads_that_stall_are_ended_and_only_a_few_may_be_open(server, monkeyp
     for connection in stalled:
         connection.close()
     wait_until(lambda: status() == 400)
-    monkeypatch.setattr(training, "SILENCE_SECONDS", 0.1)
-    with begin() as connection:
+    with serving(llm, allows_uploads=True, client_timeout=1) as impatient, begin(impatient) as connection:
         (response := HTTPResponse(connection)).begin()
         assert (response.status, b"truncated: nothing came after its first 3 bytes" in response.read()) == (408, True)
 

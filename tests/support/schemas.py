@@ -14,3 +14,9 @@ SCHEMA = {
 
 def as_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def chain(depth):
+    """Each definition refers to the next. llguidance follows them by recursion, which can overflow its stack."""
+    links = {f"d{i}": {"type": "object", "properties": {"a": {"$ref": f"#/$defs/d{i + 1}"}}} for i in range(depth)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{depth}": {"type": "integer"}}}

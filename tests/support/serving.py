@@ -1,8 +1,10 @@
 """A real server on a thread of this process, and a way to hold its engine's steps."""
 
 import contextlib
+import json
 import queue
 import signal
+import socket
 import threading
 import time
 
@@ -20,7 +22,7 @@ http = httpx.Client(timeout=60, trust_env=False)
 def serving(llm, **settings):
     urls = queue.SimpleQueue()
     with bind("127.0.0.1", 0) as listener:
-        server = Server(llm._engine, Settings(model_name="tiny", **settings), listener, urls.put)
+        server = Server(lambda: llm._engine, Settings(model_name="tiny", **settings), listener, urls.put)
         thread = threading.Thread(target=server.serve_until_stopped, daemon=True)
         thread.start()
         try:
@@ -55,7 +57,26 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
-def metric(url, name, **labels):
-    families = text_string_to_metric_families(http.get(f"{url}/metrics").text)
-    samples = [sample for family in families for sample in family.samples if sample.name == f"manylora_{name}"]
-    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def samples(url, key=None):
+    families = text_string_to_metric_families(http.get(f"{url}/metrics", headers=bearer(key)).raise_for_status().text)
+    return [sample for family in families for sample in family.samples]
+
+
+def metric(url, name, key=None, **labels):
+    named = [sample for sample in samples(url, key) if sample.name == f"manylora_{name}"]
+    return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
+
+
+def begin_request(url, body, key=None, missing=0):
+    """Sends a completion request on a bare socket, and reads nothing. Its body lacks the last `missing` bytes."""
+    connection, data = socket.socket(), json.dumps(body).encode()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.settimeout(60)
+    connection.connect(("127.0.0.1", httpx.URL(url).port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: here\r\nAuthorization: Bearer {key}\r\nContent-Length: {len(data)}"
+    connection.sendall(f"{head}\r\n\r\n".encode() + data[: len(data) - missing])
+    return connection

@@ -8,19 +8,21 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
-from schemas import SCHEMA, as_format
+from schemas import SCHEMA, as_format, chain
 from serving import held_steps, wait_until
 from tiny import EOS, VOCAB, sampled
 
 from manylora import ManyLoraError, SamplingParams
+from manylora.frontend import limits
 from manylora.frontend.grammars import client
 from manylora.frontend.grammars.process import Compiler
+from manylora.frontend.grammars.schemas import check_depth, schema_text
 
 
 def compile_format(response_format, tokenizer, vocab_size, ends):
     """In this process."""
     compiler = Compiler(client._vocabulary(tokenizer, vocab_size, ends))
-    return compiler.compile(client._schema_text(response_format)).result().copy()
+    return compiler.compile(schema_text(response_format)).result().copy()
 
 
 def allowed(constraint):
@@ -86,14 +88,19 @@ LONG = SamplingParams(
 )
 
 
-def chain(depth):
-    """Each definition refers to the next. llguidance follows them by recursion, and overflows its stack."""
-    links = {f"d{i}": {"type": "object", "properties": {"a": {"$ref": f"#/$defs/d{i + 1}"}}} for i in range(depth)}
-    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{depth}": {"type": "integer"}}}
+def test_the_depth_of_references_is_limited_but_not_their_number(llm):
+    deepest = limits.SCHEMA_DEPTH.most
+    assert llm.generate("a", SamplingParams(response_format=as_format(chain(deepest - 1)), max_tokens=1))
+    with pytest.raises(ManyLoraError, match=f"{deepest + 1} references within one another"):
+        llm.generate("a", SamplingParams(response_format=as_format(chain(deepest))))
+    references = {f"p{i}": {"$ref": f"#/$defs/d{i}"} for i in range(2 * deepest)}
+    definitions = {f"d{i}": {"items": {"$ref": "#"}} for i in range(2 * deepest)}
+    check_depth(json.dumps({"properties": references, "$defs": definitions}))
 
 
 @pytest.mark.parametrize("params", [LONG, replace(LONG, num_beams=2)], ids=["sampled", "beams"])
 def test_a_schema_that_crashes_the_grammars_process_fails_alone(llm, monkeypatch, params):
+    monkeypatch.setattr(client, "check_depth", lambda _: None)
     expected = llm.generate("a", params)[0].outputs
     with ThreadPoolExecutor() as pool:
         with held_steps(monkeypatch, 10) as asked:
@@ -133,7 +140,7 @@ def test_answers_under_a_schema_go_on_while_another_schema_compiles(zoo, monkeyp
         assert not waiting.done()
         (tmp_path / "a").touch()
         assert waiting.result()[0].outputs[0].text == "7"
-        monkeypatch.setattr(client, "MAX_SECONDS", 0.1)
+        monkeypatch.setattr(limits, "GRAMMAR_SECONDS", 0.1)
         with pytest.raises(ManyLoraError, match="took over"):
             llm.generate("a", never)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import queue
 import subprocess
 import threading
@@ -15,6 +14,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from manylora.errors import EngineError, ManyLoraError
+from manylora.frontend import limits
+from manylora.frontend.grammars.schemas import check_depth, schema_text
 from manylora.frontend.requests import Generation, Request, new_id
 from manylora.frontend.text import Tokenizer
 from manylora.protocol.grammars import Advance, Forget, Start, Vocabulary
@@ -22,8 +23,6 @@ from manylora.protocol.messages import NO_TOKEN, Masks
 from manylora.protocol.processes import describe_exit, next_batch, start_child
 from manylora.protocol.wire import Channel
 
-MAX_SCHEMA_CHARACTERS = 1 << 20
-MAX_SECONDS = 60  # for compiling one schema, or for one step of one request
 _POLL_SECONDS = 0.002  # between questions about a schema that is being compiled
 _PROCESS = "manylora.frontend.grammars.process"
 
@@ -39,6 +38,9 @@ class Grammar:
     schema: str
     first_mask: Future[bytes] = field(default_factory=Future)  # fails if the schema cannot be honoured
     texts: dict[int, _Text] = field(default_factory=dict)  # by sequence, so that a new process can catch up
+
+    def for_another_request(self) -> "Grammar":
+        return replace(self, texts={})
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Grammars:
         self, response_format: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]
     ) -> Grammar:
         """Starts compiling a format of type json_object or json_schema."""
-        schema = _schema_text(response_format)
+        check_depth(schema := schema_text(response_format))
         with self._lock:
             if self._is_closed:
                 raise EngineError("the engine has been closed")
@@ -129,7 +131,7 @@ class Grammars:
             while tasks:
                 if (reply := channel.receive()) is not None:
                     self._finish(tasks.popleft(), ManyLoraError(reply) if isinstance(reply, str) else reply)
-                elif time.monotonic() < tasks[0].created + MAX_SECONDS:
+                elif time.monotonic() < tasks[0].created + limits.GRAMMAR_SECONDS:
                     self._deferred.append(tasks.popleft())
                 else:
                     raise TimeoutError
@@ -141,7 +143,8 @@ class Grammars:
             tasks += (replace(task, is_retry=not is_slow, created=time.monotonic()) for task in again)
             if not is_slow and not first.is_retry:
                 return
-            cause = f"it took over {MAX_SECONDS} s" if is_slow else f"it crashed the grammar's process ({ending})"
+            seconds = limits.GRAMMAR_SECONDS
+            cause = f"it took over {seconds} s" if is_slow else f"it crashed the grammar's process ({ending})"
             failure = ManyLoraError(f"response_format cannot be honoured: {cause}; is the schema nested very deeply?")
             self._finish(tasks.popleft(), EngineError("the engine has been closed") if self._is_closed else failure)
 
@@ -151,7 +154,7 @@ class Grammars:
         if self._child is None:
             process, connection = start_child(_PROCESS)
             self._child = process, Channel(connection)
-            connection.settimeout(MAX_SECONDS)
+            connection.settimeout(limits.GRAMMAR_SECONDS)
         return self._child[1]
 
     def _messages(self, task: _Task) -> Iterator[Vocabulary | Start | Advance]:
@@ -190,21 +193,6 @@ def _tokens(text: _Text) -> tuple[int, ...]:
         text, token = text
         tokens.append(token)
     return tuple(reversed(tokens))
-
-
-def _schema_text(response_format: Mapping[str, Any]) -> str:
-    is_schema = response_format["type"] == "json_schema"
-    try:
-        schema = dict(response_format["json_schema"]["schema"]) if is_schema else {"type": "object"}
-        schema.pop("x-guidance", None)  # llguidance's own options, which are ours to choose
-        text = json.dumps(schema, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ManyLoraError(f"the schema in response_format is not JSON: {error}") from None
-    if len(text) > MAX_SCHEMA_CHARACTERS:
-        raise ManyLoraError(
-            f"the schema in response_format has {len(text)} characters; expected at most {MAX_SCHEMA_CHARACTERS}"
-        )
-    return text
 
 
 def _vocabulary(tokenizer: Tokenizer, vocab_size: int, end_tokens: tuple[int, ...]) -> Vocabulary:

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import resource
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from manylora.errors import ManyLoraError
+from manylora.frontend.limits import GRAMMAR_BYTES
 from manylora.protocol.grammars import Advance, Forget, Start, Vocabulary
 from manylora.protocol.messages import NO_TOKEN
 from manylora.protocol.processes import connect_to_parent
@@ -127,5 +130,8 @@ def serve(front_end: Channel) -> None:
 
 
 if __name__ == "__main__":
+    threading.stack_size(64 << 20)  # several times what the deepest schema that is allowed has needed
+    with contextlib.suppress(ValueError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (GRAMMAR_BYTES, GRAMMAR_BYTES))  # so that only this process runs out
     with contextlib.suppress(OSError):  # the front end has gone
         serve(Channel(connect_to_parent()))

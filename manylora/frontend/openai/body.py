@@ -12,14 +12,11 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import BaseModel, ConfigDict, SkipValidation, ValidationError, create_model, model_validator
 
 from manylora.errors import ManyLoraError, show, some
+from manylora.frontend import limits
+from manylora.frontend.grammars.schemas import schema_text
 from manylora.params import SamplingParams
 from manylora.protocol.fields import integer
-
-MAX_ANSWERS = 16384  # prompts times n
-MAX_NAMED_TOKENS = 1 << 21  # in logit_bias and stop_token_ids, of which every answer has a copy
-MAX_TOP_LOGPROBS = 100
-MAX_STOPS = 64  # each stop string is looked for at every step, while other requests wait
-MAX_STOP_CHARACTERS = 256
+from manylora.protocol.messages import candidates_per_beam
 
 SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams))
 _EXPECTED = {"bool_type": "true or false", "dict_type": "an object", "string_type": "a text"}  # by pydantic's error
@@ -99,30 +96,31 @@ def server_params(values: dict[str, Any]) -> SamplingParams:
         if not isinstance(values.get(name, []), kind):
             raise ManyLoraError(f"{name} is {show(values[name])}; expected a list")
     params = SamplingParams(**values)
-    integer("logprobs", params.logprobs or 0, 0, MAX_TOP_LOGPROBS)
-    if params.stop and (len(params.stop) > MAX_STOPS or max(map(len, params.stop)) > MAX_STOP_CHARACTERS):
+    integer("logprobs", params.logprobs or 0, 0, limits.TOP_LOGPROBS)
+    if params.stop and (len(params.stop) > limits.STOPS or max(map(len, params.stop)) > limits.STOP_CHARACTERS):
         raise ManyLoraError(
-            f"stop is {show(values['stop'])}; expected up to {MAX_STOPS} strings of up to {MAX_STOP_CHARACTERS} "
+            f"stop is {show(values['stop'])}; expected up to {limits.STOPS} strings of up to {limits.STOP_CHARACTERS} "
             "characters"
         )
+    if (width := params.num_beams or 1) > 1:
+        listed = candidates_per_beam(width, len(params.stop_token_ids or ()), has_stop_strings=bool(params.stop))
+        limits.BEAM_CANDIDATES.check(width * listed, f"num_beams is {width}, so the request")
     return params
-
-
-def check_answers(count: int) -> None:
-    if count > MAX_ANSWERS:
-        raise ManyLoraError(f"the request asks for {count} answers; expected at most {MAX_ANSWERS}, so split it")
 
 
 def count_answers(params: Sequence[SamplingParams]) -> int:
     """Returns the number of answers, given each prompt's parameters. Refuses a request that needs too much memory."""
-    check_answers(count := sum(each.n or 1 for each in params))
+    limits.ANSWERS.check(count := sum(each.n or 1 for each in params))
     named = sum((each.n or 1) * (len(each.logit_bias or ()) + len(each.stop_token_ids or ())) for each in params)
-    if named > MAX_NAMED_TOKENS:
-        raise ManyLoraError(
-            f"logit_bias and stop_token_ids have {named} token ids over the request's {count} answers; expected at "
-            f"most {MAX_NAMED_TOKENS}, so split it"
-        )
+    limits.NAMED_TOKENS.check(named)
     return count
+
+
+def check_schemas(params: Sequence[SamplingParams]) -> None:
+    """Refuses a request whose answers would hold too many copies of their schemas."""
+    formats = {id(each): each.response_format for each in params}
+    sizes = {key: len(schema_text(each)) if each else 0 for key, each in formats.items()}
+    limits.SCHEMA_COPIES.check(sum(sizes[id(each)] * max(each.n or 1, each.num_beams or 1) for each in params))
 
 
 def _int_if_whole(value: Any) -> object:

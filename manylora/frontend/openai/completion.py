@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -46,12 +47,22 @@ class Completion:
 
     def body(self) -> dict[str, Any]:
         """The whole response, once every request has ended without an error."""
-        choices = [
-            self._choice(prompt, output, TextLogprobs(self._spell), "message", is_first=True)
-            for prompt in range(len(self._generations))
-            for output in self._outputs(prompt)
-        ]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        return self._head | {"choices": list(self.choices())} | self.envelope()
+
+    def envelope(self) -> dict[str, Any]:
+        """The response without its choices."""
+        return self._head | {"usage": self._usage()}
+
+    def choices(self) -> Iterator[dict[str, Any]]:
+        for prompt in range(len(self._generations)):
+            for output in self._outputs(prompt):
+                yield self._choice(prompt, output, TextLogprobs(self._spell), "message", is_first=True)
+
+    @property
+    def repeated_tokens(self) -> int:
+        """How many prompt tokens the choices repeat."""
+        is_repeated = self.request.echo or self.request.return_token_ids
+        return is_repeated * self._per_prompt * sum(len(generation.prompt) for generation in self._generations)
 
     def chunk(self, piece: Piece) -> dict[str, Any]:
         index = piece.prompt_index * self._per_prompt + piece.index

@@ -8,11 +8,12 @@ _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 class Refusal(ManyLoraError):
-    """An error with an HTTP status of its own."""
+    """An error with an HTTP status of its own. With 429, the client may try again after `retry_after` seconds."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, retry_after: int = 1) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after
 
 
 def status_of(error: ManyLoraError) -> int:

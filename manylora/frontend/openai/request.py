@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, FailFast, SkipValidation, WrapValidator, field_validator
 
 from manylora.errors import ManyLoraError, show
-from manylora.frontend.openai.body import MAX_TOP_LOGPROBS, Body, SamplingFields, count_answers, server_params
+from manylora.frontend import limits
+from manylora.frontend.openai.body import Body, SamplingFields, check_schemas, count_answers, server_params
 from manylora.frontend.prompts import Conversation, as_prompts
 from manylora.params import Prompts, SamplingParams
 from manylora.protocol.fields import LARGEST_COUNT, integer
@@ -127,7 +128,7 @@ class ChatBody(_OpenAiBody):
     max_tokens: Annotated[int | None, _whole_number(1)] = None
     max_completion_tokens: Annotated[int | None, _whole_number(1)] = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, _whole_number(0, MAX_TOP_LOGPROBS)] = 0
+    top_logprobs: Annotated[int, _whole_number(0, limits.TOP_LOGPROBS)] = 0
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -167,7 +168,10 @@ def parse_request(
     if only_echoes:
         sampling["max_tokens"] = 1  # SamplingParams refuses 0, and nothing will be generated
     params = SamplingParams(**sampling) if is_batch else server_params(sampling)
+    limits.ANSWERS.check(len(prompts))
     count_answers([params] * len(prompts))
+    if not is_batch:
+        check_schemas([params] * len(prompts))
     if best_of not in (None, params.n or 1):
         raise ManyLoraError(f"best_of is {best_of}, but only best_of equal to n is supported; see num_beams")
     if body.stream and echo and (params.logprobs is not None or only_echoes):
