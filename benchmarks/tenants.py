@@ -22,7 +22,6 @@ from server import server, simulated_server
 from workloads import download
 
 TENANTS = {"tenants": {"light": {"api_keys": ["light"]}, "heavy": {"api_keys": ["heavy"], "weight": 3}}}
-PROMPT_TOKENS = 64
 DEEP = {f"d{i}": {"properties": {"a": {"$ref": f"#/$defs/d{i + 1}"}}} for i in range(1000)}
 COSTLY = {
     "nothing": {"max_tokens": 1},
@@ -33,7 +32,7 @@ COSTLY = {
     "n=16384": {"n": 16384},
     "16,384 prompts": {"prompt": ["a lighthouse"] * 16384},
     "a text of 15 MB": {"prompt": "the light house " * 940_000},
-    "2.5 million token ids": {"prompt": [12345] * 2_500_000},
+    "2 million token ids": {"prompt": [12345] * 2_000_000},
     "2,000 tokens echoed 1,000 times": {"prompt": [999] * 2000, "echo": True, "n": 1000, "return_token_ids": True},
 }
 
@@ -55,9 +54,9 @@ async def send(url, key, data, on_token=lambda: None):
     return status
 
 
-async def token_times(url, key, rng, count, times=None):
+async def token_times(url, key, rng, count, times=None, prompt_tokens=64):
     """Streams an answer to a random prompt. Returns the times at which its tokens came."""
-    times, prompt = [] if times is None else times, [rng.randrange(100, 49000) for _ in range(PROMPT_TOKENS)]
+    times, prompt = [] if times is None else times, [rng.randrange(100, 49000) for _ in range(prompt_tokens)]
     body = encoded({"prompt": prompt, "max_tokens": count, "stream": True})
     assert await send(url, key, body, lambda: times.append(time.perf_counter())) == 200
     return times
@@ -71,9 +70,7 @@ async def first_token_seconds(url, rng):
 async def flood(url, options):
     rng = random.Random(0)
     own = statistics.median([await first_token_seconds(url, rng) for _ in range(7)])
-    full = await asyncio.gather(
-        *(token_times(url, "heavy", rng, options.batch // 4 + 24) for _ in range(options.batch))
-    )
+    full = await asyncio.gather(*(token_times(url, "heavy", rng, 32, prompt_tokens=1) for _ in range(options.batch)))
     all_decode = max(times[0] for times in full), min(times[-1] for times in full)
     step = statistics.median(np.diff([each for each in full[0] if all_decode[0] <= each <= all_decode[1]]))
     load = [asyncio.ensure_future(token_times(url, "heavy", rng, rng.randint(32, 224))) for _ in range(1000)]
@@ -124,7 +121,7 @@ def main():
     cases = {case.__name__: case for case in (flood, weights, neighbours)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(cases))
-    parser.add_argument("--batch", type=int, default=256, help="--max-batch-size. A step has up to twice its tokens")
+    parser.add_argument("--batch", type=int, default=256, help="the server's --max-batch-size")
     parser.add_argument("--probes", type=int, default=40)
     parser.add_argument("--seconds", type=float, default=240, help="of `weights`; the first quarter is not counted")
     options = parser.parse_args()
@@ -138,8 +135,7 @@ def main():
             if case == "neighbours":
                 running = simulated_server(model, Path(folder), 0.015, *flags)
             else:
-                sizes = ["--max-batch-size", options.batch, "--max-num-batched-tokens", 2 * options.batch]
-                running = server(model, *flags, *sizes)
+                running = server(model, *flags, "--max-batch-size", options.batch)
             with running as (url, _, _):
                 print(f"{case:12}{asyncio.run(cases[case](url, options))}", flush=True)
 

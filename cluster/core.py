@@ -41,7 +41,8 @@ class Core:
         self._adapters = AdapterCache(config.adapter_bytes, config.max_adapters, config.num_ranks, self.to_front_end)
         self._policy = Policy(config)
         self._scheduler = Scheduler(config, self._adapters, self._policy)
-        self._queue = AdapterQueue(self._adapters, self._policy, config.max_rows, self._scheduler.displace)
+        self._batch = self._scheduler.batch
+        self._queue = AdapterQueue(self._adapters, self._policy, config.max_rows, self._batch.displace)
         self._quarantine = Quarantine(self._scheduler, self._adapters)
         self._sleeper = Sleeper(config.num_ranks, self.to_front_end, self._forget)
         self._requests: dict[int, CoreRequest] = {}  # by id
@@ -144,15 +145,15 @@ class Core:
         self._has_ranks, self._deadlines = False, {}
 
     def stats(self) -> messages.Stats:
-        scheduler, adapters = self._scheduler, self._adapters
+        batch, adapters = self._batch, self._adapters
         is_asleep = self._sleeper.level and (self._has_ranks or not self._sleeper.orders)  # then no ranks are needed
         return messages.Stats(
             state="sleeping" if is_asleep else "ready" if self._has_ranks else "recovering",
             waiting=len(self._policy.needing_adapters) + len(self._policy.needing_rows),
-            running=len(scheduler.running),
-            preemptions=scheduler.preemptions,
-            kv_blocks=scheduler.pool.size,
-            kv_blocks_used=scheduler.pool.size - scheduler.pool.free,
+            running=len(batch.running),
+            preemptions=batch.preemptions,
+            kv_blocks=batch.pool.size,
+            kv_blocks_used=batch.pool.size - batch.pool.free,
             adapter_bytes=self._config.adapter_bytes,
             adapter_bytes_used=adapters.used_bytes,
             adapter_hits=adapters.hits,
@@ -173,10 +174,10 @@ class Core:
         active: CoreRequest
         try:
             if isinstance(request, messages.Score):
-                active = Scorer(request, adapter, self._scheduler)
+                active = Scorer(request, adapter, self._batch)
             else:
                 kind = BeamSearch if request.beams else SampledAnswers
-                active = kind(request, adapter, self._scheduler, self._ask)
+                active = kind(request, adapter, self._batch, self._ask)
         except ManyLoraError as error:
             self.to_front_end.append(messages.Finished(request.id, str(error)))
             return
@@ -211,7 +212,7 @@ class Core:
         if self._restarts_explained:
             self.to_front_end.append(messages.RestartsExplained(self._restarts_explained))
             self._restarts_explained = 0
-        table, step = self._scheduler.rows, self._scheduler.in_flight.popleft()
+        table, step = self._batch.rows, self._scheduler.in_flight.popleft()
         live = (table.epoch[step.output_rows] == step.output_epochs).nonzero()[0]  # not finished or preempted since
         rows, tokens, logprobs = step.output_rows[live], outputs.tokens[live], outputs.logprobs[live]
         if self._quarantine:
@@ -309,8 +310,8 @@ class Core:
 
     def _remove(self, group: SequenceGroup) -> None:
         group.is_removed = True
-        if group in self._scheduler.running:
-            self._scheduler.stop(group)
+        if group in self._batch.running:
+            self._batch.stop(group)
         self._queue.release(group)
         self._quarantine.clear(group)
         group.sequences.clear()  # they refer to the group, and the cycle would wait for the garbage collector

@@ -24,7 +24,7 @@ class Quarantine:
 
     def blame_groups(self) -> list[SequenceGroup]:
         """Counts a fault against the groups in flight. Returns those that have now had too many."""
-        rows = self._scheduler.rows
+        rows = self._scheduler.batch.rows
         owed = Counter[SequenceGroup]()
         for step in self._scheduler.in_flight:
             for (row, _, _, num_outputs), epoch in zip(step.command.segments.tolist(), step.epochs, strict=True):
@@ -46,9 +46,9 @@ class Quarantine:
         """Preempts all but the first suspect, and returns it once nothing else could cause a fault."""
         scheduler = self._scheduler
         suspect = next(iter(self._outputs_owed))
-        for group in [group for group in scheduler.running if group is not suspect]:
-            scheduler.preempt(group)
-        is_busy = scheduler.running or scheduler.in_flight or self._adapters.loading
+        for group in [group for group in scheduler.batch.running if group is not suspect]:
+            scheduler.batch.preempt(group)
+        is_busy = scheduler.batch.running or scheduler.in_flight or self._adapters.loading
         return [suspect] if not is_busy and self._adapters.is_ready(suspect.adapter) else []
 
     def credit(self, sequences: Iterable[Sequence]) -> None:

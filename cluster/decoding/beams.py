@@ -1,4 +1,4 @@
-"""Beam search over the scheduler's `fork` and `finish`, with the same results as transformers' search."""
+"""Beam search over the batch's `fork` and `finish`, with the same results as transformers' search."""
 
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -37,7 +37,7 @@ class BeamSearch(GeneratingRequest):
         assert self._request.beams is not None
         self._options = self._request.beams
         width = self._options.width
-        if width > (widest := self._scheduler.widest_group(self._request.max_length, len(self._source))):
+        if width > (widest := self._batch.widest_group(self._request.max_length, len(self._source))):
             raise ManyLoraError(
                 f"num_beams is {width}, but there is room for {widest} answers of this length at once; lower it "
                 "or max_tokens, or raise max_batch_size, max_num_batched_tokens or kv_cache_bytes"
@@ -141,12 +141,12 @@ class BeamSearch(GeneratingRequest):
             if parent in self._paths:
                 beam = Sequence(parent.group, index, parent.tokens[:], self._sampling, is_watched=True)
                 beam.tokens[-1] = path.token
-                self._scheduler.fork(parent, beam)
+                self._batch.fork(parent, beam)
             else:
                 beam = parent
                 beam.index = index
                 beam.tokens.append(path.token)
-                self._scheduler.rows.update(beam)
+                self._batch.rows.update(beam)
             self._paths[beam] = path
             parents[beam] = former_index[parent]
         self.sequences = {beam.index: beam for beam in self._paths}

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manylora.cluster.scheduling.adapter_cache import CachedAdapter
-from manylora.cluster.scheduling.scheduler import Scheduler
+from manylora.cluster.scheduling.batch import Batch
 from manylora.cluster.scheduling.sequence import Sequence, SequenceGroup
 from manylora.protocol.commands import Sampling
 from manylora.protocol.messages import NO_TOKEN, Beam, CheckStops, Generate, NeedMasks
@@ -29,8 +29,8 @@ class Sample(NamedTuple):
 class CoreRequest(ABC):
     """A request in the core. It owns groups, and has ended once all their sequences have finished."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
         self.groups: list[SequenceGroup] = []
         self.beams: tuple[Beam, ...] = ()
 
@@ -46,10 +46,10 @@ class GeneratingRequest(CoreRequest):
         self,
         request: Generate,
         adapter: CachedAdapter | None,
-        scheduler: Scheduler,
+        batch: Batch,
         ask: Callable[[NeedMasks | CheckStops], None],
     ) -> None:
-        super().__init__(scheduler)
+        super().__init__(batch)
         self._request = request
         self._adapter = adapter
         self._ask = ask
@@ -67,11 +67,11 @@ class GeneratingRequest(CoreRequest):
         for index, mask in masks.items():
             if sequence := self.sequences.get(index):
                 sequence.mask = mask
-                self._scheduler.rows.update(sequence)
+                self._batch.rows.update(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         del self.sequences[sequence.index]
-        self._scheduler.finish(sequence)
+        self._batch.finish(sequence)
 
     def _add_group(self, width: int, index: int, sampling: Sampling) -> Sequence:
         """Makes a group, and returns its first sequence. The others will be forks of that one."""
@@ -97,7 +97,7 @@ class GeneratingRequest(CoreRequest):
         moves = []
         for sequence, parent in parents.items():
             sequence.mask = None
-            self._scheduler.rows.update(sequence)
+            self._batch.rows.update(sequence)
             is_marker = len(sequence.tokens) - 1 in self._request.forced  # such as a language; no part of the text
             moves.append((sequence.index, parent, NO_TOKEN if is_marker else sequence.tokens[-1]))
         self._ask(NeedMasks(self._request.id, tuple(moves)))

@@ -11,7 +11,7 @@ class SampledAnswers(GeneratingRequest):
     def _start(self) -> None:
         self._siblings: dict[Sequence, range] = {}  # the indices of the answers that have yet to fork from each
         indices = range(len(self._request.seeds))
-        width = self._scheduler.most_siblings(self._request.max_length, len(self._source))
+        width = self._batch.most_siblings(self._request.max_length, len(self._source))
         for first in indices[::width]:
             siblings = indices[first + 1 : first + width]
             sequence = self._add_group(1 + len(siblings), first, self._sampling(first))
@@ -27,11 +27,11 @@ class SampledAnswers(GeneratingRequest):
             sibling = Sequence(group, index, self._prompt[:], self._sampling(index), self._request.mask)
             sibling.is_watched = group.has_grammar
             self.sequences[index] = sibling
-            self._scheduler.fork(sequence, sibling)
+            self._batch.fork(sequence, sibling)
         if sample.is_last:
             self.finish(sequence)
         elif group.has_grammar:
             self._ask_for_masks({sequence: sequence.index})
         else:
             sequence.is_watched = False
-            self._scheduler.rows.update(sequence)
+            self._batch.rows.update(sequence)

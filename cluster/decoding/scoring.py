@@ -4,15 +4,15 @@ from array import array
 
 from manylora.cluster.decoding.request import CoreRequest, Sample
 from manylora.cluster.scheduling.adapter_cache import CachedAdapter
-from manylora.cluster.scheduling.scheduler import Scheduler
+from manylora.cluster.scheduling.batch import Batch
 from manylora.cluster.scheduling.sequence import Sequence, SequenceGroup
 from manylora.protocol.commands import Sampling
 from manylora.protocol.messages import Score
 
 
 class Scorer(CoreRequest):
-    def __init__(self, request: Score, adapter: CachedAdapter | None, scheduler: Scheduler) -> None:
-        super().__init__(scheduler)
+    def __init__(self, request: Score, adapter: CachedAdapter | None, batch: Batch) -> None:
+        super().__init__(batch)
         computed = array("i", request.tokens.tobytes())
         last = computed.pop()  # nothing follows the last token, so it is only a target
         if computed:
@@ -33,4 +33,4 @@ class Scorer(CoreRequest):
     def take(self, sequence: Sequence, sample: Sample) -> None:
         sequence.num_scored = sample.position + 1
         if sample.is_last:
-            self._scheduler.finish(sequence)
+            self._batch.finish(sequence)

@@ -31,6 +31,7 @@ class Policy:
         self._calls: dict[tuple[int, int], CallShare] = {}  # by the call's id and the priority
         # By tenant:
         self._weights = np.zeros(0)
+        self._row_costs = np.zeros(0)
         self._debts = np.zeros(0)  # its tokens for its weight, beyond those of the waiting tenant that has had least
         self._held = np.zeros((3, 0))
         self._num_running = np.zeros(0, np.int64)
@@ -42,8 +43,15 @@ class Policy:
 
     def usage(self) -> NDArray[np.float64]:
         """By tenant: what it has had, and is about to have, for its weight."""
-        usage: NDArray[np.float64] = self._debts + HORIZON_STEPS * self._held[ROWS] / self._weights
+        usage: NDArray[np.float64] = self._debts + self._row_costs * self._held[ROWS]
         return usage
+
+    def is_flooding(self, claim: Claim, beside: Claim) -> bool:
+        """Whether the first claim's tenant holds most of the batch, and the other's is far behind it."""
+        ours, theirs = claim.call.tenant.index, beside.call.tenant.index
+        return bool(
+            2 * self._held[ROWS, ours] > self._capacity[ROWS] and 4 * (usage := self.usage())[theirs] < usage[ours]
+        )
 
     def due(self, claim: Claim, prompt_tokens: int) -> int:
         """Prompts are computed in this order. A short one passes a long one, but never one of its own call."""
@@ -55,6 +63,7 @@ class Policy:
         owner = claim.owner
         tenant = self._by_name.get(owner.tenant) or self._add_tenant(owner.tenant)
         self._weights[tenant.index] = owner.weight
+        self._row_costs[tenant.index] = HORIZON_STEPS / owner.weight
         if (key := (owner.call, owner.priority)) not in self._calls:
             self._calls[key] = CallShare(tenant=tenant, priority=owner.priority)
         claim.call = self._calls[key]
@@ -111,8 +120,8 @@ class Policy:
         is_waiting = self.needing_adapters.has_tenant | self.needing_rows.has_tenant
         is_waiting[prefilling] = True
         self._debts += np.bincount(tenants, tokens, len(self._tenants)) / self._weights
-        self._debts -= self._debts.min(where=is_waiting, initial=self._debts.max())
-        self._debts.clip(0, self._largest_debt / self._weights, out=self._debts)
+        least = self._debts[is_waiting].min() if is_waiting.any() else np.inf
+        self._debts = np.minimum(np.maximum(self._debts - least, 0), self._largest_debt / self._weights)
 
     # Giving way
 
@@ -180,6 +189,7 @@ class Policy:
         tenant = self._by_name[name] = TenantShare(index=len(self._tenants))
         self._tenants.append(tenant)
         self._weights = np.append(self._weights, 1)
+        self._row_costs = np.append(self._row_costs, 0)
         self._debts = np.append(self._debts, 0)
         self._held = np.append(self._held, np.zeros((3, 1)), axis=1)
         self._num_running = np.append(self._num_running, 0)

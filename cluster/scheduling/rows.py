@@ -1,5 +1,8 @@
 """The running sequences, as arrays with an entry per row. A few array operations then plan a whole step."""
 
+from array import array
+from collections import deque
+
 import numpy as np
 
 from manylora.cluster.scheduling.sequence import NO_ROW, Sequence
@@ -69,8 +72,7 @@ class RowTable:
         """Gives each of these rows its sampled token. Returns the rows for which that is a stop token."""
         self.num_tokens[rows] += 1
         self.last_token[rows] = tokens
-        for own, token in zip(self.tokens[rows].tolist(), tokens.tolist(), strict=True):
-            own.append(token)
+        deque(map(array.append, self.tokens[rows].tolist(), tokens.tolist()), 0)  # a loop, at half the cost
         may_stop = self.stop_bits[rows] >> (tokens % 64).astype(np.uint64) & np.uint64(1)
         sequences = self.sequences[rows[may_stop.astype(bool)]]
         return [each.row for each in sequences if each.tokens[-1] in each.group.stop_token_ids]

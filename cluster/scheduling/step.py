@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from manylora.cluster.scheduling.blocks import Tokens
 from manylora.cluster.scheduling.rows import RowTable
+from manylora.cluster.scheduling.shares import Claim
 from manylora.protocol.commands import SAMPLE, Ints, OpenRow, Step
 
 
@@ -33,6 +34,7 @@ class StepBuilder:
     source_tokens: list[int] = field(default_factory=list)
     num_tokens: int = 0
     num_prompt_tokens: int = 0
+    first_to_answer: Claim | None = None  # the first whose prompt ends in this step
     _parts: list[tuple[Ints, Ints, Ints, Ints]] = field(default_factory=list)  # segments, tokens, and outputs
 
     def add_decodes(self, rows: Ints, positions: Ints, tokens: Ints) -> None:

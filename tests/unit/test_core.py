@@ -92,10 +92,10 @@ def test_every_row_reads_its_own_kv_every_answer_is_right_and_nothing_leaks(seed
     for adapter in adapters:
         sim.core.from_front_end(messages.RetireAdapter(adapter))
     sim.dispatch()
-    stats, scheduler, cache = sim.core.stats(), sim.core._scheduler, sim.core._adapters
+    stats, batch, cache = sim.core.stats(), sim.core._batch, sim.core._adapters
     assert (stats.kv_blocks_used, stats.adapter_bytes_used, stats.waiting, stats.running) == (0, 0, 0, 0)
     assert (sim.rank.prepared, cache.known, sim.stalls, sim.core.timeout()) == (set(), {}, [], None)
-    assert len(scheduler.rows.free) == len(scheduler._free_source_rows) == sim.config.max_rows
+    assert len(batch.rows.free) == len(batch._free_source_rows) == sim.config.max_rows
     policy = sim.core._policy
     assert (policy._calls, policy._held.any(), policy._hogs) == ({}, False, [None, None])
     assert sorted(cache._free_slots) == list(range(cache._num_slots))

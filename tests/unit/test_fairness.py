@@ -102,6 +102,16 @@ def test_a_newcomer_starts_at_once_beside_one_request_with_very_many_answers():
     assert steps_until_first_token(sim, sim.generate([2], 5)) <= 2
 
 
+def test_a_newcomers_prompt_gets_half_of_a_step_that_decoding_would_fill():
+    sim = Simulation(blocks=999, rows=16, tokens=16)
+    sim.as_caller()
+    sim.generate([1], 999, n=99)
+    run_steps(sim, 9)
+    assert len(sim.steps[-1].targets) == 16
+    sim.as_caller()
+    assert steps_until_first_token(sim, sim.generate([2] * 24, 5)) <= 4
+
+
 def test_calls_of_one_tenant_share_equally():
     sim, calls = Simulation(blocks=999, rows=12), []
     for count in (200, 50, 20):
@@ -158,6 +168,19 @@ def test_a_short_prompt_passes_a_long_one_that_has_begun(tenant):
     run_steps(sim, 3)
     sim.as_caller(tenant)
     assert steps_until_first_token(sim, sim.generate([2] * 30, 1)) <= 2
+
+
+def test_a_floods_prompts_stay_out_of_the_step_that_answers_another_tenant_but_only_every_other_time():
+    sim, prompt = Simulation(blocks=9999, rows=16), unique_prompts()
+    sim.as_caller("flood")
+    for length in [5] * 10 + [500] * 9:
+        sim.generate(prompt(length), 99)
+    run_steps(sim, 3)
+    for _ in range(4):
+        sim.as_caller("other")
+        sim.generate(prompt(9), 1)
+        run_steps(sim, 1)
+    assert [len(step.tokens) for step in sim.steps[3:]] == [19, 64, 19, 64]
 
 
 def test_a_beam_search_that_fills_the_batch_takes_turns():
