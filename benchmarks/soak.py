@@ -1,13 +1,17 @@
-"""A server at PP 2 under churn, cancellations, bad requests and killed ranks: python benchmarks/soak.py [--minutes N]
+"""A server at PP 2 under churn, killed ranks and a hostile tenant: python benchmarks/soak.py [--minutes N]
 
-Every answer must be the one that an undisturbed engine gave for that prompt, seed and version of the adapter.
+That tenant sends costly requests, and leaves streams unread and connections silent. Every answer to the other tenants
+must be the one that an undisturbed engine gave for that prompt, seed and version of the adapter.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import random
+import re
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +22,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+from tenants import COSTLY
 from workloads import MODEL
 
 from manylora import LLM, SamplingParams
@@ -33,6 +38,17 @@ PROMPTS = [
 SAMPLING = {"max_tokens": 16, "seed": 1, "temperature": 0.8}
 BAD = [{"model": "nobody"}, {"max_tokens": -1}, {"prompt": [10**9]}, {"temperature": "hot"}]
 KILL_SECONDS, CLIENTS = 120, 6
+TENANTS = {name: {"api_keys": [name], "adapters": ["*"]} for name in ("first", "second", "hostile")}
+SHOWN = r"manylora_(tenant_(errors|generated_tokens)|preemptions|connections_dropped)_total"
+STALLED = {"prompt": ["1, 2,"] * 128, "n": 8, "max_tokens": 2000, "ignore_eos": True, "logprobs": 100, "stream": True}
+HEAVY = [
+    {"n": 1100, "max_tokens": 500},
+    {"prompt": [999] * 2000, "echo": True, "logprobs": 100, "n": 1000},
+    {"prompt": [999] * 500, "echo": True, "logprobs": 100, "n": 10},
+    {"prompt": "the light house " * 940_000},
+    {"num_beams": 16, "stop_token_ids": list(range(1000, 1200)), "max_tokens": 64},
+    COSTLY["1,000 nested $defs"],
+]
 
 
 def expected_texts():
@@ -48,10 +64,12 @@ def ask(client, rng, expected):
         {"model": rng.choice([MODEL, "changing", "loaded", *NAMES]), "prompt": rng.choice(PROMPTS)},
         rng.random(),
     )
+    key = {"Authorization": f"Bearer {rng.choice(['first', 'second'])}"}
     if luck < 0.1:
-        return "refused" if client.post("/v1/completions", json=body | rng.choice(BAD)).is_client_error else "WRONG"
+        response = client.post("/v1/completions", json=body | rng.choice(BAD), headers=key)
+        return "refused" if response.is_client_error else "WRONG"
     chunks = []
-    with client.stream("POST", "/v1/completions", json=body | SAMPLING | {"stream": True}) as response:
+    with client.stream("POST", "/v1/completions", json=body | SAMPLING | {"stream": True}, headers=key) as response:
         for line in response.iter_lines():
             if line.startswith("data: {"):
                 chunks.append(json.loads(line.removeprefix("data: ")))
@@ -61,6 +79,18 @@ def ask(client, rng, expected):
         return "FAILED"
     text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
     return "right" if text == expected.get((body["prompt"], chunks[0].get("adapter_version"))) else "WRONG"
+
+
+def harass(client, rng, bodies, seconds):
+    """Sends one of the bodies, reads nothing, and leaves after some seconds. Silent connections come with it."""
+    address = client.base_url.host, client.base_url.port
+    body = json.dumps({"model": rng.choice([MODEL, *NAMES]), "prompt": "a"} | rng.choice(bodies))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer hostile\r\nContent-Length: {len(body)}"
+    with contextlib.ExitStack() as stack:
+        connections = [stack.enter_context(socket.create_connection(address)) for _ in range(20)]
+        connections[0].sendall(f"{head}\r\n\r\n{body}".encode())
+        time.sleep(seconds)
+    return "stalled" if bodies == [STALLED] else "heavy"
 
 
 def churn(client, rng, folder):
@@ -89,24 +119,29 @@ def soak(server, client, folder, seconds):
             time.sleep(pause)
 
     actions = [(lambda rng: ask(client, rng, expected), 0.05)] * CLIENTS + [(lambda rng: churn(client, rng, folder), 2)]
+    actions += [(lambda rng: harass(client, rng, [STALLED], 45), 1), (lambda rng: harass(client, rng, HEAVY, 8), 1)]
     threads = [threading.Thread(target=repeat, args=(seed, *each)) for seed, each in enumerate(actions)]
     for thread in threads:
         thread.start()
     for turn in range(int(seconds // KILL_SECONDS)):
         time.sleep(end - seconds + (turn + 1) * KILL_SECONDS - 30 - time.monotonic())
         ranks = [child for child in server.children(recursive=True) if "RankActor" in " ".join(child.cmdline())]
-        megabytes = [process.memory_info().rss >> 20 for process in (server, *ranks)]
+        core = next(child for child in server.children() if "manylora.cluster.loop" in child.cmdline())
+        megabytes = [process.memory_info().rss >> 20 for process in (server, core, *ranks)]
         ranks[turn % len(ranks)].kill()
         killed = time.monotonic()
         for wanted in (503, 200):
             while client.get("/health").status_code != wanted:
+                assert client.get("/health/live").is_success
                 time.sleep(0.1)
         print(
-            f"server and ranks held {megabytes} MiB; ready {time.monotonic() - killed:.1f} s after a kill", flush=True
+            f"server, core and ranks held {megabytes} MiB; ready {time.monotonic() - killed:.1f} s after a kill",
+            flush=True,
         )
     for thread in threads:
         thread.join()
     print(dict(counts))
+    print(*(line for line in client.get("/metrics").text.splitlines() if re.match(SHOWN, line)), sep="\n")
     return counts["WRONG"] + counts["FAILED"]
 
 
@@ -126,12 +161,15 @@ def main():
             "--allow-adapters-from",
             EXAMPLES,
         ]
-        command += ["--adapter-cache-bytes", str(1 << 20)]
+        command += ["--adapter-cache-bytes", str(1 << 20), "--max-batch-size", "32", "--client-timeout", "10"]
+        command += ["--tenants", tenants := Path(root, "tenants.yaml"), "--api-key", "admin"]
+        tenants.write_text(json.dumps({"tenants": TENANTS}))
         with Path("soak.log").open("w") as log, subprocess.Popen(command, stderr=log) as server:
             try:
                 while not url.exists() and server.poll() is None:
                     time.sleep(0.2)
                 with httpx.Client(base_url=url.read_text().strip(), timeout=300, trust_env=False) as client:
+                    client.headers["Authorization"] = "Bearer admin"
                     return soak(psutil.Process(server.pid), client, folder, seconds)
             finally:
                 server.terminate()

@@ -4,14 +4,15 @@ import itertools
 from bisect import bisect_left, insort
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from manylora.cluster.scheduling.shares import ROWS, CallShare, Claim
 
 _Place = tuple[int, int, int, CallShare]  # priority, rows held, and a turn that no other call has
-Usage = Callable[[], NDArray[np.float64]]  # by tenant
+Usage = Callable[[int | slice], Any]  # of one tenant, or an array for ALL
+ALL = slice(None)
 
 
 class Line:
@@ -66,23 +67,23 @@ class Line:
     def calls(self) -> Iterator[CallShare]:
         """The calls in their present order, each once."""
         tenants = self.has_tenant.nonzero()[0]
-        for tenant in tenants[self._usage()[tenants].argsort(kind="stable")].tolist():
+        for tenant in tenants[self._usage(ALL)[tenants].argsort(kind="stable")].tolist():
             yield from (place[3] for place in self._order[tenant][:])
 
     def turns(self) -> Iterator[CallShare]:
         """Yields the call that is next, again and again. A call that is left as it was does not come again."""
         passed = defaultdict[int, int](int)  # by tenant: how many of its calls
-        is_open = self.has_tenant.copy()
-        while is_open.any():
-            tenant = int(np.where(is_open, self._usage(), np.inf).argmin())
+        usage = np.where(self.has_tenant, self._usage(ALL), np.inf)
+        while len(usage) and usage[tenant := int(usage.argmin())] < np.inf:
             order = self._order[tenant]
             while passed[tenant] < len(order):
                 yield (place := order[passed[tenant]])[3]
                 if self._places.get(place[3]) is not place:
+                    usage[tenant] = self._usage(tenant)
                     break
                 passed[tenant] += 1
             else:
-                is_open[tenant] = False
+                usage[tenant] = np.inf
 
     def _place(self, call: CallShare, turn: int) -> None:
         place = self._places[call] = (call.priority, call.held[ROWS], turn, call)

@@ -8,6 +8,8 @@ A claim that finds no room may take it from a tenant, or from a call of its own 
 the claim's own. So no two owners take the same room back and forth, and an owner's only claim runs to its end.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,12 +22,16 @@ from manylora.protocol.messages import CoreConfig
 # A row that is held counts as this many steps' tokens. Charges alone would come too late: every free row would go to
 # one tenant until it had caught up, and then every one to the other.
 HORIZON_STEPS = 64
+# Nothing is taken from an owner that holds less than this part. With so many owners, room soon comes free anyway.
+_SMALL_PART = 1 / 32
 
 
 class Policy:
     def __init__(self, config: CoreConfig) -> None:
         self._capacity = (config.max_rows, config.num_blocks)
         self._largest_debt = HORIZON_STEPS * (config.max_rows + config.max_step_tokens)  # in tokens
+        self._step_tokens = config.max_step_tokens
+        self._largest_weight = 0.0
         self._tenants: list[TenantShare] = []
         self._by_name: dict[str, TenantShare] = {}
         self._calls: dict[tuple[int, int], CallShare] = {}  # by the call's id and the priority
@@ -41,21 +47,27 @@ class Policy:
         self.needing_adapters = Line(self.usage)
         self.needing_rows = Line(self.usage)  # each has room for its adapter, which may still be loading
 
-    def usage(self) -> NDArray[np.float64]:
-        """By tenant: what it has had, and is about to have, for its weight."""
-        usage: NDArray[np.float64] = self._debts + self._row_costs * self._held[ROWS]
-        return usage
+    def usage(self, tenant: int | slice) -> Any:
+        """What a tenant has had, and is about to have, for its weight."""
+        return self._debts[tenant] + self._row_costs[tenant] * self._held[ROWS, tenant]
 
     def is_flooding(self, claim: Claim, beside: Claim) -> bool:
         """Whether the first claim's tenant holds most of the batch, and the other's is far behind it."""
         ours, theirs = claim.call.tenant.index, beside.call.tenant.index
-        return bool(
-            2 * self._held[ROWS, ours] > self._capacity[ROWS] and 4 * (usage := self.usage())[theirs] < usage[ours]
-        )
+        return bool(2 * self._held[ROWS, ours] > self._capacity[ROWS] and 4 * self.usage(theirs) < self.usage(ours))
 
     def due(self, claim: Claim, prompt_tokens: int) -> int:
-        """Prompts are computed in this order. A short one passes a long one, but never one of its own call."""
+        """By this, a short prompt passes a long one, but never one of its own call."""
         return max(claim.call.due, self._prompt_tokens) + prompt_tokens
+
+    def prompt_rank(self, claim: Claim, due: int) -> tuple[float, bool, int]:
+        """Prompts are computed in this order.
+
+        Usage counts only in whole steps. Otherwise each tenant's prompt would yield to the next after one chunk.
+        """
+        call = claim.call
+        steps = self.usage(call.tenant.index) * self._largest_weight // self._step_tokens
+        return steps, call.priority > min(call.tenant.running, default=call.priority), due
 
     # Keeping count
 
@@ -63,6 +75,7 @@ class Policy:
         owner = claim.owner
         tenant = self._by_name.get(owner.tenant) or self._add_tenant(owner.tenant)
         self._weights[tenant.index] = owner.weight
+        self._largest_weight = max(self._largest_weight, owner.weight)
         self._row_costs[tenant.index] = HORIZON_STEPS / owner.weight
         if (key := (owner.call, owner.priority)) not in self._calls:
             self._calls[key] = CallShare(tenant=tenant, priority=owner.priority)
@@ -128,13 +141,16 @@ class Policy:
     def victim(self, claim: Claim, resource: int, need: int, step: int) -> Claim | None:
         """A running claim that should give up its rows or blocks to this one, which needs so many."""
         call, tenant = claim.call, claim.call.tenant
-        if (other := self._fullest(resource, self._num_running > 1)) and other is not tenant:
+        small = _SMALL_PART * self._capacity[resource]
+        is_large = (self._held[resource] > small) & (self._num_running > 1)
+        if (other := self._fullest(resource, is_large)) and other is not tenant:
             victim = _least_deserving(other, resource)
             if self._may_take(tenant, other, resource, need, victim.held[resource]):
                 return victim
         if tenant.running:
             victim = _least_deserving(tenant, resource)
-            if _may_take(call, victim.call, resource, need, victim.held[resource]):
+            is_spared = victim.call.priority == call.priority and victim.call.held[resource] <= small
+            if not is_spared and _may_take(call, victim.call, resource, need, victim.held[resource]):
                 return victim
         # A claim that holds most of the engine takes turns with those who have nothing.
         if (hog := self._hogs[resource]) and not call.running and need < hog.held[resource]:
@@ -166,17 +182,18 @@ class Policy:
 
     def _may_take(self, taker: TenantShare, giver: TenantShare, resource: int, need: int, loss: int) -> bool:
         ours, theirs = self._held[resource, taker.index], self._held[resource, giver.index] - loss
-        usage = self.usage()
+        our_usage, their_usage = self.usage(taker.index), self.usage(giver.index)
         if not ours and theirs >= need:  # whatever its weight, a tenant gets started
-            return bool(usage[taker.index] <= usage[giver.index])
+            return bool(our_usage <= their_usage)
         # Tenants whose usage is about equal are evened out as their answers end, which wastes nothing.
-        is_far_behind = 2 * usage[taker.index] <= usage[giver.index]
+        is_far_behind = 2 * our_usage <= their_usage
         return bool(is_far_behind and (ours + need) / self._weights[taker.index] <= theirs / self._weights[giver.index])
 
     def _fullest(self, resource: int, among: NDArray[np.bool_]) -> TenantShare | None:
         """The tenant that holds most for its weight."""
-        index = np.where(among, self._held[resource] / self._weights, -1).argmax()
-        return self._tenants[index] if among[index] else None
+        if not len(indices := among.nonzero()[0]):
+            return None
+        return self._tenants[int(indices[(self._held[resource, indices] / self._weights[indices]).argmax()])]
 
     def _count_rows(self, claim: Claim, sign: int) -> None:
         self._num_running[claim.call.tenant.index] += sign

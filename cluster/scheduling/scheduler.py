@@ -8,6 +8,7 @@ between prompts, in the order that the policy gives.
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from operator import itemgetter
 from typing import cast
 
 import numpy as np
@@ -25,8 +26,6 @@ from manylora.protocol.messages import CoreConfig
 _SMALLEST_PREFILL = 32  # a smaller share of a prompt is not worth a pass over the weights
 _PREFILL_ROUNDS = 3  # a busy pipeline spreads a new prompt over this many rounds of its micro-batches
 _MAX_BLOCKED = 3  # after so many groups have found no room, a step looks no further down the line
-
-_Rank = tuple[float, int, int]  # of a prompt, the lowest first: its tenant's usage, its priority, and when it is due
 
 
 def _has_masks(group: SequenceGroup) -> bool:
@@ -136,23 +135,17 @@ class Scheduler:
 
     def _plan_prompts(self, prefilling: list[Sequence], newcomers: Iterable[SequenceGroup], limit: int) -> None:
         """Shares `limit` tokens between the prompts that have begun and those of the groups that can be admitted."""
-        usage = self._policy.usage()
-
-        def rank(group: SequenceGroup, due: int) -> _Rank:
-            return usage[group.call.tenant.index], group.call.priority, due
-
-        begun = deque(sorted(prefilling, key=lambda each: rank(each.group, each.group.due)))
+        policy, step = self._policy, self.batch.next_step
+        ranked = ((policy.prompt_rank(each.group, each.group.due), each) for each in prefilling)
+        begun = deque(sorted(ranked, key=itemgetter(0)))
         blocked: list[SequenceGroup] = []
         for group in newcomers:
-            own = rank(group, self._policy.due(group, len(group.sequences[0].tokens)))
-            while begun and rank(begun[0].group, begun[0].group.due) <= own:
-                self._prefill(begun.popleft(), limit)
-            if self.batch.next_step.num_tokens >= limit or self._must_hurry_past(group):
+            rank = policy.prompt_rank(group, policy.due(group, len(group.sequences[0].tokens)))
+            while begun and begun[0][0] <= rank:
+                self._prefill(begun.popleft()[1], limit)
+            if step.num_tokens >= limit or self._must_hurry_past(group):
                 break
-            if (
-                self.batch.next_step.sources
-                and len(self.batch.next_step.source_tokens) + len(group.source) > self._max_tokens
-            ):
+            if self.batch.next_step.sources and len(step.source_tokens) + len(group.source) > self._max_tokens:
                 break  # the encoder takes a source whole, so a long one has a step to itself
             if (hits := self.batch.find_room(group)) is not None:
                 self.batch.admit(group, hits)
@@ -166,7 +159,7 @@ class Scheduler:
             is_smallest = group.width == 1 and self.batch.reserved_rows == self._max_rows
             if is_smallest or len(blocked) == _MAX_BLOCKED or group.times_overtaken >= self._max_rows:
                 break
-        for sequence in begun:
+        for _, sequence in begun:
             self._prefill(sequence, limit)
 
     def _newcomers(self) -> Iterator[SequenceGroup]:
