@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
+from manylora.frontend.chat.options import chat_options
 from manylora.frontend.prompts import as_conversations, as_prompts
+from manylora.frontend.requests import with_scorings
 from manylora.frontend.threads import load_off_loop, off_loop
 from manylora.llm import BaseLLM
-from manylora.params import Adapters, Messages, Params, Prompts
+from manylora.params import Adapters, ChatArguments, Messages, Params, Prompts
 from manylora.results import Piece, Result
 from manylora.storage.files import Source
 
@@ -31,9 +33,13 @@ class AsyncLLM(BaseLLM):
         return await self._generate(as_prompts(prompts), sampling_params, adapter)
 
     async def chat(
-        self, messages: Messages | Sequence[Messages], sampling_params: Params = None, adapter: Adapters = None
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        adapter: Adapters = None,
+        **more: Unpack[ChatArguments],
     ) -> list[Result]:
-        return await self._generate(as_conversations(messages), sampling_params, adapter)
+        return await self._generate(as_conversations(messages, chat_options(**more)), sampling_params, adapter)
 
     async def stream(
         self, prompts: Prompts, sampling_params: Params = None, adapter: Adapters = None
@@ -77,5 +83,5 @@ class AsyncLLM(BaseLLM):
 
     async def _generate(self, prompts: list[Any], params: Params, adapter: Adapters) -> list[Result]:
         requests = await self._engine.generations_async(prompts, params, adapter, streamed=False)
-        await self._engine.call().finish_async(requests)
+        await self._engine.call().finish_async(with_scorings(requests))
         return await off_loop(lambda: [request.result() for request in requests])  # which decodes the answers' texts

@@ -1,19 +1,20 @@
 """A client of `manylora serve` that has LLM's methods. It imports torch only to upload tensors."""
 
 import contextlib
+import inspect
 import json
 import os
 import random
 import re
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 from urllib.parse import urlencode
 
 import httpx
 
 from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError, show
-from manylora.params import Adapters, Messages, Params, Prompts, SamplingParams
+from manylora.params import Adapters, ChatArguments, Messages, Params, Prompts, SamplingParams
 from manylora.protocol.fields import integer, number
 from manylora.protocol.uploads import CONFIG_KEY, SAFETENSORS_TYPES, UPLOAD_PATH, bytes_of, config_as_json
 from manylora.results import Output, Piece, RankInfo, Result
@@ -75,9 +76,14 @@ class Client:
         return _results(self._ask(_GENERATE, prompts=prompts, sampling_params=sampling_params, **choice))
 
     def chat(
-        self, messages: Messages | Sequence[Messages], sampling_params: Params = None, adapter: Adapters = None
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        adapter: Adapters = None,
+        **more: Unpack[ChatArguments],
     ) -> list[Result]:
-        return _results(self._ask(_GENERATE, messages=messages, sampling_params=sampling_params, adapter=adapter))
+        body = {"messages": messages, "sampling_params": sampling_params, "adapter": adapter, **more}
+        return _results(self._ask(_GENERATE, **body))
 
     def stream(
         self, prompts: Prompts, sampling_params: Params = None, adapter: Adapters = None
@@ -220,6 +226,10 @@ def _plain(value: Any) -> object:
         return {name: each for name, each in vars(value).items() if each is not None}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if inspect.isroutine(value):  # a tool
+        from transformers.utils import get_json_schema
+
+        return get_json_schema(value)
     if hasattr(value, "tolist"):  # arrays and tensors
         return value.tolist()
     if isinstance(value, Mapping):
@@ -241,12 +251,21 @@ def _build(kind: type[T], values: Mapping[str, Any], **converted: object) -> T:
 
 
 def _output(kind: type[T], values: Mapping[str, Any]) -> T:
-    top = values["top_logprobs"]
-    return _build(kind, values, top_logprobs=top and [{int(token): p for token, p in each.items()} for each in top])
+    return _build(kind, values, top_logprobs=_by_token(values["top_logprobs"]))
+
+
+def _by_token(logprobs: Any) -> Any:
+    """JSON's keys are always strings."""
+    return logprobs and [each and {int(token): p for token, p in each.items()} for each in logprobs]
 
 
 def _results(body: Mapping[str, Any]) -> list[Result]:
     return [
-        _build(Result, result, outputs=[_output(Output, each) for each in result["outputs"]])
+        _build(
+            Result,
+            result,
+            outputs=[_output(Output, each) for each in result["outputs"]],
+            prompt_logprobs=_by_token(result.get("prompt_logprobs")),
+        )
         for result in body["results"]
     ]

@@ -13,6 +13,10 @@ class UnknownAdapterError(ManyLoraError):
     """No adapter has that name."""
 
 
+class TooLongError(ManyLoraError):
+    """A prompt does not fit in the context."""
+
+
 class ChangedError(ManyLoraError):
     """An adapter's files are changing, so they cannot be read yet."""
 

@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 from manylora.formats.canonical import Checkpoint
+from manylora.frontend.chat.options import chat_options
 from manylora.frontend.engine import AdapterSources, Engine
 from manylora.frontend.prompts import as_conversations, as_prompts
-from manylora.params import Adapters, Messages, Params, Prompts
+from manylora.frontend.requests import with_scorings
+from manylora.params import Adapters, ChatArguments, Messages, Params, Prompts
 from manylora.protocol.options import Options
 from manylora.results import Piece, RankInfo, Result
 from manylora.storage.files import Source
@@ -73,10 +75,14 @@ class LLM(BaseLLM):
         return self._generate(as_prompts(prompts), sampling_params, adapter)
 
     def chat(
-        self, messages: Messages | Sequence[Messages], sampling_params: Params = None, adapter: Adapters = None
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        adapter: Adapters = None,
+        **more: Unpack[ChatArguments],
     ) -> list[Result]:
         """Like `generate`, for one conversation or a list of them."""
-        return self._generate(as_conversations(messages), sampling_params, adapter)
+        return self._generate(as_conversations(messages, chat_options(**more)), sampling_params, adapter)
 
     def stream(
         self, prompts: Prompts, sampling_params: Params = None, adapter: Adapters = None
@@ -127,5 +133,5 @@ class LLM(BaseLLM):
 
     def _generate(self, prompts: list[Any], params: Params, adapter: Adapters) -> list[Result]:
         requests = self._engine.generations(prompts, params, adapter, streamed=False)
-        self._engine.call().finish(requests)
+        self._engine.call().finish(with_scorings(requests))
         return [request.result() for request in requests]

@@ -1,10 +1,12 @@
 """Sampling parameters, their checks, and how a model's defaults fill them in."""
 
+import contextlib
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from manylora.errors import ManyLoraError, show, some
 from manylora.protocol.fields import choice, flag, integer, number
@@ -63,6 +65,32 @@ def _response_format(name: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+_IDLE_SETTINGS = {"disable_fallback": True, "disable_any_whitespace": True, "disable_additional_properties": False}
+
+
+def _structured_outputs(name: str, value: Any) -> dict[str, Any] | None:
+    """Checks a constraint in vLLM's shape, and returns it with one key. Compiling it checks the rest."""
+    if not isinstance(value, Mapping):
+        raise ManyLoraError(f'{name} is {show(value)}; expected a dict such as {{"choice": ["yes", "no"]}}')
+    given = {k: v for k, v in value.items() if v is not None and v is not False and _IDLE_SETTINGS.get(k) is not v}
+    if others := [key for key in given if key not in ("json", "regex", "choice", "grammar", "json_object")]:
+        raise ManyLoraError(f"{name} has {some(others)}, which is not supported; leave it out")
+    if len(given) > 1:
+        raise ManyLoraError(f"{name} has {some(given)}; expected one of them")
+    for kind, each in given.items():
+        if kind == "json" and isinstance(each, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                each = json.loads(each)
+        if kind == "choice":
+            each = list(each) if isinstance(each, list | tuple) and all(isinstance(one, str) for one in each) else None
+        expected = {"json": Mapping, "choice": list, "json_object": bool}.get(kind, str)
+        if not isinstance(each, expected) or each in ([], ""):
+            wanted = {"json": "a JSON schema", "choice": "a list of texts", "json_object": "true"}.get(kind, "a text")
+            raise ManyLoraError(f"{name}.{kind} is {show(value[kind])}; expected {wanted}")
+        return {kind: each}
+    return None
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to generate. A field left as None comes from the model's generation config, or as docs/python.md lists."""
@@ -92,6 +120,14 @@ class SamplingParams:
     response_format: Mapping[str, Any] | None = _checked(_response_format)
     priority: int | None = _checked(integer, low=-(2**31))
     cache_salt: str | None = _checked(_text)
+    structured_outputs: Mapping[str, Any] | None = _checked(_structured_outputs)
+    allowed_token_ids: Sequence[int] | None = _checked(_token_ids)
+    bad_words: Sequence[str] | None = _checked(_strings)
+    prompt_logprobs: int | None = _checked(integer, low=0)
+    truncate_prompt_tokens: int | None = _checked(integer, low=-1)
+    add_special_tokens: bool | None = _checked(flag)
+    skip_special_tokens: bool | None = _checked(flag)
+    include_stop_str_in_output: bool | None = _checked(flag)
 
     def __post_init__(self) -> None:
         for each in fields(SamplingParams):
@@ -99,11 +135,30 @@ class SamplingParams:
                 object.__setattr__(self, each.name, each.metadata["check"](each.name, value))
         if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
             raise ManyLoraError(f"min_tokens is {self.min_tokens}; expected at most max_tokens, {self.max_tokens}")
+        if self.structured_outputs and self.response_format and self.response_format["type"] != "text":
+            raise ManyLoraError("structured_outputs and response_format both constrain the answer; give one of them")
+        if self.allowed_token_ids == () or self.truncate_prompt_tokens == 0:
+            name = "allowed_token_ids is empty" if self.allowed_token_ids == () else "truncate_prompt_tokens is 0"
+            raise ManyLoraError(f"{name}, which leaves no token; leave it out")
 
 
 Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
+
+
+class ChatArguments(TypedDict, total=False):
+    """The further arguments of a chat, under OpenAI's and vLLM's names."""
+
+    tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+
+
 Adapters = str | Mapping[str, float] | Sequence[str | Mapping[str, float] | None] | None
 
 

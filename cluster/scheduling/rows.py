@@ -56,7 +56,7 @@ class RowTable:
         self.is_beam[row] = sequence.is_beam
         self.is_sampled[row] = not sequence.is_beam and sequence.num_scored is None
         self.is_steered[row] = group.has_grammar or bool(group.forced)
-        self.needs_result[row] = group.has_grammar or sequence.is_beam or sequence.sampling.no_repeat_ngram_size > 0
+        self.needs_result[row] = group.has_grammar or sequence.is_beam or sequence.sampling.bans_runs
         self.update(sequence)
 
     def update(self, sequence: Sequence) -> None:

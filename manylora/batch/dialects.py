@@ -9,9 +9,9 @@ from manylora.batch.inputs import Entry
 from manylora.errors import ManyLoraError, show
 from manylora.frontend.engine import Engine
 from manylora.frontend.openai import Completion, error_body, parse_request, status_of
-from manylora.frontend.openai.body import Body, SamplingFields
+from manylora.frontend.openai.body import Body, ChatFields, SamplingFields
 from manylora.frontend.prompts import Conversation
-from manylora.frontend.requests import Request
+from manylora.frontend.requests import Request, with_scorings
 from manylora.params import SamplingParams
 from manylora.results import Output
 
@@ -21,7 +21,7 @@ Work = tuple[
 ]  # the engine's requests, and the result once they have all succeeded
 
 
-class PlainLine(SamplingFields):
+class PlainLine(ChatFields, SamplingFields):
     """The engine checks the prompt and the adapter, as it does for `LLM`."""
 
     id: Any = None
@@ -83,16 +83,19 @@ class Plain(Dialect):
         if (line.prompt is None) == (line.messages is None):
             raise ManyLoraError('expected either "prompt" or "messages"')
         sampling = {**self.defaults, **line.sampling()}
-        prompt = Conversation(line.messages) if line.prompt is None else line.prompt
+        chat = line.chat_options(is_chat=line.prompt is None)
+        prompt = Conversation(line.messages, chat) if line.prompt is None else line.prompt
         adapter = line.adapter if "adapter" in entry.values else default_adapter  # null asks for the base model
         (request,) = engine.generations([prompt], SamplingParams(**sampling), [adapter], streamed=False)
 
         def result() -> Record:
             outputs = [_answer(output) for output in request.result().outputs]
-            version = {"adapter_version": own.version} if (own := request.adapter) else {}
-            return {"id": self.id(entry), **outputs[0], **version} | ({"outputs": outputs} if len(outputs) > 1 else {})
+            more: Record = {"adapter_version": own.version} if (own := request.adapter) else {}
+            if scored := request.prompt_logprobs():
+                more["prompt_logprobs"] = scored
+            return {"id": self.id(entry), **outputs[0], **more} | ({"outputs": outputs} if len(outputs) > 1 else {})
 
-        return [request], result
+        return with_scorings([request]), result
 
     def failure(self, entry: Entry, error: ManyLoraError) -> Record:
         where = {"line": entry.line} if entry.line else {}
@@ -138,5 +141,5 @@ def dialect_of(first: Entry | None) -> type[Dialect]:
 
 
 def _answer(output: Output) -> Record:
-    names = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "score")
+    names = ("text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "score", "reasoning", "tool_calls")
     return {name: value for name in names if (value := getattr(output, name)) is not None}

@@ -51,6 +51,10 @@ class TokenizerFiles:
             return self.contents[TEMPLATE_FILE].decode("utf-8-sig", "replace")
         return templates_in(self.settings()).get("default")
 
+    @functools.cached_property
+    def tool_template(self) -> str | None:
+        return templates_in(self.settings()).get("tool_use")
+
     @property
     def plain(self) -> "TokenizerFiles":
         """These files without the chat template. Tokenizers that differ only in that share this object."""

@@ -5,7 +5,7 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -24,11 +24,11 @@ from manylora.frontend.call import Call
 from manylora.frontend.core_client import AsleepError, CoreClient
 from manylora.frontend.lookups import Lookups
 from manylora.frontend.preparation import Find, RequestMaker, adapter_names
-from manylora.frontend.prompts import about_prompt
+from manylora.frontend.prompts import Conversation, about_prompt
 from manylora.frontend.requests import Generation, Loading, Scoring, Sleeping
 from manylora.frontend.tenant import OWNER, Tenant, no_such_adapter
-from manylora.frontend.text import Tokenizers
-from manylora.frontend.threads import list_off_loop
+from manylora.frontend.text import Tokenizer, Tokenizers
+from manylora.frontend.threads import list_off_loop, off_loop
 from manylora.model.layout import Layout
 from manylora.params import Adapters
 from manylora.protocol.commands import BLOCK_TOKENS, Span
@@ -91,7 +91,9 @@ class Engine(AbstractContextManager["Engine"]):
         self._changing_sleep = threading.Lock()
         self._lookups = Lookups(self._registry.find, self._registry.needs_store)
         try:
-            self._maker = RequestMaker(model, self._registry, self._tokenizers, self._core.grammars, self.max_model_len)
+            self._maker = RequestMaker(
+                model, self._registry, self._tokenizers, self._core.grammars, options, self.max_model_len
+            )
             for first in range(0, len(named), _LOADS_AT_ONCE):
                 self._install(named[first : first + _LOADS_AT_ONCE])
         except BaseException:
@@ -134,6 +136,11 @@ class Engine(AbstractContextManager["Engine"]):
     ) -> list[Scoring]:
         find = await self._look_up(adapters, len(prompts), tenant)
         return await list_off_loop(self._maker.scorings(prompts, adapters, targets, find), is_large=is_large)
+
+    async def text_tools(self, adapter: str | None, tenant: Tenant) -> tuple[Tokenizer, Callable[[Conversation], str]]:
+        """An adapter's tokenizer, and a function that applies its chat template."""
+        found = None if adapter is None else (await self._look_up(adapter, 1, tenant))(adapter)
+        return await off_loop(lambda: self._maker.require_tokenizer(found)), partial(self._maker.render, adapter=found)
 
     def choose_adapters(self, adapters: Adapters, language_task_uids: Any) -> Adapters:
         """The adapters' names, whether they were given as such or as positions among the model's own languages."""

@@ -3,20 +3,28 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from manylora.adapters.registry import MAX_MIXED, Registration, Registry
-from manylora.errors import ManyLoraError, show
+from manylora.errors import ManyLoraError, TooLongError, show
 from manylora.formats.canonical import Checkpoint
-from manylora.frontend.grammars.client import Grammar, Grammars
+from manylora.frontend import limits
+from manylora.frontend.chat.options import PLAIN, checked_messages
+from manylora.frontend.chat.plans import plan_for
+from manylora.frontend.chat.rendering import render
+from manylora.frontend.grammars.client import Grammars
+from manylora.frontend.grammars.schemas import constraint_of
 from manylora.frontend.prompts import Conversation, about_prompt, as_plain, as_prompts, is_list, per_prompt
 from manylora.frontend.requests import Generation, Scoring
 from manylora.frontend.text import Tokenizer, Tokenizers
 from manylora.params import Adapters, ModelDefaults, SamplingParams, with_defaults
 from manylora.protocol.fields import integer
+from manylora.protocol.options import Options
 
 MAX_CHARACTERS_PER_TOKEN = 256  # a longer text cannot fit, and is refused without being tokenised
+_DEFAULTS = SamplingParams()
 
+T = TypeVar("T")
 Find = Callable[[str], Registration]  # an adapter's present version, by its name
 
 
@@ -39,10 +47,49 @@ def _start_token(model: Checkpoint) -> int | None:
     return integer("the model's decoder_start_token_id", token, 0, model.spec.vocab_size - 1)
 
 
+def _check_token_ids(params: SamplingParams, vocab_size: int) -> None:
+    for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+        for token in getattr(params, name) or ():
+            integer(f"a token id in {name}", token, 0, vocab_size - 1)
+    for name in ("forced_bos_token_id", "forced_eos_token_id"):
+        integer(name, getattr(params, name) or 0, 0, vocab_size - 1)
+    for name in ("logprobs", "prompt_logprobs"):
+        integer(name, getattr(params, name) or 0, 0, vocab_size)
+
+
+def _bad_words(params: SamplingParams, tokenizer: object, vocab_size: int) -> tuple[tuple[int, ...], ...]:
+    """Each word's tokens, at the start of a text and after a space."""
+    if not params.bad_words or not isinstance(tokenizer, Tokenizer):
+        return ()
+    limits.BAD_WORD_CHARACTERS.check(sum(map(len, params.bad_words)))
+    texts = (space + word.lstrip() for word in params.bad_words for space in ("", " "))
+    runs = (tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts)
+    return tuple(dict.fromkeys(run for run in runs if run and max(run) < vocab_size))
+
+
+class _Shared:
+    """What one call's prompts have in common is made once, such as their schema."""
+
+    def __init__(self) -> None:
+        self._made: dict[object, object] = {}
+
+    def once(self, key: object, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made[key] = make()
+        return cast("T", self._made[key])
+
+
 class RequestMaker:
     def __init__(
-        self, model: Checkpoint, registry: Registry, tokenizers: Tokenizers, grammars: Grammars, max_model_len: int
+        self,
+        model: Checkpoint,
+        registry: Registry,
+        tokenizers: Tokenizers,
+        grammars: Grammars,
+        options: Options,
+        max_model_len: int,
     ) -> None:
+        self._options = options
         self._model = model
         self._registry = registry
         self._tokenizers = tokenizers
@@ -69,13 +116,13 @@ class RequestMaker:
     def generations(
         self, prompts: list[Any], params: Any, adapters: Any, find: Find, *, streamed: bool
     ) -> Iterator[Generation]:
-        count, grammars = len(prompts), dict[object, Grammar]()
+        count, shared = len(prompts), _Shared()
         each = zip(
             prompts, per_prompt("SamplingParams", params, count), self._adapters(adapters, count, find), strict=True
         )
         for index, (prompt, own_params, adapter) in enumerate(each):
             with about_prompt(index, count):
-                request = self._generation(prompt, own_params, adapter, index if streamed else None, grammars)
+                request = self._generation(prompt, own_params, adapter, index if streamed else None, shared)
             yield request
 
     def scorings(self, prompts: list[Any], adapters: Any, targets: Any, find: Find) -> Iterator[Scoring]:
@@ -108,35 +155,41 @@ class RequestMaker:
         return adapter.contents.changes.vocab_size if adapter else self._model.spec.vocab_size
 
     def _generation(
-        self,
-        prompt: Any,
-        given: Any,
-        adapter: Registration | None,
-        stream_as: int | None,
-        grammars: dict[object, Grammar],  # of the call's earlier prompts, so that their schema is compiled once
+        self, prompt: Any, given: Any, adapter: Registration | None, stream_as: int | None, shared: _Shared
     ) -> Generation:
         if given is not None and not isinstance(given, SamplingParams):
             raise ManyLoraError(f"the sampling parameters are {show(given)}; expected a SamplingParams")
+        given, plan = given or _DEFAULTS, None
         vocab_size, has_encoder = self._vocab_size(adapter), self._start_token is not None
-        tokens = self._tokens(prompt, adapter, self._max_length if has_encoder else self._max_length - 1)
-        params = with_defaults(
-            given or SamplingParams(), self._model.defaults, 1 if has_encoder else len(tokens), has_encoder=has_encoder
-        )
-        for name in ("stop_token_ids", "logit_bias"):
-            for token in getattr(params, name) or ():
-                integer(f"a token id in {name}", token, 0, vocab_size - 1)
-        for name in ("forced_bos_token_id", "forced_eos_token_id"):
-            integer(name, getattr(params, name) or 0, 0, vocab_size - 1)
-        integer("logprobs", params.logprobs or 0, 0, vocab_size)
-        tokenizer = self._require_tokenizer(adapter) if params.stop else self._tokenizer(adapter)
+        longest, adds_special = self._max_length if has_encoder else self._max_length - 1, given.add_special_tokens
+        if isinstance(prompt, Conversation):
+            chat, adds_special = prompt.options or PLAIN, bool(adds_special)
+            prompt = self.render(prompt, adapter)
+            if chat.callable or self._options.reasoning_parser:
+                template = self._tokenizers.response_template(adapter.contents if adapter else None)
+                plan = plan_for(prompt, chat, template, self._options, self.require_tokenizer(adapter).added_tokens)
+        kept = given.truncate_prompt_tokens
+        if kept == -1:  # as much as leaves room for the answer, if its length is given
+            kept = (
+                longest
+                if has_encoder or not 0 < (given.max_tokens or 0) <= longest
+                else longest + 1 - (given.max_tokens or 0)
+            )
+        tokens = self._tokens(prompt, adapter, longest, adds_special=adds_special is not False, kept=kept)
+        params = with_defaults(given, self._model.defaults, 1 if has_encoder else len(tokens), has_encoder=has_encoder)
+        _check_token_ids(params, vocab_size)
+        if params.prompt_logprobs is not None and (has_encoder or stream_as is not None):
+            raise ManyLoraError("prompt_logprobs is not supported in a stream, or for an encoder-decoder model")
+        tokenizer = self.require_tokenizer(adapter) if params.stop or params.bad_words else self._tokenizer(adapter)
         ends, grammar = self._tokenizers.end_tokens(adapter.contents if adapter else None), None
-        if params.response_format and params.response_format["type"] != "text":
+        constraint = shared.once((id(given), "constraint"), lambda: constraint_of(params))
+        if constraint := plan.constrain(constraint) if plan else constraint:
             if params.ignore_eos:
-                raise ManyLoraError("response_format ends an answer with the end-of-text token; leave out ignore_eos")
-            vocabulary = (self._require_tokenizer(adapter), vocab_size, ends)
-            if (key := (id(given), *vocabulary)) not in grammars:
-                grammars[key] = self._grammars.compile(params.response_format, *vocabulary)
-            grammar = grammars[key].for_another_request()
+                raise ManyLoraError(
+                    f"{constraint.field} ends an answer with the end-of-text token; leave out ignore_eos"
+                )
+            key = (constraint, self.require_tokenizer(adapter), vocab_size, ends)
+            grammar = shared.once(key, lambda: self._grammars.compile(*key)).for_another_request()
         assert params.max_tokens is not None
         return Generation(
             tokens,
@@ -148,21 +201,39 @@ class RequestMaker:
             max_tokens=min(params.max_tokens, self._max_length - (0 if has_encoder else len(tokens))),
             grammar=grammar,
             stream_as=stream_as,
+            plan=plan,
+            bad_words=shared.once((id(given), tokenizer), lambda: _bad_words(params, tokenizer, vocab_size)),
         )
 
-    def _tokens(self, prompt: Any, adapter: Registration | None, longest: int, what: str = "prompt") -> list[int]:
+    def _tokens(
+        self,
+        prompt: Any,
+        adapter: Registration | None,
+        longest: int,
+        what: str = "prompt",
+        *,
+        adds_special: bool = True,
+        kept: int | None = None,  # so many of its last tokens
+    ) -> list[int]:
         prompt = as_plain(prompt)
-        if isinstance(prompt, Conversation):
-            prompt = self._encode_chat(prompt.messages, adapter, longest)
-        elif isinstance(prompt, str):
-            self._check_characters(len(prompt))
-            prompt = self._require_tokenizer(adapter).encode(prompt, longest=longest) if prompt else []
+        if isinstance(prompt, str):
+            if len(prompt) > MAX_CHARACTERS_PER_TOKEN * self._max_length and not kept:
+                raise TooLongError(
+                    f"the prompt has {len(prompt)} characters, but max_model_len is {self._max_length} tokens"
+                )
+            tokenizer = self.require_tokenizer(adapter)
+            text = tokenizer.tail(prompt, min(kept, longest + 1)) if kept else prompt
+            prompt = (
+                tokenizer.encode(text, add_special_tokens=adds_special, longest=None if kept else longest)
+                if text
+                else []
+            )
         elif not is_list(prompt):
             raise ManyLoraError(f"the {what} is {show(prompt)}; expected a string or a list of token ids")
         if not prompt:
             raise ManyLoraError(f"the {what} is empty; it needs at least one token")
-        if len(prompt) > longest:
-            raise ManyLoraError(
+        if len(prompt := prompt[-kept:] if kept else prompt) > longest:
+            raise TooLongError(
                 f"the {what} has {len(prompt)} tokens, but max_model_len is {self._max_length}, which leaves room for "
                 f"{longest}; shorten it"
             )
@@ -171,30 +242,19 @@ class RequestMaker:
             return list(prompt)
         return [integer(f"the token id at position {at}", token, 0, highest) for at, token in enumerate(prompt)]
 
-    def _check_characters(self, count: int) -> None:
-        if count > MAX_CHARACTERS_PER_TOKEN * self._max_length:
-            raise ManyLoraError(f"the prompt has {count} characters, but max_model_len is {self._max_length} tokens")
-
-    def _encode_chat(self, messages: Any, adapter: Registration | None, longest: int) -> list[int]:
-        if not is_list(messages) or not messages:
-            raise ManyLoraError(f"the conversation is {show(messages)}; expected a list of at least one message")
-        for message in messages:
-            if not isinstance(message, Mapping) or not all(
-                isinstance(message.get(k), str) for k in ("role", "content")
-            ):
-                raise ManyLoraError(
-                    f'a message is {show(message)}; expected a dict with strings as "role" and "content"'
-                )
-        self._check_characters(sum(len(message["content"]) for message in messages))
-        tokenizer = self._require_tokenizer(adapter)
-        if not (template := self._tokenizers.chat_template(adapter.contents if adapter else None)):
+    def render(self, conversation: Conversation, adapter: Registration | None) -> str:
+        """A conversation's text, by the adapter's chat template."""
+        messages, chat = checked_messages(conversation.messages), conversation.options or PLAIN
+        tokenizer, tokenizers = self.require_tokenizer(adapter), self._tokenizers
+        find = tokenizers.template_for_tools if chat.listed else tokenizers.chat_template
+        if not (template := find(adapter.contents if adapter else None)):
             raise ManyLoraError("the tokenizer has no chat template; give one with chat_template=..., or use generate")
-        return tokenizer.encode_chat(messages, template, longest)
+        return render(tokenizer, template, messages, chat)
 
     def _tokenizer(self, adapter: Registration | None) -> Tokenizer | ManyLoraError:
         return self._tokenizers.find(adapter.contents if adapter else None)
 
-    def _require_tokenizer(self, adapter: Registration | None) -> Tokenizer:
+    def require_tokenizer(self, adapter: Registration | None) -> Tokenizer:
         if isinstance(tokenizer := self._tokenizer(adapter), ManyLoraError):
             raise ManyLoraError(*tokenizer.args)
         return tokenizer

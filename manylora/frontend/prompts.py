@@ -4,9 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from manylora.errors import ManyLoraError, show
+
+if TYPE_CHECKING:
+    from manylora.frontend.chat.options import ChatOptions
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Conversation:
     """A prompt that goes through the chat template."""
 
     messages: Any
+    options: "ChatOptions | None" = None
 
 
 def as_plain(value: Any) -> Any:
@@ -33,11 +37,11 @@ def as_prompts(prompts: Any) -> list[Any]:
     return [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], Integral)) else list(prompts)
 
 
-def as_conversations(messages: Any) -> list[Conversation]:
+def as_conversations(messages: Any, options: "ChatOptions | None" = None) -> list[Conversation]:
     """A list of conversations, from one or several."""
     if not is_list(messages):
         raise ManyLoraError(f"the messages are {show(messages)}; expected a list of dicts, or a list of such lists")
-    return [Conversation(each) for each in ([messages] if messages and not is_list(messages[0]) else messages)]
+    return [Conversation(each, options) for each in ([messages] if messages and not is_list(messages[0]) else messages)]
 
 
 def per_prompt(what: str, value: Any, count: int) -> list[Any]:

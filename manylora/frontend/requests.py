@@ -2,9 +2,11 @@
 
 import hashlib
 import itertools
+import math
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -20,6 +22,8 @@ from manylora.results import Output, Piece, Result
 
 if TYPE_CHECKING:
     from manylora.frontend.call import Call
+    from manylora.frontend.chat.plans import Plan
+    from manylora.frontend.chat.reading import Reader
     from manylora.frontend.grammars.client import Grammar
 
 Event: TypeAlias = "Piece | Request"  # a request itself says that it has ended: done, or with its `error` set
@@ -134,6 +138,18 @@ class Answer:
     score: float | None = None
     first_token_at: float = 0  # by time.monotonic
     last_token_at: float = 0
+    reader: "Reader | None" = None  # of a stream's calls and thinking, from its first token on
+
+
+def _as_mask(tokens: Sequence[int]) -> bytes:
+    bits = np.zeros(max(tokens) + 1, bool)
+    bits[list(tokens)] = True
+    return np.packbits(bits, bitorder="little").tobytes()
+
+
+def with_scorings(generations: Iterable["Generation"]) -> list[Request]:
+    """All the requests that must end before these have their results."""
+    return [request for each in generations for request in (each.prompt_scoring, each) if request]
 
 
 class Generation(Request):
@@ -153,6 +169,8 @@ class Generation(Request):
         max_tokens: int,
         grammar: "Grammar | None",
         stream_as: int | None,  # it reports a Piece for each token, under this prompt index
+        plan: "Plan | None" = None,  # for an answer that may hold tool calls or thinking
+        bad_words: tuple[tuple[int, ...], ...] = (),
     ) -> None:
         super().__init__(adapter)
         self.prompt = prompt
@@ -165,6 +183,15 @@ class Generation(Request):
         self._max_tokens = max_tokens
         self._stream_as = stream_as
         self._adapter_version = adapter.version if adapter else None
+        self._plan = plan
+        self._bad_words = bad_words
+        self.prompt_scoring = None
+        if params.prompt_logprobs is not None:
+            self.prompt_scoring = Scoring(prompt, adapter, [], replace(params, logprobs=params.prompt_logprobs))
+        if tokenizer:
+            special, shows_all = tokenizer.special_texts, params.skip_special_tokens is False
+            markers = [token for token, text in special.items() if text in plan.markers] if plan else []
+            self._decode, self._skipped = tokenizer.decoder(special.keys() if shows_all else markers)
         needs_text = stream_as is not None or bool(params.stop)
         self.answers = [
             Answer(index, self._new_stream(self._start) if needs_text else None) for index in range(params.n or 1)
@@ -234,7 +261,14 @@ class Generation(Request):
             outputs=[Output(**self._fields(answer, self._whole_text(answer), 0)) for answer in self.answers],
             num_cached_tokens=self.num_cached_tokens,
             adapter_version=self._adapter_version,
+            prompt_logprobs=self.prompt_logprobs(),
         )
+
+    def prompt_logprobs(self) -> list[dict[int, float] | None] | None:
+        if not (scoring := self.prompt_scoring):
+            return None
+        each = zip(self.prompt[1:], scoring.logprobs, scoring.top_logprobs, strict=True)
+        return [None, *({token: logprob} | top for token, logprob, top in each)]
 
     def _sampling(self) -> Sampling:
         params = self.params
@@ -247,7 +281,9 @@ class Generation(Request):
             min_p=params.min_p or 0,
             top_logprobs=params.logprobs or 0,
             follows_logprobs_mode=params.logprobs is not None and (params.num_beams or 1) == 1,
-            logit_bias=dict(params.logit_bias or {}),
+            logit_bias=dict(params.logit_bias or {}) | {run[0]: -math.inf for run in self._bad_words if len(run) == 1},
+            bad_words=tuple(run for run in self._bad_words if len(run) > 1),
+            allowed_tokens=_as_mask(params.allowed_token_ids) if params.allowed_token_ids else b"",
             repetition_penalty=params.repetition_penalty or 1,
             presence_penalty=params.presence_penalty or 0,
             frequency_penalty=params.frequency_penalty or 0,
@@ -271,8 +307,14 @@ class Generation(Request):
     def _new_stream(self, before: list[int]) -> TextStream | None:
         if not (tokenizer := self.tokenizer):
             return None
-        stop, special = self.params.stop or (), tokenizer.special_texts
-        return TextStream(tokenizer.decode, before, stop, special, is_byte_level=tokenizer.is_byte_level)
+        return TextStream(
+            self._decode,
+            before,
+            self.params.stop or (),
+            self._skipped,
+            is_byte_level=tokenizer.is_byte_level,
+            keeps_stop=bool(self.params.include_stop_str_in_output),
+        )
 
     def _extend(self, answer: Answer, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> str:
         """Adds a token, and decides whether the answer ends with it. Returns the new text."""
@@ -289,7 +331,8 @@ class Generation(Request):
         text = ""
         if stream:
             may_stop = count >= (params.min_tokens or 0)
-            text = stream.add([] if is_stop_token else [token], is_last=is_stop_token or is_full, may_stop=may_stop)
+            is_hidden = is_stop_token and not params.include_stop_str_in_output
+            text = stream.add([] if is_hidden else [token], is_last=is_stop_token or is_full, may_stop=may_stop)
             answer.text += text
         was_cut_off = is_full and params.forced_eos_token_id is not None
         if (is_stop_token and not was_cut_off) or (stream and stream.has_stopped):
@@ -302,11 +345,12 @@ class Generation(Request):
         if answer.stream or not (stream := self._new_stream(self._start)):
             return answer.text
         tokens = answer.token_ids  # in one call, which is far quicker than one by one
-        return stream.add(tokens[:-1] if tokens and tokens[-1] in self._stop_token_ids else tokens, is_last=True)
+        hides_last = tokens and tokens[-1] in self._stop_token_ids and not self.params.include_stop_str_in_output
+        return stream.add(tokens[:-1] if hides_last else tokens, is_last=True)
 
     def _fields(self, answer: Answer, text: str, first: int) -> dict[str, Any]:
         """An Output's fields, from the answer's token `first` on."""
-        return {
+        fields = {
             "index": answer.index,
             "text": text,
             "token_ids": answer.token_ids[first:],
@@ -315,6 +359,16 @@ class Generation(Request):
             "top_logprobs": answer.top_logprobs[first:] if self.params.logprobs else None,
             "score": answer.score,
         }
+        if self._plan:
+            reader = answer.reader = answer.reader or self._plan.new_reader()
+            read = reader.add(text, is_last=answer.finish_reason is not None)
+            fields |= {"text": read.content, "reasoning": read.reasoning or None, "tool_calls": read.calls or None}
+            if answer.finish_reason:
+                answer.reader = None
+                fields["finish_reason"] = (
+                    "tool_calls" if reader.num_calls and answer.finish_reason == "stop" else answer.finish_reason
+                )
+        return fields
 
     def _send(self, answer: Answer, text: str, first: int) -> None:
         if self._stream_as is not None:

@@ -4,10 +4,10 @@ import functools
 import json
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from manylora.errors import ManyLoraError, show, some, warn
+from manylora.errors import ManyLoraError, TooLongError, show, some, warn
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.tokenizer_files import TokenizerFiles, read_chat_template
 from manylora.formats.tokenizer_loading import appends_end, behaviour_of, load_tokenizer
@@ -53,12 +53,21 @@ class Tokenizer:
         tokens = list(self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
         return tokens[:-1] if add_special_tokens and self.drops_end else tokens
 
+    def tail(self, text: str, count: int) -> str:
+        """An end of the text that has well over `count` tokens, so that the rest need not be tokenised."""
+        for end in range(len(text), 0, -_PIECE_CHARACTERS):
+            if (start := end - _PIECE_CHARACTERS) > 0:
+                count -= len(self.encode(text[start:end], add_special_tokens=False)) - _CUT_TOKENS
+                if count < 0:
+                    return text[start:]
+        return text
+
     def _check_length(self, text: str, longest: int) -> None:
         count = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             count += len(self.encode(text[start : start + _PIECE_CHARACTERS], add_special_tokens=False)) - _CUT_TOKENS
             if count > longest:
-                raise ManyLoraError(
+                raise TooLongError(
                     f"the text has {len(text)} characters, and more than the {longest} tokens that max_model_len "
                     "leaves room for; shorten it"
                 )
@@ -80,16 +89,16 @@ class Tokenizer:
         """A digest that is equal for tokenizers that treat every text alike."""
         return behaviour_of(self._inner, keeps_end=self._keeps_end)
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], template: str, longest: int | None = None
-    ) -> list[int]:
-        try:
-            text = self._inner.apply_chat_template(
-                list(messages), chat_template=template, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template is a program, run in Jinja's sandbox, and may raise anything
-            raise ManyLoraError(f"the chat template refused {show(messages)}: {error}") from None
-        return self.encode(text, add_special_tokens=False, longest=longest)
+    @functools.cached_property
+    def added_tokens(self) -> frozenset[str]:
+        return frozenset(map(str, self._inner.added_tokens_decoder.values()))
+
+    def decoder(self, shown: Collection[int]) -> tuple[Callable[[list[int]], str], Mapping[int, str]]:
+        """A `decode` that spells out these special tokens, and the `special_texts` that it still skips."""
+        if not shown:
+            return self.decode, self.special_texts
+        skipped = {token: text for token, text in self.special_texts.items() if token not in shown}
+        return lambda tokens: self._decode([t for t in tokens if t not in skipped], skip_special_tokens=False), skipped
 
 
 class Tokenizers:
@@ -158,6 +167,16 @@ class Tokenizers:
         possible = (token for token in own if token < adapter.changes.vocab_size)
         return tuple(dict.fromkeys((*self._model.eos_token_ids, *possible)))
 
+    def response_template(self, adapter: Adapter | None) -> Any:
+        """That of the adapter's tokenizer, else the model's, else None."""
+        loaded = (each for each in map(self.find, (adapter, None)) if isinstance(each, Tokenizer))
+        return next(filter(None, (getattr(each.backend, "response_template", None) for each in loaded)), None)
+
+    def template_for_tools(self, adapter: Adapter | None) -> str | None:
+        """Some tokenizers have a second chat template for that."""
+        usual, files = self.chat_template(adapter), self.files(adapter)
+        return (files.tool_template if files and files.chat_template == usual else None) or usual
+
     def has_chat_template(self) -> bool:
         return bool(self._chat_template or (self.chat_template(None) and isinstance(self.find(None), Tokenizer)))
 
@@ -193,10 +212,12 @@ class TextStream:
         special_texts: Mapping[int, str] | None = None,
         *,
         is_byte_level: bool = False,
+        keeps_stop: bool = False,
     ) -> None:
         self._decode, self._stop = decode, stop
         self._special_texts = special_texts or {}
         self._is_byte_level = is_byte_level
+        self._keeps_stop = keeps_stop
         self._context = prompt[-CONTEXT_TOKENS:]
         if decode(self._context).endswith(_UNFINISHED):
             self._context = []
@@ -239,11 +260,12 @@ class TextStream:
     def _search(self, text: str, seen: int, may_stop: bool) -> tuple[bool, int]:
         """Returns whether a stop string ends after the first `seen` characters, and its start's distance from the end.
 
-        The stop string that ends first wins. If there is none, the distance is that of the earliest possible start.
+        With `keeps_stop`, that is its end's. The stop string that ends first wins.
+        If there is none, the distance is that of the earliest possible start.
         """
         starts = [(text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stop if may_stop]
         if found := [(start + len(stop), start) for start, stop in starts if start >= 0]:
-            return True, len(text) - min(found)[1]
+            return True, len(text) - min(found)[0 if self._keeps_stop else 1]
         lengths = range(min(len(text), max(map(len, self._stop))), 0, -1)
         return False, next((n for n in lengths if any(stop.startswith(text[-n:]) for stop in self._stop)), 0)
 

@@ -186,6 +186,8 @@ class Sampling:
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()  # they end the sequence, and are banned until there are min_tokens
     no_repeat_ngram_size: int = 0
+    bad_words: tuple[tuple[int, ...], ...] = ()  # a word's last token is banned where the answer ends with the others
+    allowed_tokens: bytes = b""  # a bit per token, as in a grammar's mask; empty allows all
     candidates: int = 0  # a beam's output also lists so many of its best continuations
 
     @property
@@ -193,8 +195,13 @@ class Sampling:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
     @property
+    def bans_runs(self) -> bool:
+        """Whether the tokens that are banned depend on those just before."""
+        return self.no_repeat_ngram_size > 0 or bool(self.bad_words)
+
+    @property
     def needs_history(self) -> bool:
-        return self.is_penalised or self.no_repeat_ngram_size > 0
+        return self.is_penalised or self.bans_runs
 
     @property
     def is_filtered(self) -> bool:

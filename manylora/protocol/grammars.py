@@ -13,13 +13,44 @@ class Vocabulary:
     end_tokens: tuple[int, ...]
 
 
+@record(kw_only=True)
+class CallSyntax:
+    """How tool calls are written: trigger, first, CALL, separator, CALL and so on, and last.
+
+    A CALL is `name`, the tool's name, `arguments`, the arguments, and `end`.
+    """
+
+    trigger: str = ""  # without one, calls begin the answer with a brace
+    first: str = ""
+    name: str = ""
+    arguments: str = ""
+    end: str = ""
+    separator: str = ""
+    last: str = ""
+    is_xml: bool = False  # the arguments are tags, and not a JSON object
+
+
+@record(kw_only=True)
+class Constraint:
+    """What an answer must look like."""
+
+    field: str  # of the request, for errors
+    answer: tuple[str, str] | None = None  # json, regex, choice or grammar, and its text. None is free text
+    tools: tuple[tuple[str, str], ...] = ()  # those that it may call instead: names, and schemas of the arguments
+    syntax: CallSyntax | None = None
+    must_call: bool = False
+    is_parallel: bool = True
+    thinking: tuple[str, str] | None = None  # the markers around free text that may come first
+    is_thinking: bool = False  # the first of those markers has been passed
+
+
 @record()
 class Start:
     """Sent before a request's first Advance."""
 
     request: int
     vocabulary: int
-    schema: str
+    constraint: Constraint
     texts: dict[int, tuple[int, ...]]  # by sequence: its tokens so far, if an earlier process has crashed
 
 

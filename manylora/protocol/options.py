@@ -15,6 +15,8 @@ DTYPES = ("float32", "float16", "bfloat16")
 BACKENDS = ("cpu", "triton", "reference")
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 QUANTIZATIONS = ("w8a16", "w8a8", "w4a16", "w4a8", "fp8")
+TOOL_CALL_PARSERS = ("hermes", "llama3_json", "mistral", "qwen3_xml", "qwen3_coder")
+REASONING_PARSERS = ("auto", "deepseek_r1", "qwen3", "mistral")
 MAX_RANKS = 1024
 _ADDRESS = re.compile(r"auto|local|([\w.-]+|\[[0-9a-fA-F:.]+\]):(?P<port>\d{1,5})", re.ASCII)
 
@@ -102,6 +104,16 @@ class Options:
     revision: str | None = _option(None, "The model's branch, tag or commit on the hub.")
     tokenizer: str | os.PathLike[str] | None = _option(None, "A tokenizer other than the model's.")
     chat_template: str | os.PathLike[str] | None = _option(None, "A Jinja chat template, or its file.")
+    tool_call_parser: str | None = _option(
+        None,
+        "For a tokenizer with no response template: hermes, llama3_json, mistral or qwen3_xml.",
+        partial(choice, choices=TOOL_CALL_PARSERS),
+    )
+    reasoning_parser: str | None = _option(
+        None,
+        "Return thinking apart from the answer: deepseek_r1, qwen3, mistral, or auto for the tokenizer's own.",
+        partial(choice, choices=REASONING_PARSERS),
+    )
 
     def __post_init__(self) -> None:
         for option in fields(Options):

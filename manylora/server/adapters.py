@@ -61,7 +61,7 @@ def adapter_routes(service: Service) -> APIRouter:
         body: LoadBody = await read(request, LoadBody, is_allowed=may_load)
         name, visit = body.lora_name, request.state.visit
         require_manager(visit.account, name)
-        if name == settings.model_name:
+        if name in settings.model_names:
             raise ManyLoraError(f"lora_name is {show(name)}, which is the base model's name; choose another")
         load = partial(service.catalogue.load, visit.account, name, body.lora_path, may_replace=body.load_inplace)
         async with service.turn_to_load(visit.account):

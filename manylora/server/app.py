@@ -23,6 +23,7 @@ from manylora.server.gate import Gate
 from manylora.server.metrics import label
 from manylora.server.native import native_routes
 from manylora.server.service import Service
+from manylora.server.tokens import token_routes
 from manylora.server.training import training_routes
 from manylora.server.visit import Visit, event, json_parts, json_response
 
@@ -30,7 +31,7 @@ from manylora.server.visit import Visit, event, json_parts, json_response
 def make_app(service: Service) -> FastAPI:
     app = FastAPI(title="manylora", docs_url=None, redoc_url=None)  # those pages would need the internet
     app.add_middleware(Gate, service)
-    for routes in (_openai_routes, _monitor_routes, adapter_routes, native_routes, training_routes):
+    for routes in (_openai_routes, _monitor_routes, adapter_routes, native_routes, token_routes, training_routes):
         app.include_router(routes(service))
 
     @app.exception_handler(HTTPException)
@@ -47,10 +48,10 @@ def _event_maker(completion: Completion) -> Callable[[Piece], bytes]:
     frames: dict[tuple[int, int], list[bytes]] = {}
 
     def make(piece: Piece) -> bytes:
-        if not piece.finish_reason and (frame := frames.get((piece.prompt_index, piece.index))):
+        if (is_plain := completion.is_plain(piece)) and (frame := frames.get((piece.prompt_index, piece.index))):
             return encode_basestring_ascii(piece.text).encode().join(frame)
         made = event(completion.chunk(piece))
-        if not piece.finish_reason and piece.logprobs is None and not completion.request.return_token_ids:
+        if is_plain:
             frames[piece.prompt_index, piece.index] = event(completion.chunk(replace(piece, text=""))).rsplit(b'""', 1)
         return made
 
@@ -62,7 +63,9 @@ def _openai_routes(service: Service) -> APIRouter:
 
     async def complete(visit: Visit, *, chat: bool) -> Response:
         account, is_large = visit.account, visit.is_large
-        request = await off_loop(lambda: parse_request(visit.json(), chat=chat, base_names=[base]), is_large=is_large)
+        request = await off_loop(
+            lambda: parse_request(visit.json(), chat=chat, base_names=service.settings.model_names), is_large=is_large
+        )
 
         async def prepare() -> Work:
             try:
@@ -91,7 +94,10 @@ def _openai_routes(service: Service) -> APIRouter:
         return Answering(service, len(request.prompts) * (request.params.n or 1), prepare, is_streamed=request.stream)
 
     def card(name: str) -> dict[str, Any]:
-        more = {"parent": None if name == base else base, "max_model_len": service.engine.max_model_len}
+        more = {
+            "parent": None if name in service.settings.model_names else base,
+            "max_model_len": service.engine.max_model_len,
+        }
         return {"id": name, "object": "model", "created": service.started, "owned_by": "manylora"} | more
 
     @router.post("/completions", openapi_extra=CompletionBody.openapi())
@@ -104,12 +110,14 @@ def _openai_routes(service: Service) -> APIRouter:
 
     @router.get("/models")
     def models(request: Request) -> Response:
-        names = dict.fromkeys((base, *service.catalogue.names(request.state.visit.account)))
+        names = dict.fromkeys((*service.settings.model_names, *service.catalogue.names(request.state.visit.account)))
         return json_response({"object": "list", "data": [card(name) for name in names]})
 
     @router.get("/models/{name:path}")
     def model(request: Request, name: str) -> Response:
-        if name != base and name not in service.catalogue.names(request.state.visit.account):
+        if name not in service.settings.model_names and name not in service.catalogue.names(
+            request.state.visit.account
+        ):
             raise UnknownAdapterError(f"there is no model named {show(name)}; /v1/models lists them")
         return json_response(card(name))
 

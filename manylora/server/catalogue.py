@@ -90,7 +90,7 @@ class Catalogue:
                 log("kept change repeated", action=entry.action, adapter=name)
 
     def _repeat(self, kept: KeptAdapters, name: str, entry: Kept) -> str:
-        if name == self._settings.model_name:
+        if name in self._settings.model_names:
             raise ManyLoraError("it has the base model's name")
         if entry.action == "load":
             return self._add(ADMINISTRATOR, name, self._confined(ADMINISTRATOR, entry.path))

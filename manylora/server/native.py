@@ -9,9 +9,9 @@ from pydantic import SkipValidation
 from manylora.errors import ManyLoraError
 from manylora.frontend import limits
 from manylora.frontend.engine import Engine
-from manylora.frontend.openai.body import Body, SamplingFields, check_schemas, count_answers, server_params
+from manylora.frontend.openai.body import Body, ChatFields, SamplingFields, check_schemas, count_answers, server_params
 from manylora.frontend.prompts import as_conversations, as_prompts
-from manylora.frontend.requests import Generation
+from manylora.frontend.requests import Generation, with_scorings
 from manylora.frontend.threads import off_loop
 from manylora.params import Adapters, Messages, Prompts, SamplingParams
 from manylora.server.calls import Answering, Work
@@ -20,7 +20,7 @@ from manylora.server.tenants import ADMINISTRATOR
 from manylora.server.visit import Visit, json_parts, json_response
 
 
-class GenerateBody(Body):
+class GenerateBody(ChatFields):
     prompts: SkipValidation[Prompts | None] = None
     messages: SkipValidation[Messages | list[Messages] | None] = None
     sampling_params: SkipValidation[SamplingFields | list[SamplingFields | None] | None] = None
@@ -43,7 +43,8 @@ def _read(engine: Engine, visit: Visit) -> tuple[list[Any], list[SamplingParams]
     body = GenerateBody.read(visit.json())
     if (body.prompts is None) == (body.messages is None):
         raise ManyLoraError("the request needs either prompts or messages")
-    prompts = as_conversations(body.messages) if body.prompts is None else as_prompts(body.prompts)
+    chat = body.chat_options(is_chat=body.prompts is None)
+    prompts = as_conversations(body.messages, chat) if body.prompts is None else as_prompts(body.prompts)
     limits.ANSWERS.check(len(prompts))
     if not isinstance(given := body.sampling_params, list):
         params = [_params(given)] * len(prompts)
@@ -53,7 +54,7 @@ def _read(engine: Engine, visit: Visit) -> tuple[list[Any], list[SamplingParams]
         raise ManyLoraError(
             f"there are {len(prompts)} prompts and {len(given)} SamplingParams; give one, or one per prompt"
         )
-    check_schemas(params)
+    check_schemas(params, chat)
     _check_mixes(body.adapter)
     return prompts, params, engine.choose_adapters(body.adapter, body.language_task_uids), body.stream
 
@@ -97,7 +98,7 @@ def native_routes(service: Service) -> APIRouter:
             made = await engine.generations_async(
                 prompts, params, adapter, streamed=is_streamed, tenant=visit.account, is_large=visit.is_large
             )
-            return Work(made, lambda: json_parts({}, "results", map(_result_fields, made)))
+            return Work(with_scorings(made), lambda: json_parts({}, "results", map(_result_fields, made)))
 
         return Answering(service, count_answers(params), prepare, is_streamed=is_streamed)
 

@@ -52,9 +52,9 @@ class Service:
         """Prepares a new engine for requests."""
         settings, self._engine = self.settings, engine
         self.redact = Redactor([*engine.places, *map(str, settings.adapter_folders)], settings.model_name)
-        if settings.model_name in engine.adapters:
+        if clashes := sorted({*settings.model_names} & {*engine.adapters}):
             raise ManyLoraError(
-                f"the base model and an adapter are both named {show(settings.model_name)}; set --served-model-name"
+                f"the base model and an adapter are both named {show(clashes[0])}; set --served-model-name"
             )
         self.catalogue.restore()
         for name in settings.pinned_adapters:

@@ -18,6 +18,7 @@ def check_key(name: str, key: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model_name: str
+    other_model_names: tuple[str, ...] = ()  # by which requests may also call the base model
     api_key: str | None = field(default=None, repr=False)
     adapter_folders: tuple[Path, ...] = ()  # resolved; clients may load and unload adapters only if there is one
     adapter_urls: tuple[str, ...] = ()  # prefixes, which allow the same
@@ -35,6 +36,10 @@ class Settings:
     kept_file: Path | None = None
 
     @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.model_name, *self.other_model_names
+
+    @property
     def pending_bytes(self) -> int:
         """The memory that open requests may hold. By default, any body that is allowed fits."""
         return self.max_pending_bytes or max(2 << 30, 128 * self.max_body_bytes)
@@ -47,7 +52,7 @@ class Settings:
         number("--client-timeout", self.client_timeout, 0, 1e9, above=True)
         if self.max_pending_bytes is not None:
             integer("--max-pending-bytes", self.max_pending_bytes, high=2**50)
-        if not self.model_name:
+        if not all(self.model_names):
             raise ManyLoraError("--served-model-name is empty; expected a name for the base model")
         for name, key in (("the API key", self.api_key), ("the metrics key", self.metrics_key)):
             if key is not None:

@@ -32,7 +32,7 @@ def training_routes(service: Service) -> APIRouter:
     async def upload_adapter(request: Request) -> Response:
         if not settings.allows_uploads:
             raise Refusal("adapters cannot be uploaded here; start the server with --allow-adapter-uploads", 403)
-        if (name := _query(request, "name").get("name", "")) in ("", settings.model_name):
+        if (name := _query(request, "name").get("name", "")) in ("", *settings.model_names):
             raise ManyLoraError(f"name is {show(name)}; expected a name for the adapter, other than the base model's")
         visit = request.state.visit
         visit.fields["adapter"] = name[:255]

@@ -16,13 +16,13 @@ from manylora import ManyLoraError, SamplingParams
 from manylora.frontend import limits
 from manylora.frontend.grammars import client
 from manylora.frontend.grammars.process import Compiler
-from manylora.frontend.grammars.schemas import check_depth, schema_text
+from manylora.frontend.grammars.schemas import check_depth, constraint_of
 
 
 def compile_format(response_format, tokenizer, vocab_size, ends):
     """In this process."""
     compiler = Compiler(client._vocabulary(tokenizer, vocab_size, ends))
-    return compiler.compile(schema_text(response_format)).result().copy()
+    return compiler.compile(constraint_of(SamplingParams(response_format=response_format))).result().copy()
 
 
 def allowed(constraint):
@@ -95,12 +95,12 @@ def test_the_depth_of_references_is_limited_but_not_their_number(llm):
         llm.generate("a", SamplingParams(response_format=as_format(chain(deepest))))
     references = {f"p{i}": {"$ref": f"#/$defs/d{i}"} for i in range(2 * deepest)}
     definitions = {f"d{i}": {"items": {"$ref": "#"}} for i in range(2 * deepest)}
-    check_depth(json.dumps({"properties": references, "$defs": definitions}))
+    check_depth(json.dumps({"properties": references, "$defs": definitions}), "it")
 
 
 @pytest.mark.parametrize("params", [LONG, replace(LONG, num_beams=2)], ids=["sampled", "beams"])
 def test_a_schema_that_crashes_the_grammars_process_fails_alone(llm, monkeypatch, params):
-    monkeypatch.setattr(client, "check_depth", lambda _: None)
+    monkeypatch.setattr("manylora.frontend.grammars.schemas.check_depth", lambda *_: None)
     expected = llm.generate("a", params)[0].outputs
     with ThreadPoolExecutor() as pool:
         with held_steps(monkeypatch, 10) as asked:
@@ -150,7 +150,7 @@ import json, os, time
 from manylora.frontend.grammars import process
 
 def gated(self, schema, compile=process.Compiler._compile):
-    while not os.path.exists(json.loads(schema).get("title", ".")):
+    while not os.path.exists(json.loads(schema.answer[1]).get("title", ".")):
         time.sleep(0.01)
     return compile(self, schema)
 

@@ -32,13 +32,22 @@ class _Biases:
         self._own = (np.array(list(biases), np.int64), np.array(list(biases.values()), np.float32))
         self._stop_tokens = np.array(sampling.stop_token_ids, np.int64)
         self._ngram_size = sampling.no_repeat_ngram_size
-        self.history: list[int] = history.tolist() if self._ngram_size else []
+        self.history: list[int] = history.tolist() if sampling.bans_runs else []
+        self._prompt_length = sampling.prompt_length
+        self._last_tokens: dict[tuple[int, ...], list[int]] = {}  # of bad words, by the tokens before
+        for *start, last in sampling.bad_words:
+            self._last_tokens.setdefault(tuple(start), []).append(last)
+        self._start_lengths = set(map(len, self._last_tokens))
 
     def listed(self, *, bans_stopping: bool) -> list[tuple[NDArray[np.int64], NDArray[np.float32]]]:
         bans = [self._stop_tokens] if bans_stopping else []
         if self._ngram_size and len(self.history) >= self._ngram_size:
             runs = np.lib.stride_tricks.sliding_window_view(tokens := np.array(self.history), self._ngram_size)
             bans.append(runs[(runs[:, :-1] == tokens[len(tokens) + 1 - self._ngram_size :]).all(1), -1])
+        for length in self._start_lengths:
+            start = len(self.history) - length
+            if start >= self._prompt_length and (found := self._last_tokens.get(tuple(self.history[start:]))):
+                bans.append(np.array(found, np.int64))
         return [self._own, *((tokens, np.full(len(tokens), -np.inf, np.float32)) for tokens in bans)]
 
 
@@ -49,23 +58,27 @@ class Editor:
         self._upload = kernels.stream.upload
         self._counts = TokenCounts(kernels, max_rows, vocab)
         self._biases: dict[int, _Biases] = {}  # by row
-        self._banning_ngrams: set[int] = set()
+        self._banning_runs: set[int] = set()
+        self._allowed: dict[int, bytes] = {}  # by row
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
         self._byte_of_a_mask = self._upload(np.where(bits, 0, -np.inf).astype(np.float32))  # as 8 values to add
 
     def update_rows(self, step: Step) -> None:
-        """Notes the rows that the step opens, and adds its tokens to the histories of those that ban n-grams."""
+        """Notes the rows that the step opens, and adds its tokens to the histories of those that ban runs."""
         for opened in step.opened:
             row, sampling = opened.row, opened.sampling
             self._counts.open(opened)
             self._biases.pop(row, None)
-            if sampling.logit_bias or sampling.min_tokens or sampling.no_repeat_ngram_size:
+            if sampling.logit_bias or sampling.min_tokens or sampling.bans_runs:
                 self._biases[row] = _Biases(sampling, opened.history)
-            self._banning_ngrams.add(row) if sampling.no_repeat_ngram_size else self._banning_ngrams.discard(row)
+            self._banning_runs.add(row) if sampling.bans_runs else self._banning_runs.discard(row)
+            self._allowed.pop(row, None)
+            if sampling.allowed_tokens:
+                self._allowed[row] = sampling.allowed_tokens
         end = 0
-        for row, start, length, _ in step.segments.tolist() if self._banning_ngrams else ():
+        for row, start, length, _ in step.segments.tolist() if self._banning_runs else ():
             end += length
-            if row in self._banning_ngrams and (unseen := start + length - len(self._biases[row].history)) > 0:
+            if row in self._banning_runs and (unseen := start + length - len(self._biases[row].history)) > 0:
                 self._biases[row].history += step.tokens[end - unseen : end].tolist()
 
     def edit(self, logits: Tensor, log_sums: Tensor, vocab: range, at: Positions, rules: Rules) -> Tensor:
@@ -76,7 +89,9 @@ class Editor:
         biased = np.flatnonzero(is_free & (rules["has_biases"] | bans_stopping))
         penalised = counted[is_free[counted]]
         masked = [index for index in at.masks if 0 <= index < len(logits) and is_free[index]]
-        if not (len(biased) or len(penalised) or masked):
+        rows = at.rows.tolist() if self._allowed else []
+        limited = [index for index, row in enumerate(rows) if row in self._allowed and is_free[index]]
+        if not (len(biased) or len(penalised) or masked or limited):
             return logits
         edited = logits.clone()
         if len(biased):
@@ -91,6 +106,8 @@ class Editor:
             self._kernels.penalise(edited, self._counts.table, where, penalties)
         if masked:
             self._add_masks(edited, vocab, masked, [at.masks[index] for index in masked])
+        if limited:
+            self._add_masks(edited, vocab, limited, [self._allowed[rows[index]] for index in limited])
         return edited
 
     def _add_biases(

@@ -14,7 +14,7 @@ RULES = np.dtype(
         ("is_filtered", bool),
         ("penalties", np.float32, 4),  # as Kernels.penalise takes them
         ("is_penalised", bool),
-        ("has_biases", bool),  # or bans of n-grams
+        ("has_biases", bool),  # or bans of n-grams and words
         ("first_stop", np.int64),  # the first position that a stop token may follow
         ("top_logprobs", np.int32),
         ("candidates", np.int32),
@@ -32,7 +32,7 @@ def rules_of(sampling: Sampling) -> tuple[object, ...]:
         sampling.is_filtered,
         (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty, 0),
         sampling.is_penalised,
-        bool(sampling.logit_bias or sampling.no_repeat_ngram_size),
+        bool(sampling.logit_bias or sampling.bans_runs),
         sampling.prompt_length + sampling.min_tokens - 1,
         sampling.top_logprobs,
         sampling.candidates,

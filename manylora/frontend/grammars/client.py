@@ -8,17 +8,16 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from manylora.errors import EngineError, ManyLoraError
 from manylora.frontend import limits
-from manylora.frontend.grammars.schemas import check_depth, schema_text
 from manylora.frontend.requests import Generation, Request, new_id
 from manylora.frontend.text import Tokenizer
-from manylora.protocol.grammars import Advance, Forget, Start, Vocabulary
+from manylora.protocol.grammars import Advance, Constraint, Forget, Start, Vocabulary
 from manylora.protocol.messages import NO_TOKEN, Masks
 from manylora.protocol.processes import describe_exit, next_batch, start_child
 from manylora.protocol.wire import Channel
@@ -32,10 +31,10 @@ _Text: TypeAlias = "tuple[_Text, int] | None"  # a sequence's tokens, as a linke
 
 @dataclass(frozen=True, eq=False)
 class Grammar:
-    """One request's schema, and where each of its sequences stands in it."""
+    """One request's constraint, and where each of its sequences stands in it."""
 
     vocabulary: Vocabulary
-    schema: str
+    constraint: Constraint
     first_mask: Future[bytes] = field(default_factory=Future)  # fails if the schema cannot be honoured
     texts: dict[int, _Text] = field(default_factory=dict)  # by sequence, so that a new process can catch up
 
@@ -71,10 +70,9 @@ class Grammars:
         self._known: set[int] = set()  # the vocabularies and requests that the present process holds
 
     def compile(
-        self, response_format: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]
+        self, constraint: Constraint, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]
     ) -> Grammar:
-        """Starts compiling a format of type json_object or json_schema."""
-        check_depth(schema := schema_text(response_format))
+        """Starts compiling."""
         with self._lock:
             if self._is_closed:
                 raise EngineError("the engine has been closed")
@@ -85,7 +83,7 @@ class Grammars:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="manylora-grammars", daemon=True)
                 self._thread.start()
-            grammar = Grammar(known[key], schema)
+            grammar = Grammar(known[key], constraint)
             grammar.first_mask.set_running_or_notify_cancel()  # so that a caller who leaves cannot cancel it
             self._inbox.put(_Task(new_id(), grammar, None, ((0, 0, NO_TOKEN),)))
         return grammar
@@ -145,7 +143,9 @@ class Grammars:
                 return
             seconds = limits.GRAMMAR_SECONDS
             cause = f"it took over {seconds} s" if is_slow else f"it crashed the grammar's process ({ending})"
-            failure = ManyLoraError(f"response_format cannot be honoured: {cause}; is the schema nested very deeply?")
+            failure = ManyLoraError(
+                f"{first.grammar.constraint.field} cannot be honoured: {cause}; is it nested very deeply?"
+            )
             self._finish(tasks.popleft(), EngineError("the engine has been closed") if self._is_closed else failure)
 
     def _connect(self) -> Channel:
@@ -163,7 +163,9 @@ class Grammars:
         if vocabulary.id not in self._known:
             yield vocabulary
         if task.id not in self._known:
-            yield Start(task.id, vocabulary.id, grammar.schema, {i: _tokens(text) for i, text in grammar.texts.items()})
+            yield Start(
+                task.id, vocabulary.id, grammar.constraint, {i: _tokens(text) for i, text in grammar.texts.items()}
+            )
         self._known |= {vocabulary.id, task.id}
         yield Advance(task.id, task.moves, may_defer=not task.request and not task.is_retry)
 
@@ -198,9 +200,11 @@ def _tokens(text: _Text) -> tuple[int, ...]:
 def _vocabulary(tokenizer: Tokenizer, vocab_size: int, end_tokens: tuple[int, ...]) -> Vocabulary:
     size = max(tokenizer.backend.get_vocab().values()) + 1
     if not (ends := tuple(token for token in end_tokens if token < size)):
-        raise ManyLoraError("response_format needs an end-of-text token, and the model names none in its tokenizer")
+        raise ManyLoraError(
+            "a constrained answer needs an end-of-text token, and the model names none in its tokenizer"
+        )
     if not hasattr(tokenizer.backend, "backend_tokenizer"):
-        raise ManyLoraError("response_format is not supported with this tokenizer, which has no tokenizer.json form")
+        raise ManyLoraError("an answer cannot be constrained with this tokenizer, which has no tokenizer.json form")
     plain = copy.copy(tokenizer.backend.backend_tokenizer)
     plain.no_padding()
     plain.no_truncation()

@@ -1,43 +1,38 @@
-"""The grammar process: it works out which tokens may come next, if an answer is to fit a JSON schema."""
+"""The grammar process: it works out which tokens may come next, if an answer is to fit its constraint."""
 
 import contextlib
 import functools
+import json
 import resource
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from manylora.errors import ManyLoraError
+from manylora.frontend.grammars.composing import compose, grammar_of, parts_of
 from manylora.frontend.limits import GRAMMAR_BYTES
-from manylora.protocol.grammars import Advance, Forget, Start, Vocabulary
+from manylora.protocol.grammars import Advance, Constraint, Forget, Start, Vocabulary
 from manylora.protocol.messages import NO_TOKEN
 from manylora.protocol.processes import connect_to_parent
 from manylora.protocol.wire import Channel
 
 _SCHEMAS_REMEMBERED = 64  # for each vocabulary
 _compiling = ThreadPoolExecutor(4)  # llguidance releases the GIL, so other requests get their masks meanwhile
-# Free white space lets a model pad for ever. The last two options would let a schema ask to be half obeyed.
-_OPTIONS: Any = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "lenient": False,
-    "coerce_one_of": False,
-}
 
 
 class Matcher:
     """One answer's place in its grammar. Past the parser's limits of effort, the methods raise ManyLoraError."""
 
-    def __init__(self, inner: Any, end_tokens: tuple[int, ...]) -> None:
+    def __init__(self, inner: Any, end_tokens: tuple[int, ...], field: str) -> None:
         self._inner = inner
         self._end_tokens = end_tokens
+        self._field = field
 
     def copy(self) -> "Matcher":
-        return Matcher(self._inner.deep_copy(), self._end_tokens)
+        return Matcher(self._inner.deep_copy(), self._end_tokens, self._field)
 
     def mask(self) -> bytes:
         """A bit per token id, little-endian. The end-of-text tokens are allowed only where the text is complete."""
@@ -55,8 +50,7 @@ class Matcher:
 
     def _check(self) -> None:
         if self._inner.is_error():
-            cause = " ".join(self._inner.get_error().split())[:300]
-            raise ManyLoraError(f"response_format cannot be honoured: {cause}")
+            raise _refusal(self._field, self._inner.get_error())
 
 
 class Compiler:
@@ -64,7 +58,7 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self.compile = functools.lru_cache(_SCHEMAS_REMEMBERED)(lambda text: _compiling.submit(self._compile, text))
+        self.compile = functools.lru_cache(_SCHEMAS_REMEMBERED)(lambda each: _compiling.submit(self._compile, each))
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -73,20 +67,37 @@ class Compiler:
         try:
             return LLTokenizer(vocabulary.tokenizer, n_vocab=vocabulary.size, eos_token=list(vocabulary.end_tokens))
         except ValueError as error:
-            raise ManyLoraError(f"response_format is not supported with this tokenizer: {error}") from None
+            raise ManyLoraError(f"an answer cannot be constrained with this tokenizer: {error}") from None
 
-    def _compile(self, schema: str) -> Matcher:
+    @functools.cached_property
+    def _special_tokens(self) -> dict[str, int]:
+        added = json.loads(self._vocabulary.tokenizer)["added_tokens"]
+        return {each["content"]: each["id"] for each in added if self._tokenizer.is_special_token(each["id"])}
+
+    def _compile(self, constraint: Constraint) -> Matcher:
         """A matcher at the grammar's start. It is shared, so copy it before it moves."""
         try:
-            grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_OPTIONS)
-        except ValueError as error:
-            raise ManyLoraError(f"response_format cannot be honoured: {error}") from None
-        inner = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher = Matcher(inner, self._vocabulary.end_tokens)
+            return self._start(constraint.field, lambda: compose(constraint, self._special_tokens))
+        except ManyLoraError:
+            for name, *part in parts_of(constraint) if constraint.tools else ():  # to name the one at fault
+                self._start(name, functools.partial(grammar_of, *part))
+            raise
+
+    def _start(self, field: str, grammar: Callable[[], str]) -> Matcher:
+        try:
+            text = grammar()
+        except (ValueError, TypeError, RecursionError) as error:
+            raise _refusal(field, str(error)) from None
+        inner = LLMatcher(self._tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = Matcher(inner, self._vocabulary.end_tokens, field)
         matcher.mask()  # so that a bad schema fails here
         if ignored := inner.get_grammar_warnings():
-            raise ManyLoraError(f"response_format cannot be honoured: {ignored[0][:300]}")
+            raise _refusal(field, ignored[0])
         return matcher
+
+
+def _refusal(field: str, cause: str) -> ManyLoraError:
+    return ManyLoraError(f"{field} cannot be honoured: {' '.join(cause.split())[:300]}")
 
 
 class _Request:
@@ -119,8 +130,8 @@ def serve(front_end: Channel) -> None:
                 case Forget(key):
                     compilers.pop(key, None)
                     requests.pop(key, None)
-                case Start(request, vocabulary, schema, texts):
-                    requests[request] = _Request(compilers[vocabulary].compile(schema), texts)
+                case Start(request, vocabulary, constraint, texts):
+                    requests[request] = _Request(compilers[vocabulary].compile(constraint), texts)
                 case Advance(request, moves, may_defer):
                     is_deferred = may_defer and not requests[request].start.done()
                     try:

@@ -1,4 +1,4 @@
-"""A response format as the text of a JSON schema, within the limits on its size."""
+"""A request's schema, regex, choices or grammar as a Constraint, within the limits on its size."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,23 +7,67 @@ from urllib.parse import unquote
 
 from manylora.errors import ManyLoraError
 from manylora.frontend import limits
+from manylora.params import SamplingParams
+from manylora.protocol.grammars import Constraint
 
-_SUBJECT = "the schema in response_format"
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
-def schema_text(response_format: Mapping[str, Any]) -> str:
-    is_schema = response_format["type"] == "json_schema"
+def constraint_of(params: SamplingParams) -> Constraint | None:
+    if params.structured_outputs:
+        ((kind, value),) = params.structured_outputs.items()
+        field = f"structured_outputs.{kind}"
+    elif params.response_format and (kind := params.response_format["type"]) != "text":
+        field, value = "response_format", params.response_format.get(kind, {}).get("schema")
+    else:
+        return None
+    if kind.startswith("json"):
+        schema = {"type": "object"} if kind == "json_object" else value
+        return Constraint(field=field, answer=("json", schema_json(schema, f"the schema in {field}")))
+    text = as_json(value, field)  # which also refuses half a character
+    return Constraint(field=field, answer=(kind, text if kind == "choice" else value))
+
+
+def as_json(value: object, what: str) -> str:
     try:
-        schema = dict(response_format["json_schema"]["schema"]) if is_schema else {"type": "object"}
-        schema.pop("x-guidance", None)  # llguidance's own options, which are ours to choose
-        text = json.dumps(schema, allow_nan=False)
+        text = json.dumps(value, allow_nan=False, ensure_ascii=False)
+        text.encode()
     except (TypeError, ValueError, RecursionError) as error:
-        raise ManyLoraError(f"{_SUBJECT} is not JSON: {error}") from None
-    limits.SCHEMA_CHARACTERS.check(len(text), _SUBJECT)
+        raise ManyLoraError(f"{what} is not JSON: {error}") from None
+    limits.SCHEMA_CHARACTERS.check(len(text), what)
     return text
 
 
-def check_depth(schema: str) -> None:
+def schema_json(schema: Mapping[str, Any], what: str) -> str:
+    own = {
+        key: value for key, value in schema.items() if key != "x-guidance"
+    }  # llguidance's options are ours to choose
+    check_depth(text := as_json(own, what), what)
+    return text
+
+
+def resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The schema that this one refers to, or else itself. One that allows anything is empty."""
+    for _ in range(16):  # which ends a cycle
+        if isinstance(schema, Mapping) and isinstance(reference := schema.get("$ref"), str):
+            schema = _resolve(root, reference)
+    return schema if isinstance(schema, Mapping) else {}
+
+
+def json_types(schema: Any, root: Mapping[str, Any], *, is_inner: bool = False) -> list[str]:
+    """The types that a schema allows. If it does not say, that is a text."""
+    own = resolved(schema, root)
+    named, listed = own.get("type"), own.get("enum", [own["const"]] if "const" in own else None)
+    types = [named] if isinstance(named, str) else list(map(str, named)) if isinstance(named, list) else []
+    if not types and isinstance(listed, list):
+        types = [_TYPES.get(type(each), "null") for each in listed]
+    for key in () if is_inner else ("anyOf", "oneOf", "allOf"):
+        for each in own[key] if isinstance(own.get(key), list) else ():
+            types += json_types(each, root, is_inner=True)
+    return list(dict.fromkeys(types)) or ["object" if "properties" in own else "array" if "items" in own else "string"]
+
+
+def check_depth(schema: str, what: str) -> None:
     """Follows each reference once, as llguidance does. Unusual ones are not followed, and at worst crash it."""
     if schema.count('"$ref"') <= limits.SCHEMA_DEPTH.most:
         return
@@ -35,7 +79,7 @@ def check_depth(schema: str) -> None:
         elif id(target := _resolve(root, reference)) not in seen:
             deepest = max(deepest, len(path))
             path.append(_references(target, seen))
-    limits.SCHEMA_DEPTH.check(deepest, _SUBJECT)
+    limits.SCHEMA_DEPTH.check(deepest, what)
 
 
 def _references(schema: object, seen: set[int]) -> Iterator[str]:

@@ -5,20 +5,30 @@ code that checks the same argument of `LLM`. Pydantic therefore never walks a pr
 """
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import BaseModel, ConfigDict, SkipValidation, ValidationError, create_model, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    SkipValidation,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
 from manylora.errors import ManyLoraError, show, some
 from manylora.frontend import limits
-from manylora.frontend.grammars.schemas import schema_text
+from manylora.frontend.chat.options import ChatOptions, chat_options
+from manylora.frontend.grammars.schemas import constraint_of
 from manylora.params import SamplingParams
 from manylora.protocol.fields import integer
 from manylora.protocol.messages import candidates_per_beam
 
 SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams))
+_ERRORS_SHOWN = 40
 _EXPECTED = {"bool_type": "true or false", "dict_type": "an object", "string_type": "a text"}  # by pydantic's error
 
 
@@ -32,17 +42,12 @@ class Body(BaseModel):
 
     @classmethod
     def read(cls, value: object, what: str = "the request") -> Self:
-        """Returns the checked object, or raises a ManyLoraError that names the first bad field."""
+        """Returns the checked object. A ManyLoraError names the bad fields, so that all can be mended at once."""
         try:
             return cls.model_validate(value)
         except ValidationError as failure:
-            error = failure.errors()[0]
-        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])
-        name, context = path.removeprefix(".") or what, error.get("ctx", {})
-        if "error" in context:
-            raise ManyLoraError(f"{name} {context['error']}")
-        expected = _EXPECTED.get(error["type"], context.get("expected"))
-        raise ManyLoraError(f"{name} is {show(error['input'])}; {f'expected {expected}' if expected else error['msg']}")
+            errors = failure.errors()
+        raise ManyLoraError(". Also, ".join(_described(error, what) for error in errors[:_ERRORS_SHOWN]))
 
     @classmethod
     def openapi(cls) -> dict[str, Any]:
@@ -57,19 +62,64 @@ class Body(BaseModel):
 
         return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}}
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _given_fields(cls, value: object) -> dict[str, Any]:
+    def _given_fields(cls, value: object, validate: Callable[[object], Self]) -> Self:
         if not isinstance(value, dict):
             raise ValueError(f"is {show(value)}; expected a JSON object")
         known = cls.model_fields
         given = {name: _int_if_whole(each) for name, each in value.items() if each is not None}
-        if unknown := [name for name in given if name not in known]:
-            near = difflib.get_close_matches(unknown[0][:100], known, 1, 0.8)
-            advice = f"did you mean {near[0]}?" if near else f"leave it out. The known fields are {', '.join(known)}"
-            raise ValueError(f"has the unknown field {some(unknown)}, which is not supported; {advice}")
         # A missing field is passed as None, so that its error says what was expected.
-        return {name: None for name, field in known.items() if field.is_required()} | given
+        values = {name: None for name, field in known.items() if field.is_required()} | given
+        if not (unknown := [name for name in given if name not in known]):
+            return validate(values)
+        near = difflib.get_close_matches(unknown[0][:100], known, 1, 0.8)
+        advice = f"did you mean {near[0]}?" if near else f"leave it out. The known fields are {', '.join(known)}"
+        cause = ValueError(f"has the unknown field {some(unknown, _ERRORS_SHOWN)}, which is not supported; {advice}")
+        errors: list[Any] = [{"type": "value_error", "loc": (), "input": None, "ctx": {"error": cause}}]
+        try:
+            validate({name: each for name, each in values.items() if name in known and name in given})
+        except ValidationError as failure:
+            errors += [error for error in failure.errors() if error["type"] != "missing"]
+        raise ValidationError.from_exception_data(cls.__name__, errors)
+
+
+def _described(error: Any, what: str) -> str:
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])
+    name, context = path.removeprefix(".") or what, error.get("ctx", {})
+    if "error" in context:
+        return f"{name} {context['error']}"
+    expected = _EXPECTED.get(error["type"], context.get("expected"))
+    return f"{name} is {show(error['input'])}; {f'expected {expected}' if expected else error['msg']}"
+
+
+def only(*harmless: object) -> AfterValidator:
+    """Returns the check of a field whose feature is not offered. It accepts the values that ask for nothing."""
+
+    def check(value: object) -> object:
+        if value not in harmless:
+            raise ValueError(f"is {show(value)}, which is not supported; leave it out")
+        return value
+
+    return AfterValidator(check)
+
+
+class ChatFields(Body):
+    """The further fields of a chat. `chat_options` checks them."""
+
+    tools: SkipValidation[list[dict[str, Any]] | None] = None
+    tool_choice: SkipValidation[str | dict[str, Any] | None] = None
+    parallel_tool_calls: SkipValidation[bool | None] = None
+    chat_template_kwargs: SkipValidation[dict[str, Any] | None] = None
+    reasoning_effort: SkipValidation[str | None] = None
+    add_generation_prompt: SkipValidation[bool | None] = None
+    continue_final_message: SkipValidation[bool | None] = None
+
+    def chat_options(self, *, is_chat: bool = True) -> ChatOptions:
+        given = {name: value for name in ChatFields.model_fields if (value := getattr(self, name)) is not None}
+        if given and not is_chat:
+            raise ManyLoraError(f"{some(given)} goes with messages, and not with a prompt")
+        return chat_options(**given)
 
 
 if TYPE_CHECKING:
@@ -92,11 +142,17 @@ class SamplingFields(_Generated):
 
 def server_params(values: dict[str, Any]) -> SamplingParams:
     """Returns SamplingParams(**values), if that is within what one client may ask of an engine that others share."""
-    for name, kind in (("stop", (str, list)), ("stop_token_ids", list)):
+    for name, kind in (
+        ("stop", (str, list)),
+        ("stop_token_ids", list),
+        ("allowed_token_ids", list),
+        ("bad_words", list),
+    ):
         if not isinstance(values.get(name, []), kind):
             raise ManyLoraError(f"{name} is {show(values[name])}; expected a list")
     params = SamplingParams(**values)
-    integer("logprobs", params.logprobs or 0, 0, limits.TOP_LOGPROBS)
+    for name in ("logprobs", "prompt_logprobs"):
+        integer(name, getattr(params, name) or 0, 0, limits.TOP_LOGPROBS)
     if params.stop and (len(params.stop) > limits.STOPS or max(map(len, params.stop)) > limits.STOP_CHARACTERS):
         raise ManyLoraError(
             f"stop is {show(values['stop'])}; expected up to {limits.STOPS} strings of up to {limits.STOP_CHARACTERS} "
@@ -111,15 +167,18 @@ def server_params(values: dict[str, Any]) -> SamplingParams:
 def count_answers(params: Sequence[SamplingParams]) -> int:
     """Returns the number of answers, given each prompt's parameters. Refuses a request that needs too much memory."""
     limits.ANSWERS.check(count := sum(each.n or 1 for each in params))
-    named = sum((each.n or 1) * (len(each.logit_bias or ()) + len(each.stop_token_ids or ())) for each in params)
-    limits.NAMED_TOKENS.check(named)
+    named = 0
+    for each in params:  # a word has at most a token for each character, and is banned in two forms
+        lists = (each.logit_bias, each.stop_token_ids, each.allowed_token_ids, "".join(each.bad_words or ()) * 2)
+        limits.NAMED_TOKENS.check(named := named + (each.n or 1) * sum(len(one or ()) for one in lists))
     return count
 
 
-def check_schemas(params: Sequence[SamplingParams]) -> None:
+def check_schemas(params: Sequence[SamplingParams], chat: ChatOptions | None = None) -> None:
     """Refuses a request whose answers would hold too many copies of their schemas."""
-    formats = {id(each): each.response_format for each in params}
-    sizes = {key: len(schema_text(each)) if each else 0 for key, each in formats.items()}
+    constraints = {key: constraint_of(each) for key, each in {id(each): each for each in params}.items()}
+    tools = chat.schema_characters if chat else 0
+    sizes = {key: tools + (len(each.answer[1]) if each and each.answer else 0) for key, each in constraints.items()}
     limits.SCHEMA_COPIES.check(sum(sizes[id(each)] * max(each.n or 1, each.num_beams or 1) for each in params))
 
 

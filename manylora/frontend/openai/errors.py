@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError
+from manylora.errors import EngineError, ManyLoraError, TooLongError, UnknownAdapterError
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_CODES: dict[type, str] = {UnknownAdapterError: "model_not_found", TooLongError: "context_length_exceeded"}
 
 
 class Refusal(ManyLoraError):
@@ -25,5 +26,5 @@ def status_of(error: ManyLoraError) -> int:
 def error_body(error: ManyLoraError) -> dict[str, Any]:
     status = status_of(error)
     kind = _KINDS.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    code = "model_not_found" if isinstance(error, UnknownAdapterError) else "invalid_api_key" if status == 401 else None
+    code = _CODES.get(type(error), "invalid_api_key" if status == 401 else None)
     return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}

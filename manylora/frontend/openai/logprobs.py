@@ -63,6 +63,22 @@ def chat_logprobs(spell: Spelling, tokens: Iterable[Row]) -> dict[str, Any]:
     return {"content": content, "refusal": None}
 
 
+def prompt_logprobs(spell: Spelling, scored: Iterable[dict[int, float] | None], top: int) -> list[Any]:
+    """vLLM's shape. A prompt's own token has no rank if it is not among the top ones."""
+
+    def entries(values: dict[int, float]) -> dict[str, Any]:
+        return {
+            str(token): {
+                "logprob": max(value, _LOWEST),
+                "rank": rank if rank <= top else None,
+                "decoded_token": spell(token)[0],
+            }
+            for rank, (token, value) in enumerate(_ranked(values), 1)
+        }
+
+    return [each and entries(each) for each in scored]
+
+
 class TextLogprobs:
     """Formats one answer's log-probabilities for /v1/completions, chunk by chunk. `offset` counts its characters."""
 

@@ -4,11 +4,19 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, FailFast, SkipValidation, WrapValidator, field_validator
+from pydantic import BeforeValidator, FailFast, SkipValidation, WrapValidator, field_validator
 
 from manylora.errors import ManyLoraError, show
 from manylora.frontend import limits
-from manylora.frontend.openai.body import Body, SamplingFields, check_schemas, count_answers, server_params
+from manylora.frontend.openai.body import (
+    Body,
+    ChatFields,
+    SamplingFields,
+    check_schemas,
+    count_answers,
+    only,
+    server_params,
+)
 from manylora.frontend.prompts import Conversation, as_prompts
 from manylora.params import Prompts, SamplingParams
 from manylora.protocol.fields import LARGEST_COUNT, integer
@@ -23,20 +31,11 @@ class CompletionRequest:
     params: SamplingParams
     stream: bool
     include_usage: bool
+    has_continuous_usage: bool
+    includes_reasoning: bool
     echo: bool
     generates: bool  # false where max_tokens is 0, and the prompt is only echoed
     return_token_ids: bool
-
-
-def _only(*harmless: object) -> AfterValidator:
-    """Returns the check of a field whose feature is not offered. It accepts the values that ask for nothing."""
-
-    def check(value: object) -> object:
-        if value not in harmless:
-            raise ValueError(f"is {show(value)}, which is not supported; leave it out")
-        return value
-
-    return AfterValidator(check)
 
 
 def _whole_number(low: int, high: int = LARGEST_COUNT) -> BeforeValidator:
@@ -44,9 +43,13 @@ def _whole_number(low: int, high: int = LARGEST_COUNT) -> BeforeValidator:
 
 
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: SkipValidation[str | list[dict[str, Any]]]
     name: str | None = None
+    tool_calls: list[Any] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
     @field_validator("content")
     @classmethod
@@ -61,17 +64,25 @@ class Message(Body):
         return "\n".join(part["text"] for part in content)
 
 
-def _for_template(sent: Any, validate: Callable[[object], Message]) -> dict[str, str]:
+def _for_template(sent: Any, validate: Callable[[object], Message]) -> dict[str, Any]:
     """Returns a checked message as a chat template takes it, with its fields in the order in which they were sent."""
-    if isinstance(sent, dict):  # clients send earlier answers back with their empty fields
-        sent = {name: value for name, value in sent.items() if value not in (None, [])}
+    if isinstance(sent, dict):  # clients send earlier answers back with empty fields, and with their own parse of them
+        sent = {name: value for name, value in sent.items() if value not in (None, []) and name != "parsed"}
+        if sent.get("role") == "assistant" and sent.keys() & {"tool_calls", "reasoning", "reasoning_content"}:
+            sent.setdefault("content", "")
     message = validate(sent)
     role = "system" if message.role == "developer" else message.role
     return {name: getattr(message, name) for name in sent} | {"role": role}
 
 
+# Without FailFast, millions of bad messages would each make an error.
+MessageList = Annotated[list[Annotated[Message, WrapValidator(_for_template)]], FailFast()]
+
+
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: Annotated[Any, only(False)] = None
 
 
 class _OpenAiBody(SamplingFields):
@@ -85,16 +96,36 @@ class _OpenAiBody(SamplingFields):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     metadata: dict[str, Any] | None = None
+    request_id: str | None = None
+    # vLLM's older names for the fields of structured_outputs:
+    guided_json: SkipValidation[dict[str, Any] | str | None] = None
+    guided_regex: SkipValidation[str | None] = None
+    guided_choice: SkipValidation[list[str] | None] = None
+    guided_grammar: SkipValidation[str | None] = None
+    guided_decoding_backend: str | None = None  # each gives text that fits
     # Features that are not offered:
-    suffix: Annotated[Any, _only("")] = None
-    tools: Annotated[Any, _only([])] = None
-    functions: Annotated[Any, _only([])] = None
-    tool_choice: Annotated[Any, _only("none", "auto")] = None
-    function_call: Annotated[Any, _only("none", "auto")] = None
-    parallel_tool_calls: Annotated[Any, _only(True, False)] = None
-    store: Annotated[Any, _only(False)] = None
-    service_tier: Annotated[Any, _only("auto", "default")] = None
-    modalities: Annotated[Any, _only(["text"])] = None
+    suffix: Annotated[Any, only("")] = None
+    functions: Annotated[Any, only([])] = None
+    function_call: Annotated[Any, only("none", "auto")] = None
+    store: Annotated[Any, only(False)] = None
+    service_tier: Annotated[Any, only("auto", "default")] = None
+    modalities: Annotated[Any, only(["text"])] = None
+    verbosity: Annotated[Any, only("medium")] = None
+    prompt_cache_retention: Annotated[Any, only("in-memory", "in_memory")] = None
+    use_beam_search: Annotated[Any, only(False)] = None
+    spaces_between_special_tokens: Annotated[Any, only(True)] = None
+    return_tokens_as_token_ids: Annotated[Any, only(False)] = None
+    logits_processors: Annotated[Any, only([])] = None
+    vllm_xargs: Annotated[Any, only({})] = None
+
+    def sampling(self) -> dict[str, Any]:
+        values = super().sampling()
+        guided = {kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")}
+        if given := {kind: value for kind, value in guided.items() if value is not None}:
+            if len(given) > 1 or "structured_outputs" in values:
+                raise ManyLoraError("several of structured_outputs and the guided_ fields are given; give one of them")
+            values["structured_outputs"] = given
+        return values
 
     def adapter(self, base_names: Collection[str]) -> str | dict[str, float] | None:
         """Returns the adapter's name, a mix of adapters, or None for the base model."""
@@ -114,6 +145,9 @@ class _OpenAiBody(SamplingFields):
 class CompletionBody(_OpenAiBody):
     prompt: SkipValidation[Prompts]
     echo: bool = False
+    tools: Annotated[Any, only([])] = None
+    tool_choice: Annotated[Any, only("none", "auto")] = None
+    parallel_tool_calls: Annotated[Any, only(True, False)] = None
     best_of: Annotated[int | None, _whole_number(1)] = None
 
     def sampling(self) -> dict[str, Any]:
@@ -122,9 +156,11 @@ class CompletionBody(_OpenAiBody):
         return {"max_tokens": max(16, shortest)} | values  # 16 is OpenAI's default
 
 
-class ChatBody(_OpenAiBody):
-    # Without FailFast, millions of bad messages would each make an error.
-    messages: Annotated[list[Annotated[Message, WrapValidator(_for_template)]], FailFast()]
+class ChatBody(ChatFields, _OpenAiBody):
+    messages: MessageList
+    include_reasoning: bool = True
+    echo: Annotated[Any, only(False)] = None
+    documents: Annotated[Any, only([])] = None
     max_tokens: Annotated[int | None, _whole_number(1)] = None
     max_completion_tokens: Annotated[int | None, _whole_number(1)] = None
     logprobs: bool = False
@@ -157,8 +193,10 @@ def parse_request(
     A batch job has the engine to itself, so `is_batch` lifts the server's limits on sampling fields.
     """
     body = ChatBody.read(value) if chat else CompletionBody.read(value)
+    options = None
     if isinstance(body, ChatBody):
-        prompts, echo, best_of = [Conversation(body.messages)], False, None
+        options = body.chat_options()
+        prompts, echo, best_of = [Conversation(body.messages, options)], False, None
     elif isinstance(body.prompt, str | list) and body.prompt:
         prompts, echo, best_of = as_prompts(body.prompt), body.echo, body.best_of
     else:
@@ -171,7 +209,7 @@ def parse_request(
     limits.ANSWERS.check(len(prompts))
     count_answers([params] * len(prompts))
     if not is_batch:
-        check_schemas([params] * len(prompts))
+        check_schemas([params] * len(prompts), options)
     if best_of not in (None, params.n or 1):
         raise ManyLoraError(f"best_of is {best_of}, but only best_of equal to n is supported; see num_beams")
     if body.stream and echo and (params.logprobs is not None or only_echoes):
@@ -184,6 +222,8 @@ def parse_request(
         params=params,
         stream=body.stream,
         include_usage=body.stream_options.include_usage,
+        has_continuous_usage=body.stream_options.include_usage and body.stream_options.continuous_usage_stats,
+        includes_reasoning=not isinstance(body, ChatBody) or body.include_reasoning,
         echo=echo,
         generates=not only_echoes,
         return_token_ids=body.return_token_ids,

@@ -1,0 +1,1 @@
+"""Conversations in, and messages out: chat templates, tool calls and reasoning."""

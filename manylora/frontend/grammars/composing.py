@@ -1,0 +1,148 @@
+"""Makes llguidance's grammar for a constraint: thinking, and then an answer or tool calls."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from llguidance import LLMatcher, grammar_from
+
+from manylora.errors import ManyLoraError, show
+from manylora.frontend.grammars.schemas import json_types, resolved
+from manylora.protocol.grammars import CallSyntax, Constraint
+
+# Free white space lets a model pad for ever. The last two options would let a schema ask to be half obeyed.
+_OPTIONS: Any = {
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+_TERMINALS = r"""
+TEXT: /(?s:.*)/
+SPACE: /[ \n]{1,4}/
+VALUE: TEXT & ~/(?s:.*)<\/(parameter|function)>(?s:.*)/
+"""
+_DESCRIPTIVE = {"type", "title", "description", "default", "examples", "deprecated", "$comment"}
+
+
+def grammar_of(kind: str, text: str) -> str:
+    """The grammar of one schema, regex, list of choices, or grammar in Lark or GBNF. Raises ValueError."""
+    grammar = (
+        LLMatcher.grammar_from_json_schema(text, overrides=_OPTIONS) if kind == "json" else grammar_from(kind, text)
+    )
+    return str(grammar)
+
+
+def parts_of(constraint: Constraint) -> Iterator[tuple[str, str, str]]:
+    """The parts that the caller wrote, each as its name for an error, its kind, and its text."""
+    if constraint.answer:
+        yield constraint.field, *constraint.answer
+    for name, schema in constraint.tools:
+        yield f"the schema of tool {show(name)}", "json", schema
+
+
+def compose(constraint: Constraint, special_tokens: Mapping[str, int]) -> str:
+    """`special_tokens` are those that llguidance matches by id, and never as text."""
+    if constraint.answer and not (constraint.tools or constraint.thinking):
+        return grammar_of(*constraint.answer)
+    return _Composer(constraint, special_tokens).grammar()
+
+
+class _Composer:
+    def __init__(self, constraint: Constraint, special_tokens: Mapping[str, int]) -> None:
+        self._constraint = constraint
+        self._special = special_tokens
+        self._rules: list[str] = []
+        self._parts: list[dict[str, Any]] = []
+
+    def grammar(self) -> str:
+        constraint, syntax, choices = self._constraint, self._constraint.syntax, []
+        may_talk = not (constraint.answer or constraint.must_call)
+        if constraint.answer and not constraint.must_call:
+            choices.append(self._part(*constraint.answer))
+        if syntax:
+            trigger = self._until(syntax.trigger) if may_talk and syntax.trigger else self._literal(syntax.trigger)
+            if not syntax.trigger and "<|python_tag|>" in self._special:
+                trigger = self._literal("<|python_tag|>") + "?"
+            choices.append(f"{trigger} {self._calls(syntax)}")
+            if may_talk:
+                choices.append("TEXT" if syntax.trigger else r"/\s*[^{\s](?s:.*)/")
+        start = f"({' | '.join(choices)})"
+        if constraint.thinking:
+            opening, closing = self._literal(constraint.thinking[0]), self._until(constraint.thinking[1])
+            space = "" if may_talk and syntax and syntax.trigger else "SPACE?"  # which free text takes anyway
+            if constraint.is_thinking:  # an opening marker that is text is part of the thinking
+                start = f"{opening + '?' if constraint.thinking[0] in self._special else ''} {closing} {space} {start}"
+            else:
+                start = f"({opening} {closing} {space})? {start}"
+        lark = "\n".join([f"start: {start}", *self._rules, _TERMINALS])
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._parts]})
+
+    def _calls(self, syntax: CallSyntax) -> str:
+        """All that follows the trigger."""
+        each = []
+        for name, schema in self._constraint.tools:
+            arguments = self._tags(name, json.loads(schema)) if syntax.is_xml else self._part("json", schema)
+            each.append(f"{self._literal(name + syntax.arguments)} {arguments}")
+        call = self._rule(f"{self._literal(syntax.name)} ({' | '.join(each)}) {self._literal(syntax.end)}")
+        more = f"({self._literal(syntax.separator)} {call})*" if self._constraint.is_parallel else ""
+        return f"{self._literal(syntax.first)} {call} {more} {self._literal(syntax.last)}"
+
+    def _tags(self, tool: str, schema: dict[str, Any]) -> str:
+        """Arguments as XML tags, in the schema's order. A text is written as it is, and other values as JSON."""
+        if "properties" not in schema and not schema.keys() - _DESCRIPTIVE:
+            return self._terminal(r'/<parameter=[^>\n]+>\n/ VALUE "\n</parameter>\n"') + "*"
+        properties, required = schema.get("properties", {}), schema.get("required") or []
+        definitions: dict[str, Any] = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+        known = {"properties", "required", "additionalProperties", "$schema", *definitions, *_DESCRIPTIVE}
+        if others := [*(schema.keys() - known), *(set(required) - properties.keys())]:
+            raise ManyLoraError(f"the schema of tool {show(tool)} cannot be honoured in XML: it has {show(others[0])}")
+        tags = []
+        for key, given in properties.items():
+            value = self._value(tool, given, schema, definitions)
+            tags.append(f"({self._literal(f'<parameter={key}>' + chr(10))} {value}){'' if key in required else '?'}")
+        return " ".join(tags)
+
+    def _value(self, tool: str, given: Any, root: dict[str, Any], definitions: dict[str, Any]) -> str:
+        end, own = r'"\n</parameter>\n"', resolved(given, root)
+        if "string" not in json_types(own, root):
+            return f"{self._part('json', json.dumps({**own, **definitions}))} {end}"
+        if listed := own.get("enum") or ([own["const"]] if "const" in own else None):
+            texts = (each if isinstance(each, str) else json.dumps(each) for each in listed)
+            return self._terminal(f"({' | '.join(map(json.dumps, texts))}) {end}")
+        if "anyOf" in own and not own.keys() - {"anyOf", *_DESCRIPTIVE}:
+            return f"({' | '.join(self._value(tool, each, root, definitions) for each in own['anyOf'])})"
+        if others := sorted(own.keys() - {"minLength", "maxLength", "nullable", *_DESCRIPTIVE}):
+            raise ManyLoraError(
+                f"the schema of tool {show(tool)} cannot be honoured in XML: a text has {show(others[0])}"
+            )
+        if own.keys() & {"minLength", "maxLength"}:
+            lengths = f"{int(own.get('minLength', 0))},{int(own['maxLength']) if 'maxLength' in own else ''}"
+            return self._terminal(f"(VALUE & /(?s:.{{{lengths}}})/) {end}")
+        return self._terminal(f"VALUE {end}")
+
+    def _part(self, kind: str, text: str) -> str:
+        (inner,) = json.loads(grammar_of(kind, text))["grammars"]
+        self._parts.append(inner | {"name": f"part{len(self._parts)}"})
+        return f"@{self._parts[-1]['name']}"
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        self._rules.append(f"{(name := f'rule{len(self._rules)}')}{attributes}: {body}")
+        return name
+
+    def _terminal(self, body: str) -> str:
+        self._rules.append(f"{(name := f'WORD{len(self._rules)}')}: {body}")
+        return name
+
+    def _literal(self, text: str) -> str:
+        found = sorted((token for token in self._special if token and token in text), key=len, reverse=True)
+        pieces = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
+        return " ".join(f"<[{self._special[each]}]>" if each in found else json.dumps(each) for each in pieces if each)
+
+    def _until(self, text: str) -> str:
+        """Free text that ends with this one, whether that is spelled out or has special tokens."""
+        spelled = self._rule(f"TEXT {json.dumps(text)}", "[lazy]")
+        return f"({spelled} | TEXT {literal})" if "<[" in (literal := self._literal(text)) else spelled
