@@ -5,6 +5,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -33,6 +34,8 @@ class Work:
     event: Callable[[Piece], bytes] = lambda piece: event(vars(piece))
     last_chunks: Callable[[], list[object]] = list
     repeated_tokens: int = 0  # of prompts, in the response
+    ending: Callable[[], bytes] = lambda: b"data: [DONE]\n\n"
+    error_event: Callable[[dict[str, Any]], bytes] | None = None  # takes an error's body, which by default is the event
 
 
 class _Meter:
@@ -127,6 +130,7 @@ class Answering(Response):
         """Sends server-sent events. The status waits for the first piece, so that it can report a failed load."""
         start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
         visit, transport = scope["state"]["visit"], scope["state"]["transport"]
+        scope["state"]["error_event"] = work.error_event  # for the gate, which sends every error
 
         def write_chunk(events: deque[Event]) -> None:
             """Writes pieces straight to a client that keeps up. Going through ASGI would cost half as much again."""
@@ -147,7 +151,7 @@ class Answering(Response):
                     call.shortcut = write_chunk
         if visit.status is None:
             await send(start)
-        body = b"".join(map(event, work.last_chunks())) + b"data: [DONE]\n\n"
+        body = b"".join(map(event, work.last_chunks())) + work.ending()
         await send({"type": "http.response.body", "body": body})
 
     def _account(self, visit: Visit, requests: Sequence[Request]) -> int:

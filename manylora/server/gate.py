@@ -63,6 +63,7 @@ class Gate:
             visit.task, visit.body = None, b""
         if error:
             await self._refuse(visit, error.with_traceback(None), scope, receive, send_with_id)
+        scope["state"].pop("error_event", None)  # it refers to the answer, and an idle connection keeps its scope
         self._record(scope, visit)
 
     def _check_key(self, visit: Visit, path: str, authorization: str) -> None:
@@ -112,7 +113,7 @@ class Gate:
             if visit.abortion and (transport := scope["state"]["transport"]).get_write_buffer_size():
                 transport.abort()  # its client is not reading
                 await asyncio.sleep(0)  # for uvicorn to hear of that
-            await send({"type": "http.response.body", "body": event(body)})
+            await send({"type": "http.response.body", "body": (scope["state"].get("error_event") or event)(body)})
         rank = re.search(r"\brank (\d+)", str(error)) if isinstance(error, EngineError) else None
         visit.status, visit.fields = status, visit.fields | {"rank": rank and int(rank[1]), "error": str(error)}
 
