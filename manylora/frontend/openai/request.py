@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, FailFast, SkipValidation, WrapValidator, field_validator
+from pydantic import BeforeValidator, Field, SkipValidation, WrapValidator, field_validator
 
 from manylora.errors import ManyLoraError, show
 from manylora.frontend import limits
@@ -75,8 +75,8 @@ def _for_template(sent: Any, validate: Callable[[object], Message]) -> dict[str,
     return {name: getattr(message, name) for name in sent} | {"role": role}
 
 
-# Without FailFast, millions of bad messages would each make an error.
-MessageList = Annotated[list[Annotated[Message, WrapValidator(_for_template)]], FailFast()]
+# Without fail_fast, millions of bad messages would each make an error.
+MessageList = Annotated[list[Annotated[Message, WrapValidator(_for_template)]], Field(fail_fast=True)]
 
 
 class StreamOptions(Body):
