@@ -8,7 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
+from manylora.protocol.fields import size
 from manylora.protocol.options import Options
+
+
+def with_units(flag: str) -> dict[str, Any]:
+    """The settings of a flag that takes a size such as 4GiB or 32k."""
+    return {"parser": lambda value: size(flag, value), "metavar": "SIZE"}
 
 
 def engine_flag(text: str, *names: str, **settings: Any) -> Any:
@@ -19,8 +25,9 @@ def _option_flag(name: str) -> Any:
     """The annotation that makes one of the engine's options a flag. A path or a list is given as text."""
     option = next(each for each in fields(Options) if each.name == name)
     kind = option.type if option.type in (int, float, bool, str, int | None) else str | None
-    names = [f"--{name.replace('_', '-')}"] if kind is bool else []  # with no --no- form
-    return Annotated[kind, engine_flag(option.metadata["help"], *names)]
+    flag = f"--{name.replace('_', '-')}"  # naming a switch leaves it with no --no- form
+    is_size = getattr(option.metadata["check"], "func", None) is size
+    return Annotated[kind, engine_flag(option.metadata["help"], flag, **(with_units(flag) if is_size else {}))]
 
 
 def _as_flag(parameter: inspect.Parameter) -> inspect.Parameter:

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from manylora.cli.console import plain
 from manylora.cli.described import DescribedFlags
-from manylora.cli.flags import listed, with_flags
+from manylora.cli.flags import listed, with_flags, with_units
 from manylora.errors import ManyLoraError, show
 from manylora.protocol.fields import integer
 from manylora.protocol.options import MAX_RANKS, Options
@@ -48,9 +48,13 @@ def plan(
     dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
     quantization: Annotated[str | None, typer.Option(help="w8a16, w8a8, w4a16, w4a8 or fp8.")] = None,
     kv_cache_dtype: Annotated[str, typer.Option(help="auto, or fp8 for one byte a value.")] = "auto",
-    max_model_len: Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer.")] = None,
+    max_model_len: Annotated[
+        int | None, typer.Option(help="The most tokens in a prompt and its answer.", **with_units("--max-model-len"))
+    ] = None,
     gpu_memory_utilization: Annotated[float, typer.Option(help="The share of a GPU's memory to use.")] = 0.9,
-    adapter_cache_bytes: Annotated[int | None, typer.Option(help="Room for adapters on each GPU.")] = None,
+    adapter_cache_bytes: Annotated[
+        int | None, typer.Option(help="Room for adapters on each GPU.", **with_units("--adapter-cache-bytes"))
+    ] = None,
     reserve: Annotated[str, typer.Option(help="A guess at each GPU's activations, CUDA, NCCL and graphs.")] = "3GiB",
     revision: Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the hub.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every rank of every choice.")] = False,

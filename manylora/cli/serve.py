@@ -12,7 +12,8 @@ import typer
 
 from manylora.cli.console import messages
 from manylora.cli.engine import EngineFlags, start_engine
-from manylora.cli.flags import with_flags
+from manylora.cli.flags import with_flags, with_units
+from manylora.cli.vllm_flags import Rewritten
 from manylora.errors import ManyLoraError
 from manylora.protocol.fields import choice
 from manylora.server.logs import log, logging_to_stderr
@@ -26,10 +27,13 @@ if TYPE_CHECKING:
 @with_flags
 def serve(
     engine: EngineFlags,
+    context: typer.Context,
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
     url_file: Annotated[Path | None, typer.Option(help="Holds the server's URL while it is ready.")] = None,
-    served_model_name: Annotated[str | None, typer.Option(help="What requests call the base model.")] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="What requests call the base model: one name or several.")
+    ] = None,
     api_key: Annotated[
         str | None,
         typer.Option(
@@ -58,9 +62,14 @@ def serve(
     max_pending: Annotated[
         int, typer.Option(help="Answers running or waiting, past which requests get 429.")
     ] = Settings.max_pending,
-    max_body_bytes: Annotated[int, typer.Option(help="The largest request.")] = Settings.max_body_bytes,
+    max_body_bytes: Annotated[
+        int, typer.Option(help="The largest request.", **with_units("--max-body-bytes"))
+    ] = Settings.max_body_bytes,
     max_pending_bytes: Annotated[
-        int | None, typer.Option(help="Memory for open requests and their output; 2 GiB by default.")
+        int | None,
+        typer.Option(
+            help="Memory for open requests and their output; 2GiB by default.", **with_units("--max-pending-bytes")
+        ),
     ] = None,
     client_timeout: Annotated[
         float, typer.Option(help="Seconds after which a client that does not send, or does not read, is dropped.")
@@ -68,7 +77,9 @@ def serve(
     allow_adapter_uploads: Annotated[
         bool, typer.Option("--allow-adapter-uploads", help="Let clients send adapters as tensors, and unload any.")
     ] = False,
-    max_upload_bytes: Annotated[int, typer.Option(help="The largest such adapter.")] = Settings.max_upload_bytes,
+    max_upload_bytes: Annotated[
+        int, typer.Option(help="The largest such adapter.", **with_units("--max-upload-bytes"))
+    ] = Settings.max_upload_bytes,
     enable_sleep_mode: Annotated[
         bool, typer.Option("--enable-sleep-mode", help="Let clients put the engine to sleep, and wake it.")
     ] = False,
@@ -77,12 +88,17 @@ def serve(
     ] = Settings.drain_timeout,
     log_format: Annotated[str, typer.Option(help="text or json.")] = "text",
 ) -> None:
-    """Serve OpenAI's API. A request's `model` names the adapter."""
+    """Serve OpenAI's API. A request's `model` names the adapter.
+
+    It also takes the flags of `vllm serve`, as docs/vllm.md lists them.
+    """
+    rewritten: Rewritten = context.obj
     as_json = choice("--log-format", log_format, ("text", "json")) == "json"
     if "" in (allowed := allow_adapters_from or []):
         raise ManyLoraError("--allow-adapters-from is empty; expected a folder")
     settings = Settings(
         model_name=engine.model if served_model_name is None else served_model_name,
+        other_model_names=tuple(rewritten.other_model_names),
         api_key=api_key,
         adapter_folders=tuple(Path(os.path.realpath(folder)) for folder in allowed if not is_url(folder)),
         adapter_urls=tuple(filter(is_url, allowed)),
@@ -105,6 +121,10 @@ def serve(
 
     with logging_to_stderr(as_json=as_json), contextlib.ExitStack() as stack:
         stack.enter_context(_only_the_log() if as_json else contextlib.nullcontext())
+        for note in rewritten.notes:
+            log(note)
+        if api_key is None and os.environ.get("VLLM_API_KEY"):
+            log("VLLM_API_KEY is not read; set MANYLORA_API_KEY to require that key", logging.WARNING)
         listener, write_url = stack.enter_context(bind(host, port)), stack.enter_context(url_writer(url_file))
         if api_key is None and tenants is None and not is_loopback(listener):
             log("anyone who can reach this port may use it; set MANYLORA_API_KEY", logging.WARNING)

@@ -1,20 +1,41 @@
 """Checked values, for arguments and for the fields of configuration files."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
 
 from manylora.errors import ManyLoraError, show, some
 
 LARGEST_COUNT = 2**31 - 1
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?) ?(?:([KMGT])(i?)(B?)|B)?", re.IGNORECASE | re.ASCII)
 
 
 def integer(name: str, value: object, low: int = 1, high: int = LARGEST_COUNT) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise ManyLoraError(f"{name} is {show(value)}; expected a whole number from {low} to {high}")
     return int(value)
+
+
+def size(name: str, value: object, high: int = 2**50) -> int:
+    """Checks a number of bytes or tokens. It may be a float such as 4e9, or a text with a unit.
+
+    GB is decimal and GiB is binary. A lone letter is read as vLLM reads it: 2k is 2000, and 2K is 2048.
+    """
+    amount: object = value
+    if isinstance(value, str):
+        if not (found := _SIZE.fullmatch(value.strip().replace("_", ""))):
+            raise ManyLoraError(f"{name} is {show(value)}; expected a whole number, or a size such as 32k or 4GiB")
+        digits, prefix, binary_mark, byte_mark = found.groups("")
+        base = 1024 if binary_mark or (prefix.isupper() and not byte_mark) else 1000
+        if prefix or digits.isdecimal():
+            amount = int(Fraction(digits) * base ** " KMGT".index(prefix.upper()))
+    elif isinstance(value, float) and value % 1 == 0:
+        amount = int(value)
+    return integer(name, amount, 1, high)
 
 
 def number(name: str, value: Any, low: float = -1e30, high: float = 1e30, *, above: bool = False) -> float:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from manylora.errors import ManyLoraError, show
-from manylora.protocol.fields import choice, flag, integer, number
+from manylora.protocol.fields import choice, flag, integer, number, size
 from manylora.protocol.wire import record
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -28,10 +28,7 @@ def _option(default: object, text: str, check: _Check = lambda _, value: value) 
 
 
 def _size(high: int) -> _Check:
-    """Also takes a whole number that is written as a float, such as 4e9."""
-    return lambda name, value: integer(
-        name, int(value) if isinstance(value, float) and value % 1 == 0 else value, 1, high
-    )
+    return partial(size, high=high)
 
 
 def _positive(high: float) -> _Check:
@@ -77,7 +74,7 @@ class Options:
     max_model_len: int | None = _option(None, "The most tokens in a prompt and its answer.", _size(2**24))
     max_num_batched_tokens: int | None = _option(None, "The most tokens in one step.", _size(2**20))
     gpu_memory_utilization: float = _option(0.9, "The share of a GPU's memory to use.", _positive(1))
-    kv_cache_bytes: int | None = _option(None, "Room for KV on each rank.", _size(2**50))
+    kv_cache_bytes: int | None = _option(None, "Room for KV on each rank, such as 4GiB.", _size(2**50))
     adapter_cache_bytes: int | None = _option(None, "Room for adapters on each rank's device.", _size(2**50))
     host_cache_bytes: int | None = _option(None, "Room for adapters in each rank's host memory.", _size(2**50))
     step_timeout: float = _option(300, "Seconds after which a rank counts as hung.", _positive(10**6))
