@@ -10,6 +10,8 @@ from manylora.errors import ManyLoraError, show
 from manylora.frontend.engine import Engine
 from manylora.frontend.openai import Completion, error_body, parse_request, status_of
 from manylora.frontend.openai.body import Body, ChatFields, SamplingFields
+from manylora.frontend.openai.responses import Responder
+from manylora.frontend.openai.responses_request import ResponsesBody
 from manylora.frontend.prompts import Conversation
 from manylora.frontend.requests import Request, with_scorings
 from manylora.params import SamplingParams
@@ -33,7 +35,7 @@ class PlainLine(ChatFields, SamplingFields):
 class OpenAiLine(Body):
     custom_id: Any = None
     method: Literal["POST"] = "POST"
-    url: Literal["/v1/chat/completions", "/v1/completions"]
+    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
     body: Any  # parse_request checks it
 
 
@@ -113,16 +115,20 @@ class OpenAi(Dialect):
     def work(self, entry: Entry, default_adapter: str | None, engine: Engine) -> Work:
         self._check(entry)
         line = OpenAiLine.read(entry.values, "it")
-        is_chat = line.url == "/v1/chat/completions"
-        request = parse_request(line.body, chat=is_chat, base_names=(self.base_name,), is_batch=True)
+        body, settings = line.body, None
+        if line.url == "/v1/responses":
+            asked = ResponsesBody.read(body)
+            body, settings = asked.as_chat(), asked.settings()
+        request = parse_request(body, chat=line.url != "/v1/completions", base_names=(self.base_name,), is_batch=True)
         if request.stream:
             raise ManyLoraError("stream is true, but a batch writes whole answers; leave it out")
-        given = {name.replace("_completion", "") for name, value in line.body.items() if value is not None}
+        given = {name.replace("_completion", "") for name, value in body.items() if value is not None}
         params = replace(request.params, **{name: value for name, value in self.defaults.items() if name not in given})
         adapter = default_adapter if request.adapter is None else request.adapter  # one of the model's languages
         generations = engine.generations(request.prompts, params, adapter, streamed=False)
         completion = Completion(replace(request, params=params), engine, generations)
-        return completion.requests, lambda: self._record(entry, 200, completion.body(), None)
+        answer = completion if settings is None else Responder(settings, completion)
+        return completion.requests, lambda: self._record(entry, 200, answer.body(), None)
 
     def failure(self, entry: Entry, error: ManyLoraError) -> Record:
         body = error_body(error)

@@ -12,9 +12,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from manylora.errors import ManyLoraError, UnknownAdapterError, show
-from manylora.frontend.openai import Completion, error_body, parse_request
+from manylora.frontend.openai import Completion, CompletionRequest, error_body, parse_request
 from manylora.frontend.openai.errors import Refusal
 from manylora.frontend.openai.request import ChatBody, CompletionBody
+from manylora.frontend.openai.responses_request import ResponsesBody
 from manylora.frontend.threads import off_loop
 from manylora.results import Piece
 from manylora.server.adapters import adapter_routes
@@ -22,6 +23,7 @@ from manylora.server.calls import Answering, Work
 from manylora.server.gate import Gate
 from manylora.server.metrics import label
 from manylora.server.native import native_routes
+from manylora.server.responses import responses_work
 from manylora.server.service import Service
 from manylora.server.tokens import token_routes
 from manylora.server.training import training_routes
@@ -58,14 +60,25 @@ def _event_maker(completion: Completion) -> Callable[[Piece], bytes]:
     return make
 
 
+def _completion_work(made: Completion) -> Work:
+    def body() -> Iterator[bytes]:
+        yield from json_parts(made.envelope(), "choices", made.choices())
+
+    return Work(made.requests, body, _event_maker(made), made.last_chunks, made.repeated_tokens)
+
+
 def _openai_routes(service: Service) -> APIRouter:
     router, base = APIRouter(prefix="/v1"), service.settings.model_name
 
     async def complete(visit: Visit, *, chat: bool) -> Response:
-        account, is_large = visit.account, visit.is_large
         request = await off_loop(
-            lambda: parse_request(visit.json(), chat=chat, base_names=service.settings.model_names), is_large=is_large
+            lambda: parse_request(visit.json(), chat=chat, base_names=service.settings.model_names),
+            is_large=visit.is_large,
         )
+        return answer(visit, request, _completion_work)
+
+    def answer(visit: Visit, request: CompletionRequest, work: Callable[[Completion], Work]) -> Response:
+        account, is_large = visit.account, visit.is_large
 
         async def prepare() -> Work:
             try:
@@ -85,11 +98,7 @@ def _openai_routes(service: Service) -> APIRouter:
                 if not isinstance(request.adapter, str) or request.adapter in await asyncio.to_thread(names):
                     visit.labels, visit.fields["adapter"] = {label(request.adapter)}, label(request.adapter)
                 raise
-
-            def body() -> Iterator[bytes]:
-                yield from json_parts(made.envelope(), "choices", made.choices())
-
-            return Work(made.requests, body, _event_maker(made), made.last_chunks, made.repeated_tokens)
+            return work(made)
 
         return Answering(service, len(request.prompts) * (request.params.n or 1), prepare, is_streamed=request.stream)
 
@@ -107,6 +116,17 @@ def _openai_routes(service: Service) -> APIRouter:
     @router.post("/chat/completions", openapi_extra=ChatBody.openapi())
     async def chat_completions(request: Request) -> Response:
         return await complete(request.state.visit, chat=True)
+
+    @router.post("/responses", openapi_extra=ResponsesBody.openapi())
+    async def responses(request: Request) -> Response:
+        visit, base_names = request.state.visit, service.settings.model_names
+
+        def parse() -> tuple[CompletionRequest, dict[str, Any]]:
+            body = ResponsesBody.read(visit.json())
+            return parse_request(body.as_chat(), chat=True, base_names=base_names), body.settings()
+
+        chat, settings = await off_loop(parse, is_large=visit.is_large)
+        return answer(visit, chat, partial(responses_work, settings))
 
     @router.get("/models")
     def models(request: Request) -> Response:

@@ -73,11 +73,15 @@ def calls_naming(name, upload):
     choices = [{"model": name}, {"model": name, "stream": True}, {"model": "tiny", "adapter_mix": mix}]
     choices += [{"model": f"acme-one+{name}"}, {"model": f"{name}+acme-one"}]
     native = [{"prompts": ["a", "b"], "adapter": each} for each in (name, ["shared", name], mix, [None, mix])]
+    texts = [{"prompt": "a"}, {"messages": chat["messages"]}]
     loads = [{"lora_name": name, "lora_path": "acme-one", "load_inplace": each} for each in (False, True)]
     loads += [{"lora_name": "acme-copy", "lora_path": each} for each in (name, f"acme-one/../{name}")]
     return {
         ("POST", "/v1/completions"): [("", SHORT | each) for each in choices],
         ("POST", "/v1/chat/completions"): [("", chat | each) for each in choices],
+        ("POST", "/v1/responses"): [("", {"input": "a", "max_output_tokens": 1} | each) for each in choices],
+        ("POST", "/tokenize"): [("", {"model": name} | each) for each in texts],
+        ("POST", "/detokenize"): [("", {"model": name, "tokens": [1]})],
         ("POST", "/manylora/v1/generate"): [("", each) for each in native],
         ("POST", "/manylora/v1/score"): [("", each) for each in native],
         ("GET", "/v1/models/{name}"): [("", None)],
@@ -97,7 +101,7 @@ def test_every_route_with_another_tenants_key_and_with_none(server, zoo):
     routes = {(method.upper(), path) for path, methods in paths.items() for method in methods}
     theirs, absent = (calls_naming(name, upload_of(zoo.adapters["one"])) for name in ("globex-secret", "globex-absent"))
     for_anyone = {("GET", "/health"), ("GET", "/health/live")}
-    for_tenants = {("GET", "/v1/models"), ("GET", "/manylora/v1/info"), ("GET", "/is_sleeping")}
+    for_tenants = {("GET", "/v1/models"), ("GET", "/manylora/v1/info"), ("GET", "/is_sleeping"), ("GET", "/version")}
     for_administrator = {("GET", "/metrics"), ("POST", "/sleep"), ("POST", "/wake_up")}
     assert routes == for_anyone | for_tenants | for_administrator | theirs.keys()
     version = complete(server, "globex", model="globex-secret").json()["adapter_version"]
