@@ -18,6 +18,7 @@ class AdapterQueue:
         self._batch_size = batch_size
         self._preempt = preempt
         self._line = policy.needing_adapters
+        self._starved: Claim | None = None  # the first blocked claim whose tenant had no adapter at all
         self.has_newcomers = False  # since `pin` last ran
 
     def add(self, claim: Claim) -> None:
@@ -47,10 +48,12 @@ class AdapterQueue:
         """
         self.has_newcomers = False
         hopeless: list[Claim] = []
-        blocked, left = None, _BATCHES_AHEAD * self._batch_size  # to be looked at, behind a blocked one
+        blocked, left = self._overdue(), _BATCHES_AHEAD * self._batch_size  # to be looked at, behind a blocked one
         for claim in self._next_claims() if self._line else ():
             if blocked is None or claim.adapter is None:
                 has_room = self._find_room(claim)
+                if has_room and claim.adapter and self._starved:  # it is ahead in the line, but it overtakes too
+                    self._starved.times_overtaken += 1
             elif has_room := blocked.times_overtaken < self._batch_size and self._cache.is_ready(claim.adapter):
                 self._cache.pin(claim.adapter)
                 blocked.times_overtaken += 1
@@ -62,9 +65,23 @@ class AdapterQueue:
                     break
             elif self._cache.can_ever_hold(claim.adapter):
                 blocked = claim
+                self._starved = self._starved or (None if self._policy.has_adapters(claim) else claim)
             else:
                 hopeless.append(claim)
         return hopeless
+
+    def _overdue(self) -> Claim | None:
+        """Once a batch has passed the starved claim, it goes first. Returns it while it still finds no room."""
+        claim = self._starved
+        if claim and claim in self._line.claims_of(claim.call) and self._cache.can_ever_hold(claim.adapter):
+            if claim.times_overtaken < self._batch_size:
+                return None
+            if not self._find_room(claim):
+                return claim
+            self._line.remove(claim)
+            self._pass_on(claim)
+        self._starved = None
+        return None
 
     def _next_claims(self) -> Iterator[Claim]:
         """Each call's first claims. So a call of any size is fed in as room appears."""

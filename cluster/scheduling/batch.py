@@ -135,7 +135,7 @@ class Batch:
         """Gives the sequence blocks for `length` tokens. That may preempt groups, its own included."""
         missing = blocks_for(length) - len(sequence.blocks)
         while sequence.row != NO_ROW and missing > self.pool.free:
-            self.displace(self._policy.victim_of_growth(next(reversed(self.running))))
+            self.displace(self._policy.victim_of_growth(next(reversed(self.running)), self.num_steps))
         if sequence.row != NO_ROW and missing > 0:
             self._policy.hold(sequence.group, BLOCKS, missing)
             for _ in range(missing):

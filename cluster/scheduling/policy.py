@@ -5,7 +5,7 @@ computed for it, and free room goes to the one that has had the least for its we
 number goes first, and calls of one priority get equal numbers of rows.
 
 A claim that finds no room may take it from a tenant, or from a call of its own tenant, that would still hold as much as
-the claim's own. So no two owners take the same room back and forth, and an owner's only claim runs to its end.
+the claim's own. So no two owners take the same room back and forth, and an owner's only answer runs to its end.
 """
 
 from typing import Any
@@ -42,7 +42,8 @@ class Policy:
         self._held = np.zeros((3, 0))
         self._num_running = np.zeros(0, np.int64)
 
-        self._hogs: list[Claim | None] = [None, None]  # the claim that holds over half of the rows, and of the blocks
+        self._large_above = (max(1, _SMALL_PART * config.max_rows), config.num_blocks / 2)
+        self._large: tuple[dict[Claim, None], ...] = ({}, {})  # by rows, and by blocks
         self._prompt_tokens = 0  # computed so far, for everyone
         self.needing_adapters = Line(self.usage)
         self.needing_rows = Line(self.usage)  # each has room for its adapter, which may still be loading
@@ -50,6 +51,10 @@ class Policy:
     def usage(self, tenant: int | slice) -> Any:
         """What a tenant has had, and is about to have, for its weight."""
         return self._debts[tenant] + self._row_costs[tenant] * self._held[ROWS, tenant]
+
+    def has_adapters(self, claim: Claim) -> bool:
+        """Whether its tenant has pinned any."""
+        return bool(claim.call.tenant.pinned)
 
     def is_flooding(self, claim: Claim, beside: Claim) -> bool:
         """Whether the first claim's tenant holds most of the batch, and the other's is far behind it."""
@@ -96,7 +101,7 @@ class Policy:
 
     def start(self, claim: Claim, step: int, prompt_tokens: int) -> None:
         call, tenant = claim.call, claim.call.tenant
-        claim.admitted_at, claim.times_overtaken = step, 0
+        claim.last_prompt_step, claim.times_overtaken = step, 0
         claim.due = call.due = self.due(claim, prompt_tokens)
         call.running[claim] = tenant.running.setdefault(call.priority, {})[claim] = None
         if len(call.running) > 1:
@@ -116,10 +121,10 @@ class Policy:
         claim.held[resource] += change
         claim.call.held[resource] += change
         self._held[resource, claim.call.tenant.index] += change
-        if 2 * claim.held[resource] > self._capacity[resource]:
-            self._hogs[resource] = claim
-        elif self._hogs[resource] is claim:
-            self._hogs[resource] = None
+        if claim.held[resource] > self._large_above[resource]:
+            self._large[resource][claim] = None
+        else:
+            self._large[resource].pop(claim, None)
 
     def charge(self, claim: Claim, tokens: int) -> None:
         self._debts[claim.call.tenant.index] += tokens / self._weights[claim.call.tenant.index]
@@ -152,18 +157,32 @@ class Policy:
             is_spared = victim.call.priority == call.priority and victim.call.held[resource] <= small
             if not is_spared and _may_take(call, victim.call, resource, need, victim.held[resource]):
                 return victim
-        # A claim that holds most of the engine takes turns with those who have nothing.
-        if (hog := self._hogs[resource]) and not call.running and need < hog.held[resource]:
-            is_own = hog.call.tenant is tenant
-            has_title = hog.call.priority >= call.priority if is_own else not tenant.running
-            if has_title and step >= hog.admitted_at + HORIZON_STEPS:
-                return hog
+        # A large claim is all that its call has, so it cannot give up a part. It takes turns with calls that have none.
+        for large in () if call.running else self._rested(resource, step):
+            giver = large.call.tenant
+            if giver is tenant:
+                has_title = large.call.priority >= call.priority
+            else:
+                ours = self._held[resource, tenant.index]
+                theirs = self._held[resource, giver.index] / self._weights[giver.index]
+                has_title = not ours or (ours + need) / self._weights[tenant.index] < theirs
+            if has_title and need < large.held[resource]:
+                return large
         return None
 
-    def victim_of_growth(self, youngest: Claim) -> Claim:
+    def victim_of_growth(self, youngest: Claim, step: int) -> Claim:
         """The running claim that gives up its blocks when none is free. Of equals, the oldest always goes on."""
         tenant = self._fullest(BLOCKS, self._num_running > 1)
+        fullest = self._fullest(BLOCKS, self._num_running > 0)
+        if fullest is not tenant:
+            for large in self._rested(BLOCKS, step):
+                if large.call.tenant is fullest and large is not youngest:
+                    return large
         return _least_deserving(tenant, BLOCKS) if tenant else youngest
+
+    def _rested(self, resource: int, step: int) -> list[Claim]:
+        """The large claims that have had their turn. A turn begins once the prompt is done, so each makes progress."""
+        return [claim for claim in self._large[resource] if step >= claim.last_prompt_step + HORIZON_STEPS]
 
     def victims_for_adapter(self, claim: Claim) -> list[Claim]:
         """The claims that should give up one adapter's room to this claim's adapter."""

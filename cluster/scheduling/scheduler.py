@@ -184,7 +184,7 @@ class Scheduler:
             num_outputs = max(0, end - max(start, sequence.first_output))
             self.batch.next_step.add_chunk(row, start, sequence.tokens[start:end], num_outputs)
             rows.num_computed[row] = end
-            rows.last_step[row] = self.batch.num_steps
+            rows.last_step[row] = sequence.group.last_prompt_step = self.batch.num_steps
             self.batch.publish(sequence)
             if end == len(sequence.tokens):
                 self.batch.next_step.first_to_answer = self.batch.next_step.first_to_answer or sequence.group

@@ -47,4 +47,4 @@ class Claim:
     is_pinned: bool = False
     times_overtaken: int = 0
     due: int = 0  # its prompt's place among the others: the count of all prompt tokens at which it should be done
-    admitted_at: int = 0  # the number of a step
+    last_prompt_step: int = 0  # the latest step that admitted it, or had part of its prompt

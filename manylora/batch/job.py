@@ -40,6 +40,8 @@ class Settings:
     kv_cache_dtype: str
     original_model: str | None
     allow_rescaled_base: bool
+    tool_call_parser: str | None
+    reasoning_parser: str | None
     facts: Mapping[str, Any]  # what the files do not record
     sampling: Mapping[str, Any]
     default_adapter: str | None
@@ -122,6 +124,8 @@ class Batch:
             "--kv-cache-dtype": None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
             "--original-model": settings.original_model and fingerprint(settings.original_model),
             "--allow-rescaled-base": settings.allow_rescaled_base or None,
+            "--tool-call-parser": settings.tool_call_parser,
+            "--reasoning-parser": settings.reasoning_parser,
             **{f"--{name.replace('_', '-')}": value for name, value in {**settings.facts, **settings.sampling}.items()},
             **self._versions.record(used),
         }

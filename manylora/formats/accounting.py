@@ -23,6 +23,7 @@ from manylora.storage.files import read_json, reading
 from manylora.storage.tensors import LazyTensor
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
+_PARSING = "response_template"  # in a tokenizer's settings
 _DEFAULT_TEMPLATES = (TEMPLATE_FILE, SETTINGS_FILE, "additional_chat_templates/default.jinja", "chat_template.json")
 # The files that each format's reader takes from a folder. Of each tuple it reads the first that is there.
 _READ = {
@@ -204,7 +205,8 @@ class Account:
             if files is None:
                 return
             behaviour, end = behaviour_and_end(files, model)
-            if base and behaviour == behaviour_and_end(base, model)[0]:
+            parses_alike = files.settings().get(_PARSING) in (None, base and base.settings().get(_PARSING))
+            if base and parses_alike and behaviour == behaviour_and_end(base, model)[0]:
                 for name in names:
                     self._same(name)
                 self._add_end_tokens(names[0], [end] if names_an_end and end is not None else [], model)

@@ -120,7 +120,7 @@ class Engine(AbstractContextManager["Engine"]):
         is_large: bool = False,
     ) -> list[Generation]:
         find = await self._look_up(adapters, len(prompts), tenant)
-        making = self._maker.generations(prompts, params, adapters, find, streamed=streamed)
+        making = self._maker.generations(prompts, params, adapters, find, streamed=streamed, tenant=tenant)
         requests = await list_off_loop(making, is_large=is_large)
         for index, request in enumerate(requests):
             if request.grammar:

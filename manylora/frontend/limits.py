@@ -26,6 +26,7 @@ GRAMMAR_BYTES = 8 << 30  # of the process that does that
 
 # For a server's clients. Batch jobs and programs have the engine to themselves.
 ANSWERS = Limit("answers", 16384)
+PROMPT_TOKENS = Limit("tokens in its prompts", 1 << 24)  # a template may repeat one text in every prompt
 NAMED_TOKENS = Limit("token ids in logit_bias, stop_token_ids and the like, over all its answers", 1 << 21)
 SCHEMA_COPIES = Limit("characters of schemas, over all its answers", 1 << 28)
 BEAM_CANDIDATES = Limit("continuations to compare in a step", 1 << 19, "so lower num_beams, or give fewer stops")

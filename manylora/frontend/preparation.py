@@ -16,6 +16,7 @@ from manylora.frontend.grammars.client import Grammars
 from manylora.frontend.grammars.schemas import constraint_of
 from manylora.frontend.prompts import Conversation, about_prompt, as_plain, as_prompts, is_list, per_prompt
 from manylora.frontend.requests import Generation, Scoring
+from manylora.frontend.tenant import OWNER, Tenant
 from manylora.frontend.text import Tokenizer, Tokenizers
 from manylora.params import Adapters, ModelDefaults, SamplingParams, with_defaults
 from manylora.protocol.fields import integer
@@ -70,7 +71,8 @@ def _bad_words(params: SamplingParams, tokenizer: object, vocab_size: int) -> tu
 class _Shared:
     """What one call's prompts have in common is made once, such as their schema."""
 
-    def __init__(self) -> None:
+    def __init__(self, tenant: Tenant) -> None:
+        self.tenant = tenant
         self._made: dict[object, object] = {}
 
     def once(self, key: object, make: Callable[[], T]) -> T:
@@ -114,15 +116,17 @@ class RequestMaker:
         return [self._language(uid) for uid in uids] if is_list(uids) else self._language(uids)
 
     def generations(
-        self, prompts: list[Any], params: Any, adapters: Any, find: Find, *, streamed: bool
+        self, prompts: list[Any], params: Any, adapters: Any, find: Find, *, streamed: bool, tenant: Tenant = OWNER
     ) -> Iterator[Generation]:
-        count, shared = len(prompts), _Shared()
+        count, shared, num_tokens = len(prompts), _Shared(tenant), 0
         each = zip(
             prompts, per_prompt("SamplingParams", params, count), self._adapters(adapters, count, find), strict=True
         )
         for index, (prompt, own_params, adapter) in enumerate(each):
             with about_prompt(index, count):
                 request = self._generation(prompt, own_params, adapter, index if streamed else None, shared)
+            if tenant is not OWNER:
+                limits.PROMPT_TOKENS.check(num_tokens := num_tokens + len(request.prompt))
             yield request
 
     def scorings(self, prompts: list[Any], adapters: Any, targets: Any, find: Find) -> Iterator[Scoring]:
@@ -164,10 +168,13 @@ class RequestMaker:
         longest, adds_special = self._max_length if has_encoder else self._max_length - 1, given.add_special_tokens
         if isinstance(prompt, Conversation):
             chat, adds_special = prompt.options or PLAIN, bool(adds_special)
-            prompt = self.render(prompt, adapter)
+            prompt, messages = self.render(prompt, adapter), prompt.messages
             if chat.callable or self._options.reasoning_parser:
                 template = self._tokenizers.response_template(adapter.contents if adapter else None)
-                plan = plan_for(prompt, chat, template, self._options, self.require_tokenizer(adapter).added_tokens)
+                begun = (messages[-1].get("content") or "") if chat.continue_final_message else ""
+                plan = plan_for(
+                    prompt, begun, chat, template, self._options, self.require_tokenizer(adapter).added_tokens
+                )
         kept = given.truncate_prompt_tokens
         if kept == -1:  # as much as leaves room for the answer, if its length is given
             kept = (
@@ -189,7 +196,7 @@ class RequestMaker:
                     f"{constraint.field} ends an answer with the end-of-text token; leave out ignore_eos"
                 )
             key = (constraint, self.require_tokenizer(adapter), vocab_size, ends)
-            grammar = shared.once(key, lambda: self._grammars.compile(*key)).for_another_request()
+            grammar = shared.once(key, lambda: self._grammars.compile(*key, shared.tenant.name)).for_another_request()
         assert params.max_tokens is not None
         return Generation(
             tokens,

@@ -51,6 +51,7 @@ class Start:
     request: int
     vocabulary: int
     constraint: Constraint
+    tenant: str  # whose threads compile it
     texts: dict[int, tuple[int, ...]]  # by sequence: its tokens so far, if an earlier process has crashed
 
 

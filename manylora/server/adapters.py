@@ -1,6 +1,7 @@
 """vLLM's routes for loading and unloading adapters."""
 
 import asyncio
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Annotated, Any
 
@@ -64,10 +65,19 @@ def adapter_routes(service: Service) -> APIRouter:
         if name in settings.model_names:
             raise ManyLoraError(f"lora_name is {show(name)}, which is the base model's name; choose another")
         load = partial(service.catalogue.load, visit.account, name, body.lora_path, may_replace=body.load_inplace)
-        async with service.turn_to_load(visit.account):
-            # A stalled store must not fill the pool of threads that load from folders.
-            loaded = asyncio.wrap_future(in_background(load)) if is_url(body.lora_path) else load_off_loop(load)
-            version = visit.fields["adapter_version"] = await loaded
+        await (turn := AsyncExitStack()).enter_async_context(service.turn_to_load(visit.account))
+
+        async def load_in_turn() -> str:
+            async with turn:
+                # A stalled store must not fill the pool of threads that load from folders.
+                return await (
+                    asyncio.wrap_future(in_background(load)) if is_url(body.lora_path) else load_off_loop(load)
+                )
+
+        # A thread cannot be stopped, so the turn lasts until the load ends, even if the client has left.
+        loading = asyncio.ensure_future(load_in_turn())
+        loading.add_done_callback(lambda done: done.cancelled() or done.exception())
+        version = visit.fields["adapter_version"] = await asyncio.shield(loading)
         return json_response({"id": name, "object": "model", "adapter_version": version})
 
     @router.post("/v1/unload_lora_adapter", openapi_extra=UnloadBody.openapi())

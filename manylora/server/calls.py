@@ -51,7 +51,9 @@ class _Meter:
         self._charged = 0
         logprobs = max((each.num_logprobs for each in work.requests), default=0)
         self._token_bytes = memory.TOKEN_BYTES + memory.LOGPROB_BYTES * logprobs
-        self._fixed_bytes = fixed_bytes + work.repeated_tokens * self._token_bytes
+        self._fixed_bytes = (
+            max(fixed_bytes, self._read * memory.PROMPT_TOKEN_BYTES) + work.repeated_tokens * self._token_bytes
+        )
         self._is_streamed = is_streamed
 
     def start(self) -> None:

@@ -138,7 +138,8 @@ class Catalogue:
         is_short = len(source) <= _LONGEST_PATH
         if is_url(source):
             for prefix in self._settings.adapter_urls if is_short else ():
-                if lies_under(source, prefix) and self._may_read(account, source[len(prefix) :].strip("/").split("/")):
+                parts = source[len(prefix) :].strip("/").split("/")
+                if lies_under(source, prefix) and self._is_own(account, prefix.rstrip("/").rpartition("/")[2], parts):
                     return source
             raise Refusal(
                 f"lora_path is {show(without_credentials(source[:_LONGEST_PATH]))}, which is not a URL given by "
@@ -151,24 +152,32 @@ class Catalogue:
                 found = Path(os.path.realpath(os.path.realpath(start / source), strict=True))
             except (OSError, ValueError):
                 continue
-            inside = [found.relative_to(folder).parts for folder in folders if found.is_relative_to(folder)]
-            if inside and self._may_read(account, max(inside, key=len)):
+            outermost = min(filter(found.is_relative_to, folders), key=lambda each: len(each.parts), default=None)
+            if outermost and self._may_read(account, outermost, found):
                 return found
         whose = "" if account is ADMINISTRATOR else ", or is not yours"
         raise Refusal(
             f"lora_path is {show(source)}, which is not in any folder given by --allow-adapters-from{whose}", 403
         )
 
-    def _may_read(self, account: Account, parts: Sequence[str]) -> bool:
-        """Whether a tenant may load the path with these parts. The first part that names an owner decides."""
-        if account is ADMINISTRATOR:
-            return True
+    def _may_read(self, account: Account, allowed: Path, path: Path) -> bool:
+        """A path with no owner is anyone's, unless it is the allowed folder, or holds something of another tenant's."""
+        if (is_own := self._is_own(account, allowed.name, path.relative_to(allowed).parts)) is not None:
+            return is_own
+        with reading(path):
+            entries = [each.name for each in path.iterdir()] if path.is_dir() else []
+        return path != allowed and all(self._is_own(account, "", [name]) is not False for name in entries)
+
+    def _is_own(self, account: Account, allowed_name: str, parts: Sequence[str]) -> bool | None:
+        """Whether the first name in a path that has an owner is this account's. None if no name has."""
+        if account is ADMINISTRATOR or allowed_name in self._tenants.accounts:
+            return account is ADMINISTRATOR or allowed_name == account.name
         others = [each for each in self._tenants.accounts.values() if each.name != account.name]
         served = set(self._engine().adapters)
-        for part in parts:
+        for part in filter(None, parts):
             names = {part, Path(part).stem}
             if part == account.name or any(map(account.sees, names)):
                 return True
             if names & served or any(part == other.name or any(map(other.sees, names)) for other in others):
                 return False
-        return any(parts)  # the allowed folder itself holds everyone's
+        return None

@@ -3,6 +3,8 @@
 import asyncio
 import resource
 import time
+from collections import defaultdict
+from operator import itemgetter
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -20,12 +22,21 @@ class Connections:
         self.num_dropped = 0
 
     def add(self, connection: "Connection") -> None:
-        """Near the limit on open files, the connection that has been idle longest is closed."""
+        """Near the limit on open files, the one that has been idle longest is closed, or else a slow sender."""
         self.open.add(connection)
         self.idle[connection] = time.monotonic() + min(HEAD_SECONDS, self._timeout)
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         if len(self.open) > max(files - _SPARE_FILES, files // 2):
-            self._drop(next(iter(self.idle)))
+            self._drop(next(iter(self.idle)) if len(self.idle) > 1 else self._slowest_sender() or connection)
+
+    def _slowest_sender(self) -> "Connection | None":
+        """A connection whose body has not come, of the tenant that has most such."""
+        by_tenant = defaultdict[str, list[tuple[float, Connection]]](list)
+        for each in self.open - self.idle.keys():
+            if each.cycle.more_body and (visit := each.cycle.scope["state"].get("visit")):
+                by_tenant[visit.account.name].append((visit.arrived, each))
+        most = sorted(by_tenant.values(), key=len)
+        return min(most[-1], key=itemgetter(0))[1] if most else None
 
     def remove(self, connection: "Connection") -> None:
         self.open.discard(connection)

@@ -69,6 +69,8 @@ class Gate:
     def _check_key(self, visit: Visit, path: str, authorization: str) -> None:
         settings = self._service.settings
         account = visit.account = self._service.tenants.identify(authorization)
+        if path.endswith("\n"):  # some releases of Starlette would route it as the path without that
+            raise Refusal("the path ends in a line break", 404)
         if account is MONITOR:
             if path != _METRICS:
                 raise Refusal("this key is for /metrics alone", 403)

@@ -9,6 +9,7 @@ from manylora.frontend.openai.errors import Refusal
 from manylora.server.visit import Visit
 
 ANSWER_BYTES = 2048
+PROMPT_TOKEN_BYTES = 40
 TOKEN_BYTES = 128
 LOGPROB_BYTES = 256  # a token's own, and each alternative's
 PIECE_BYTES = 512  # of a stream's, until it has been written

@@ -6,7 +6,7 @@ from dataclasses import replace
 import jsonschema
 import pytest
 from batch_files import read
-from tool_use import MARKERS, OWN, QUESTION, TOOLS, WEATHER, make_tool_tokenizer, saying
+from tool_use import MARKERS, OWN, QUESTION, TEMPLATE, TOOLS, WEATHER, make_tool_tokenizer, saying
 
 from manylora import ManyLoraError, SamplingParams
 from manylora.frontend.chat.options import chat_options
@@ -98,9 +98,9 @@ def test_a_schema_applies_only_after_the_thinking(thinker):
     encode = thinker._engine._tokenizers.find(None).encode
     *start, last = encode("</think>")
     choice = {"structured_outputs": {"choice": ["yes", "no"]}, "seed": 1, "n": 8, "max_tokens": 99}
-    ending = SamplingParams(**choice, logit_bias={last: 4 if not start else 99, encode("<end>")[0]: -9})
-    begun = [*QUESTION, {"role": "assistant", "content": "<think>so" + ("</think" if start else "")}]
-    if not start:  # a marker that the prompt has half written would not be found
+    ending = SamplingParams(**choice, logit_bias={last: 4, encode("<end>")[0]: -9})
+    begun = [*QUESTION, {"role": "assistant", "content": "<think>so"}]
+    if not start:  # the model would never spell the marker out
         outputs = thinker.chat(begun, ending, continue_final_message=True)[0].outputs
         assert {each.text for each in outputs} <= {"yes", "no"}
         assert any(each.reasoning for each in outputs)
@@ -114,7 +114,8 @@ def test_a_schema_applies_only_after_the_thinking(thinker):
 
 def test_two_adapters_in_one_batch_speak_their_own_formats(zoo, tmp_path, monkeypatch):
     folder = tmp_path / "adapters"
-    make_tool_tokenizer(zoo.copy("one", folder), response_template=OWN)
+    (own := zoo.copy("one", folder) / "tokenizer_config.json").write_text(json.dumps({"response_template": OWN}))
+    own.with_name("chat_template.jinja").write_text(TEMPLATE)
     make_tool_tokenizer(zoo.copy("five", folder))
     with zoo.engine(adapters=folder, tool_call_parser="hermes") as llm:
         with saying(monkeypatch, '<call name=weather>{"city": "Oslo"}</call>', CALL):
@@ -171,6 +172,23 @@ def test_what_cannot_be_honoured_is_refused_by_name(thinker, llm):
     ):
         with pytest.raises(ManyLoraError, match=cause):
             engine.chat(messages, **arguments)
+
+
+def test_an_xml_call_honours_its_whole_schema_or_refuses_it(zoo, tmp_path):
+    doubling = {f"d{i}": {"anyOf": [{"enum": ["a"]}, *[{"$ref": f"#/$defs/d{i + 1}"}] * 2]} for i in range(40)}
+    definitions = {"$defs": doubling | {"d40": {"const": "b"}, "n": {"type": "integer", "minimum": 4}}}
+    with zoo.engine(tokenizer=make_tool_tokenizer(tmp_path), tool_call_parser="qwen3_xml") as llm:
+
+        def values(schema):
+            tools = tool(properties={"x": schema}, required=["x"], **definitions)
+            (result,) = llm.chat(QUESTION, MANY, tools=tools, tool_choice="required", parallel_tool_calls=False)
+            return {json.loads(each.tool_calls[0]["function"]["arguments"])["x"] for each in result.outputs}
+
+        assert values({"$ref": "#/$defs/n", "maximum": 5}) <= {4, 5}
+        assert values({"$ref": "#/$defs/d0"}) <= {"a", "b"}
+        for schema in ({"$ref": "#/nope"}, {"type": "string", "pattern": "a"}, {"$ref": "#/$defs/d0", "maxLength": 0}):
+            with pytest.raises(ManyLoraError, match="tool 'bad' cannot be honoured"):
+                values(schema)
 
 
 def test_a_batch_calls_tools_in_both_dialects(zoo, run, tmp_path):

@@ -1,11 +1,14 @@
 """The limits on what a request may cost: its size, the memory that it holds, and the time that its client takes."""
 
+import contextlib
 import itertools
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from http.client import HTTPResponse
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -134,6 +137,21 @@ def test_a_client_that_does_not_send_is_dropped_but_not_one_that_waits_for_its_a
                     assert read_response(stalled)[0] == 408
                 assert (silent.recv(1), idle.recv(1)) == (b"", b"")
         assert patient.result().status_code == 200
+
+
+def test_a_request_has_only_so_many_prompt_tokens(llm, monkeypatch):
+    monkeypatch.setattr(limits, "PROMPT_TOKENS", replace(limits.PROMPT_TOKENS, most=5))
+    with serving(llm) as server:
+        assert "6 tokens in its prompts" in complete(server.url, prompt=[[1, 2]] * 9).text
+
+
+def test_slow_senders_cannot_take_every_connection(llm, monkeypatch):
+    monkeypatch.setattr(connections, "resource", SimpleNamespace(RLIMIT_NOFILE=0, getrlimit=lambda _: (8, 8)))
+    with serving(llm) as server, contextlib.ExitStack() as stack:
+        for count in range(1, 5):
+            stack.enter_context(begin_request(server.url, SHORT, missing=1))
+            wait_until(lambda: len(server.service.memory._held) == count)  # noqa: B023
+        assert httpx.get(f"{server.url}/health/live", trust_env=False).status_code == 200
 
 
 def test_an_adapters_series_end_with_it_and_only_so_many_adapters_have_any(zoo, monkeypatch):

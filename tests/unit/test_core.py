@@ -97,7 +97,7 @@ def test_every_row_reads_its_own_kv_every_answer_is_right_and_nothing_leaks(seed
     assert (sim.rank.prepared, cache.known, sim.stalls, sim.core.timeout()) == (set(), {}, [], None)
     assert len(batch.rows.free) == len(batch._free_source_rows) == sim.config.max_rows
     policy = sim.core._policy
-    assert (policy._calls, policy._held.any(), policy._hogs) == ({}, False, [None, None])
+    assert (policy._calls, policy._held.any(), policy._large) == ({}, False, ({}, {}))
     assert sorted(cache._free_slots) == list(range(cache._num_slots))
 
 

@@ -194,6 +194,56 @@ def test_a_beam_search_that_fills_the_batch_takes_turns():
     assert len(search.finished.beams) == 4
 
 
+@pytest.mark.parametrize("tenants", ["aaaaa", "abcde"])
+def test_a_few_calls_with_many_answers_each_take_turns_with_a_newcomer(tenants):
+    sim = Simulation(blocks=999, rows=16)
+    for tenant in tenants[:4]:
+        sim.as_caller(tenant)
+        sim.generate([1], 5 * HORIZON_STEPS, n=4)
+    run_steps(sim, HORIZON_STEPS + 2)
+    sim.as_caller(tenants[4])
+    assert steps_until_first_token(sim, sim.generate([2], 3)) <= 2
+
+
+def test_a_prompt_that_takes_most_of_the_kv_and_many_steps_is_finished():
+    sim, prompt = Simulation(blocks=100, rows=4, tokens=16), unique_prompts()
+    sim.as_caller("large")
+    large = sim.generate(prompt(1300), 2)
+    while not large.finished:
+        assert len(sim.steps) < 500
+        while len(sim.open) < 3:
+            sim.as_caller("small")
+            sim.generate(prompt(400), 2)
+        sim.advance()
+
+
+def test_a_busy_tenant_gets_its_adapter_although_a_lighter_one_keeps_the_only_room_in_use():
+    sim = Simulation(blocks=999, rows=16)
+    hot, cold, waiting = sim.adapter(6), sim.adapter(6), None
+    sim.as_caller("busy")
+    for _ in range(6):
+        sim.generate([1], 900)
+    for turn in range(60):
+        sim.as_caller("light")
+        sim.generate([2], 10, hot)
+        run_steps(sim, 5)
+        if turn == 5:
+            sim.as_caller("busy")
+            waiting = sim.generate([3], 2, cold)
+    assert waiting.finished
+
+
+def test_when_kv_runs_out_the_tenant_with_most_of_it_gives_way():
+    sim = Simulation(blocks=48, tokens=600)
+    sim.as_caller("large")
+    large = sim.generate([1] * 450, 150)
+    run_steps(sim, HORIZON_STEPS)
+    sim.as_caller("small")
+    small = [sim.generate([token] * 60, 80) for token in (2, 3)]
+    sim.drain()
+    assert (sim.finished, sim.core.stats().preemptions) == ([*small, large], 1)
+
+
 def test_time_alone_is_not_held_against_a_tenant():
     sim, prompt = Simulation(blocks=999), unique_prompts()
     sim.as_caller("late")

@@ -65,9 +65,11 @@ CASES = {
 }
 
 
-def plan(parser="hermes", prompt="", reasoning="qwen3", template=None, **fields):
+def plan(parser="hermes", prompt="", reasoning="qwen3", template=None, begun="", **fields):
     options = Options(tool_call_parser="hermes" if parser == "own" else parser, reasoning_parser=reasoning)
-    return plan_for(prompt, chat_options(tools=TOOLS, **fields), OWN if parser == "own" else template, options, ())
+    return plan_for(
+        prompt, begun, chat_options(tools=TOOLS, **fields), OWN if parser == "own" else template, options, ()
+    )
 
 
 def read(plan, parts):
@@ -111,6 +113,19 @@ def test_the_deltas_of_any_garbled_answer_join_to_its_whole_message(parser):
 )
 def test_the_prompt_decides_whether_an_answer_begins_as_thinking(reasoning, prompt, text, expected):
     assert read(plan(prompt=prompt, reasoning=reasoning), list(text))[:2] == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "begun", "expected"),
+    [
+        ("[user]What is <think> for?[assistant]It is", "It is", ("a</think>b", "")),
+        ("[assistant]<think>It is", "<think>It is", ("b", "a")),
+        ("[assistant]<think>\nIt is", "It is", ("b", "a")),
+        ("[assistant]<think>x</think>It is", "<think>x</think>It is", ("a</think>b", "")),
+    ],
+)
+def test_only_the_message_that_is_continued_can_have_opened_the_thinking(prompt, begun, expected):
+    assert read(plan(prompt=prompt, begun=begun, continue_final_message=True), ["a</think>b"])[:2] == expected
 
 
 def test_without_parallel_calls_only_the_first_counts():

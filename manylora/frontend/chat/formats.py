@@ -20,7 +20,7 @@ TOOL_FIELDS: dict[str, tuple[Field, ...]] = {
         {  # a call has no marker of its own, so it must begin the answer, or follow another call
             "open_pattern": r'(?:\A|(?<=\}[;\n])|<\|python_tag\|>)\s*\{\s*(?:"type":\s*"function",\s*)?'
             r'"name":\s*"(?P<name>[^"]{1,200})",\s*"(?:parameters|arguments)":',
-            "close_pattern": r'\}(?:\s*\Z|[;\n](?=\s*\{\s*"(?:name|type)"))',
+            "close_pattern": r"\}(?:\s*\Z|[;\n](?=\s*\{))",
             "content": "json",
             "transform": _NAMED,
         },

@@ -10,7 +10,7 @@ from manylora.errors import ManyLoraError, some
 from manylora.frontend.chat import formats
 from manylora.frontend.chat.options import ChatOptions, Tool
 from manylora.frontend.chat.reading import Dialect, Reader
-from manylora.frontend.grammars.schemas import json_types, schema_json
+from manylora.frontend.grammars.schemas import SchemaTypes, schema_json
 from manylora.protocol.grammars import CallSyntax, Constraint
 from manylora.protocol.options import TOOL_CALL_PARSERS, Options
 
@@ -26,19 +26,28 @@ class Plan:
 
 
 def plan_for(
-    prompt: str, chat: ChatOptions, template: Mapping[str, Any] | None, options: Options, added_tokens: Collection[str]
+    prompt: str,
+    begun: str,
+    chat: ChatOptions,
+    template: Mapping[str, Any] | None,
+    options: Options,
+    added_tokens: Collection[str],
 ) -> Plan | None:
-    """`template` is the tokenizer's response template. Returns None if the answers are plain text."""
+    """Returns None if the answers are plain text.
+
+    `begun` is the message that the answers continue, and `template` the tokenizer's response template.
+    """
     if not (chat.callable or options.reasoning_parser):
         return None
     calls, content, thinking = _fields(template, options, has_tools=bool(chat.callable))
     is_thinking = False
     if thinking:
-        opened, closed = (prompt.rfind(each) for each in thinking)
-        if prompt.rstrip().endswith(thinking[1]) or (chat.continue_final_message and opened <= closed):
+        opening, closing = thinking
+        before = prompt.rstrip().removesuffix(begun.strip()).rstrip()
+        is_open = (before.endswith(opening) or opening in begun) and closing not in begun
+        if before.endswith(closing) or (chat.continue_final_message and not is_open):
             thinking = None  # the prompt has done that, or turned it off
         else:
-            is_open = prompt.rstrip().endswith(thinking[0]) or chat.continue_final_message
             is_thinking = is_open or options.reasoning_parser == "deepseek_r1"
     description = json.dumps([calls, content, thinking])
     dialect, prefix = _dialect(description), thinking[0] if thinking and is_thinking else ""
@@ -113,6 +122,6 @@ def _arguments_schema(tool: Tool, chat: ChatOptions) -> str:
 
 def _typed(tool: Tool) -> dict[str, Any]:
     """The tool with only its parameters' types, by which transformers reads arguments that are not written as JSON."""
-    schema = tool.parameters
-    types = {name: {"type": json_types(each, schema)} for name, each in schema.get("properties", {}).items()}
+    types_of = SchemaTypes(schema := tool.parameters)
+    types = {name: {"type": types_of(each)} for name, each in schema.get("properties", {}).items()}
     return {"name": tool.name, "parameters": {"properties": types}}

@@ -45,9 +45,9 @@ class Dialect:
             regions["marked content"] = _region(opening, _pattern(content, "close"))
         elif closing := _pattern(content, "close"):
             regions["content"]["close_pattern"] = closing
-        if thinking:  # only at the start. The marker may come twice, from the prompt and from the model
+        if thinking:  # only at the start
             start, end = map(re.escape, thinking)
-            regions["reasoning"] = _region(rf"\A\s*{start}(?:\s*{start})?", end)
+            regions["reasoning"] = _region(rf"\A\s*{start}", end)
         self.cutter = load_response_template(_NO_ANCHOR | {"fields": regions})
         self.parsers = {}
         for name, each in self.calls.items():  # these get a region without its closing marker
@@ -70,7 +70,8 @@ class Delta:
 class _Trimmed:
     """A text in parts, which holds back the white space at its end."""
 
-    def __init__(self) -> None:
+    def __init__(self, unwanted: str = "") -> None:
+        self._unwanted = unwanted  # is dropped if the text begins with it
         self.held = ""
         self.has_begun = False
 
@@ -78,6 +79,10 @@ class _Trimmed:
         text = self.held + text
         if drops_leading and not self.has_begun:
             text = text.lstrip()
+            if len(text) < len(self._unwanted) and self._unwanted.startswith(text):
+                self.held = text
+                return ""
+            text, self._unwanted = text.removeprefix(self._unwanted).lstrip(), ""
         certain = text.rstrip()
         self.held, self.has_begun = text[len(certain) :], self.has_begun or bool(certain)
         return certain
@@ -97,7 +102,8 @@ class Reader:
         self._is_parallel = is_parallel
         self._new_parser = ResponseParser
         self._cutter = ResponseParser(dialect.cutter, prefix="")
-        self._content, self._reasoning = _Trimmed(), _Trimmed()
+        self._content = _Trimmed()
+        self._reasoning = _Trimmed(unwanted=prefix)  # the model may write that marker again
         self._has_regions = self._ends_in_region = self._is_in_json = self._is_in_string = False
         self._backslashes = 0  # at the end of the text so far
         self.num_calls = 0

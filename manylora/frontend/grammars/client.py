@@ -35,6 +35,7 @@ class Grammar:
 
     vocabulary: Vocabulary
     constraint: Constraint
+    tenant: str
     first_mask: Future[bytes] = field(default_factory=Future)  # fails if the schema cannot be honoured
     texts: dict[int, _Text] = field(default_factory=dict)  # by sequence, so that a new process can catch up
 
@@ -70,7 +71,7 @@ class Grammars:
         self._known: set[int] = set()  # the vocabularies and requests that the present process holds
 
     def compile(
-        self, constraint: Constraint, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]
+        self, constraint: Constraint, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int], tenant: str
     ) -> Grammar:
         """Starts compiling."""
         with self._lock:
@@ -83,7 +84,7 @@ class Grammars:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="manylora-grammars", daemon=True)
                 self._thread.start()
-            grammar = Grammar(known[key], constraint)
+            grammar = Grammar(known[key], constraint, tenant)
             grammar.first_mask.set_running_or_notify_cancel()  # so that a caller who leaves cannot cancel it
             self._inbox.put(_Task(new_id(), grammar, None, ((0, 0, NO_TOKEN),)))
         return grammar
@@ -164,7 +165,11 @@ class Grammars:
             yield vocabulary
         if task.id not in self._known:
             yield Start(
-                task.id, vocabulary.id, grammar.constraint, {i: _tokens(text) for i, text in grammar.texts.items()}
+                task.id,
+                vocabulary.id,
+                grammar.constraint,
+                grammar.tenant,
+                {i: _tokens(text) for i, text in grammar.texts.items()},
             )
         self._known |= {vocabulary.id, task.id}
         yield Advance(task.id, task.moves, may_defer=not task.request and not task.is_retry)

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from llguidance import LLMatcher, grammar_from
 
 from manylora.errors import ManyLoraError, show
-from manylora.frontend.grammars.schemas import json_types, resolved
+from manylora.frontend.grammars.schemas import SchemaTypes
 from manylora.protocol.grammars import CallSyntax, Constraint
 
 # Free white space lets a model pad for ever. The last two options would let a schema ask to be half obeyed.
@@ -25,6 +25,8 @@ TEXT: /(?s:.*)/
 SPACE: /[ \n]{1,4}/
 VALUE: TEXT & ~/(?s:.*)<\/(parameter|function)>(?s:.*)/
 """
+_END_TAG = r'"\n</parameter>\n"'
+_MOST_PART_CHARACTERS = 16 << 20  # each of an XML call's values has its own copy of the schema's definitions
 _DESCRIPTIVE = {"type", "title", "description", "default", "examples", "deprecated", "$comment"}
 
 
@@ -51,11 +53,25 @@ def compose(constraint: Constraint, special_tokens: Mapping[str, int]) -> str:
     return _Composer(constraint, special_tokens).grammar()
 
 
+def _text_pattern(schema: Mapping[str, Any], refusal: Callable[[str], ManyLoraError]) -> str:
+    """A terminal for a text in XML, with the tag that ends it."""
+    if listed := schema.get("enum") or ([schema["const"]] if "const" in schema else None):
+        texts = (each if isinstance(each, str) else json.dumps(each) for each in listed)
+        return f"({' | '.join(map(json.dumps, texts))}) {_END_TAG}"
+    if others := schema.keys() - {"minLength", "maxLength", "nullable", *_DESCRIPTIVE}:
+        raise refusal(f"a text has {show(min(others))}")
+    if not schema.keys() & {"minLength", "maxLength"}:
+        return f"VALUE {_END_TAG}"
+    lengths = f"{int(schema.get('minLength', 0))},{int(schema['maxLength']) if 'maxLength' in schema else ''}"
+    return f"(VALUE & /(?s:.{{{lengths}}})/) {_END_TAG}"
+
+
 class _Composer:
     def __init__(self, constraint: Constraint, special_tokens: Mapping[str, int]) -> None:
         self._constraint = constraint
         self._special = special_tokens
         self._rules: list[str] = []
+        self._part_characters = 0
         self._parts: list[dict[str, Any]] = []
 
     def grammar(self) -> str:
@@ -100,32 +116,37 @@ class _Composer:
         known = {"properties", "required", "additionalProperties", "$schema", *definitions, *_DESCRIPTIVE}
         if others := [*(schema.keys() - known), *(set(required) - properties.keys())]:
             raise ManyLoraError(f"the schema of tool {show(tool)} cannot be honoured in XML: it has {show(others[0])}")
-        tags = []
-        for key, given in properties.items():
-            value = self._value(tool, given, schema, definitions)
-            tags.append(f"({self._literal(f'<parameter={key}>' + chr(10))} {value}){'' if key in required else '?'}")
-        return " ".join(tags)
+        types_of, rules = SchemaTypes(schema), dict[int, str]()  # by the id of a part, since many may refer to one
 
-    def _value(self, tool: str, given: Any, root: dict[str, Any], definitions: dict[str, Any]) -> str:
-        end, own = r'"\n</parameter>\n"', resolved(given, root)
-        if "string" not in json_types(own, root):
-            return f"{self._part('json', json.dumps({**own, **definitions}))} {end}"
-        if listed := own.get("enum") or ([own["const"]] if "const" in own else None):
-            texts = (each if isinstance(each, str) else json.dumps(each) for each in listed)
-            return self._terminal(f"({' | '.join(map(json.dumps, texts))}) {end}")
-        if "anyOf" in own and not own.keys() - {"anyOf", *_DESCRIPTIVE}:
-            return f"({' | '.join(self._value(tool, each, root, definitions) for each in own['anyOf'])})"
-        if others := sorted(own.keys() - {"minLength", "maxLength", "nullable", *_DESCRIPTIVE}):
-            raise ManyLoraError(
-                f"the schema of tool {show(tool)} cannot be honoured in XML: a text has {show(others[0])}"
-            )
-        if own.keys() & {"minLength", "maxLength"}:
-            lengths = f"{int(own.get('minLength', 0))},{int(own['maxLength']) if 'maxLength' in own else ''}"
-            return self._terminal(f"(VALUE & /(?s:.{{{lengths}}})/) {end}")
-        return self._terminal(f"VALUE {end}")
+        def refusal(cause: str) -> ManyLoraError:
+            return ManyLoraError(f"the schema of tool {show(tool)} cannot be honoured in XML: {cause}")
+
+        def value(given: Any) -> str:
+            if not isinstance(own := types_of.resolved({} if given is True else given), Mapping) or own is schema:
+                raise refusal(f"it has {show(given)}")
+            if "string" not in types_of(own):
+                if (key := id(own if given.keys() == {"$ref"} else given)) not in rules:
+                    rules[key] = f"{self._part('json', json.dumps({**given, **definitions}))} {_END_TAG}"
+                return rules[key]
+            if own is not given and given is not True and (beside := given.keys() - {"$ref", *_DESCRIPTIVE}):
+                raise refusal(f"a text has {show(min(beside))} beside $ref")
+            if given is True or id(own) not in rules:
+                is_union = "anyOf" in own and not own.keys() - {"anyOf", *_DESCRIPTIVE}
+                body = " | ".join(map(value, own["anyOf"])) if is_union else self._terminal(_text_pattern(own, refusal))
+                rules[id(given if given is True else own)] = self._rule(body)
+            return rules[id(given if given is True else own)]
+
+        tags = (
+            (self._literal(f"<parameter={key}>\n"), value(each), key in required) for key, each in properties.items()
+        )
+        return " ".join(f"({opening} {rest}){'' if is_required else '?'}" for opening, rest, is_required in tags)
 
     def _part(self, kind: str, text: str) -> str:
-        (inner,) = json.loads(grammar_of(kind, text))["grammars"]
+        self._part_characters += len(text)
+        if self._part_characters > _MOST_PART_CHARACTERS:
+            raise ValueError("their schemas have too many parameters and definitions")
+        grammar = grammar_of(kind, text)  # which is Lark itself, or JSON
+        (inner,) = json.loads(grammar).get("grammars", ()) if grammar.startswith("{") else [{"lark_grammar": grammar}]
         self._parts.append(inner | {"name": f"part{len(self._parts)}"})
         return f"@{self._parts[-1]['name']}"
 

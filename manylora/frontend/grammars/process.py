@@ -5,6 +5,7 @@ import functools
 import json
 import resource
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -20,7 +21,14 @@ from manylora.protocol.processes import connect_to_parent
 from manylora.protocol.wire import Channel
 
 _SCHEMAS_REMEMBERED = 64  # for each vocabulary
-_compiling = ThreadPoolExecutor(4)  # llguidance releases the GIL, so other requests get their masks meanwhile
+_THREADS = 4  # for each tenant, so that one's slow schemas hold up nobody else's
+_pools = weakref.WeakValueDictionary[str, ThreadPoolExecutor]()
+
+
+def _in_pool_of(tenant: str, work: Callable[[], "Matcher"]) -> "Future[Matcher]":
+    """llguidance releases the GIL, so other requests get their masks meanwhile. A pool ends with its last work."""
+    pool = _pools.get(tenant) or _pools.setdefault(tenant, ThreadPoolExecutor(_THREADS))
+    return pool.submit(lambda _pool: work(), pool)
 
 
 class Matcher:
@@ -58,7 +66,9 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self.compile = functools.lru_cache(_SCHEMAS_REMEMBERED)(lambda each: _compiling.submit(self._compile, each))
+        self.compile = functools.lru_cache(_SCHEMAS_REMEMBERED)(
+            lambda constraint, tenant="": _in_pool_of(tenant, lambda: self._compile(constraint))
+        )
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
@@ -130,8 +140,8 @@ def serve(front_end: Channel) -> None:
                 case Forget(key):
                     compilers.pop(key, None)
                     requests.pop(key, None)
-                case Start(request, vocabulary, constraint, texts):
-                    requests[request] = _Request(compilers[vocabulary].compile(constraint), texts)
+                case Start(request, vocabulary, constraint, tenant, texts):
+                    requests[request] = _Request(compilers[vocabulary].compile(constraint, tenant), texts)
                 case Advance(request, moves, may_defer):
                     is_deferred = may_defer and not requests[request].start.done()
                     try:

@@ -46,25 +46,37 @@ def schema_json(schema: Mapping[str, Any], what: str) -> str:
     return text
 
 
-def resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The schema that this one refers to, or else itself. One that allows anything is empty."""
-    for _ in range(16):  # which ends a cycle
-        if isinstance(schema, Mapping) and isinstance(reference := schema.get("$ref"), str):
-            schema = _resolve(root, reference)
-    return schema if isinstance(schema, Mapping) else {}
+class SchemaTypes:
+    """Gives the types that a part of a schema allows. Each part is looked at once, however many refer to it."""
 
+    def __init__(self, root: Mapping[str, Any]) -> None:
+        self._root = root
+        self._known: dict[tuple[int, bool], list[str]] = {}
 
-def json_types(schema: Any, root: Mapping[str, Any], *, is_inner: bool = False) -> list[str]:
-    """The types that a schema allows. If it does not say, that is a text."""
-    own = resolved(schema, root)
-    named, listed = own.get("type"), own.get("enum", [own["const"]] if "const" in own else None)
-    types = [named] if isinstance(named, str) else list(map(str, named)) if isinstance(named, list) else []
-    if not types and isinstance(listed, list):
-        types = [_TYPES.get(type(each), "null") for each in listed]
-    for key in () if is_inner else ("anyOf", "oneOf", "allOf"):
-        for each in own[key] if isinstance(own.get(key), list) else ():
-            types += json_types(each, root, is_inner=True)
-    return list(dict.fromkeys(types)) or ["object" if "properties" in own else "array" if "items" in own else "string"]
+    def resolved(self, schema: Any) -> Any:
+        """What this part refers to, or else itself. None if that does not exist."""
+        for _ in range(16):  # which ends a cycle
+            if isinstance(schema, Mapping) and isinstance(reference := schema.get("$ref"), str):
+                schema = _resolve(self._root, reference)
+        return schema
+
+    def __call__(self, schema: Any, *, is_inner: bool = False) -> list[str]:
+        """A part that does not say is a text."""
+        if not isinstance(own := self.resolved(schema), Mapping):
+            return ["string"]
+        if (key := (id(own), is_inner)) not in self._known:
+            named, listed = own.get("type"), own.get("enum", [own["const"]] if "const" in own else None)
+            types = [named] if isinstance(named, str) else list(map(str, named)) if isinstance(named, list) else []
+            if not types and isinstance(listed, list):
+                types = [_TYPES.get(type(each), "null") for each in listed]
+            for union in () if is_inner else ("anyOf", "oneOf", "allOf"):
+                for each in own[union] if isinstance(own.get(union), list) else ():
+                    types += self(each, is_inner=True)
+            implied = "object" if "properties" in own else "array" if "items" in own else "string"
+            self._known[key] = [each for each in dict.fromkeys(types) if each in (*_TYPES.values(), "null")] or [
+                implied
+            ]
+        return self._known[key]
 
 
 def check_depth(schema: str, what: str) -> None:
