@@ -229,7 +229,7 @@ GOOD = {
         ("completions", {"suffix": "b"}, 400, "suffix is 'b'"),
         ("completions", {"best_of": 2}, 400, "best_of is 2"),
         ("completions", {"echo": True, "logprobs": 1, "stream": True}, 400, "cannot be streamed"),
-        ("chat/completions", {"tools": [{"type": "function"}]}, 400, "tools is"),
+        ("chat/completions", {"tools": [{"type": "function"}]}, 400, "tools[0] is"),
         ("chat/completions", {"response_format": as_format({"uniqueItems": True})}, 400, "uniqueItems"),
         ("chat/completions", {"response_format": {"type": "json_object", "schema": SCHEMA}}, 400, "'schema'"),
         ("chat/completions", {"num_beams": 1000, "stream": True}, 400, "num_beams is 1000"),

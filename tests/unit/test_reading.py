@@ -138,6 +138,7 @@ def test_without_parallel_calls_only_the_first_counts():
         (None, "--tool-call-parser"),
         ({"fields": 1}, "response_template is not"),
         ({"fields": {"tool_calls": {"open_pattern": "("}}}, "response_template cannot be used"),
+        ({"fields": {"tool_calls": {"open_pattern": "x*", "close_pattern": "x*"}}}, "no opening marker"),
         ({"fields": {"tool_calls": {"open": "<c>", "content": "python-call-list"}}}, "cannot be forced"),
     ],
 )

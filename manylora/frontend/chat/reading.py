@@ -27,7 +27,7 @@ def _pattern(field: Field, side: str) -> str | None:
 
 def _region(opening: str | None, closing: str | None) -> dict[str, Any]:
     """A field whose value is its opening marker, its text, and its closing marker if it had one."""
-    sides = {"open_pattern": f"(?P<opening>{opening})(?P<closing>)"}
+    sides = {"open_pattern": f"(?P<opening>{opening or ''})(?P<closing>)"}
     sides |= {"close_pattern": f"(?P<closing>{closing})"} if closing else {}
     return sides | _AS_TEXT | {"transform": ["{opening}", "{content}", "{closing}"]}
 
@@ -49,6 +49,8 @@ class Dialect:
             start, end = map(re.escape, thinking)
             regions["reasoning"] = _region(rf"\A\s*{start}", end)
         self.cutter = load_response_template(_NO_ANCHOR | {"fields": regions})
+        if any(each.open_re and each.open_re.search("a") for each in self.cutter.fields.values()):
+            raise ValueError("one of its fields has no opening marker")  # and would be opened for ever
         self.parsers = {}
         for name, each in self.calls.items():  # these get a region without its closing marker
             own = {key: value for key, value in each.items() if key not in ("close", "close_pattern", "repeats")}
@@ -163,7 +165,7 @@ class Reader:
             parser.feed(text)
             found = parser.finalize()[0]["call"]
             return [_function(each) for each in (found if isinstance(found, list) else [found])]
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except Exception:  # a template's own patterns and transforms may raise anything
             return []
 
 
