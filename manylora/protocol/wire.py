@@ -123,6 +123,11 @@ class Channel:
             raise ConnectionError(f"a message of {length} bytes is over the limit of {limit}")
         return self._unpack(self._read(length))
 
+    def is_readable(self, timeout: float) -> bool:
+        readable = select.poll()
+        readable.register(self.socket, select.POLLIN)
+        return bool(readable.poll(timeout * 1000))
+
     def receive_available(self) -> list[Any]:
         """Reads a readable socket once, and returns the messages that are now whole. Not to be mixed with `receive`."""
         if not (data := self.socket.recv(_READ_BYTES)):

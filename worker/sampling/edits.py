@@ -93,6 +93,8 @@ class Editor:
         limited = [index for index, row in enumerate(rows) if row in self._allowed and is_free[index]]
         if not (len(biased) or len(penalised) or masked or limited):
             return logits
+        if masked == list(range(len(logits))) and not (len(biased) or len(penalised) or limited):
+            return self._mask_values(vocab, [at.masks[index] for index in masked]).add_(logits).contiguous()  # one pass
         edited = logits.clone()
         if len(biased):
             self._add_biases(edited, vocab, biased, at.rows[biased], bans_stopping[biased])
@@ -126,8 +128,11 @@ class Editor:
         logits.view(-1).index_add_(0, self._upload(places[is_here]), self._upload(np.concatenate(values)[is_here]))
 
     def _add_masks(self, logits: Tensor, vocab: range, indices: list[int], masks: list[bytes]) -> None:
+        logits.index_add_(0, self._upload(np.array(indices)), self._mask_values(vocab, masks))
+
+    def _mask_values(self, vocab: range, masks: list[bytes]) -> Tensor:
+        """0 for each allowed token, and -inf for the others."""
         first, end = vocab.start // 8, -(-vocab.stop // 8)
         joined = bytearray().join(mask[first:end].ljust(end - first, b"\0") for mask in masks)
         values = self._byte_of_a_mask.index_select(0, self._upload(np.frombuffer(joined, np.uint8)).int())
-        own = values.view(len(masks), -1)[:, vocab.start % 8 :][:, : len(vocab)]
-        logits.index_add_(0, self._upload(np.array(indices)), own)
+        return values.view(len(masks), -1)[:, vocab.start % 8 :][:, : len(vocab)]

@@ -23,6 +23,7 @@ from manylora.protocol.processes import describe_exit, next_batch, start_child
 from manylora.protocol.wire import Channel
 
 _POLL_SECONDS = 0.002  # between questions about a schema that is being compiled
+_GATHER_SECONDS = 0.002  # that masks wait for the next one
 _PROCESS = "manylora.frontend.grammars.process"
 
 _Moves = tuple[tuple[int, int, int], ...]
@@ -68,6 +69,7 @@ class Grammars:
         self._thread: threading.Thread | None = None
         self._child: tuple[subprocess.Popen[bytes], Channel] | None = None
         self._deferred: list[_Task] = []  # compilations that are under way
+        self._masks: list[Masks] = []  # that the core has yet to get
         self._known: set[int] = set()  # the vocabularies and requests that the present process holds
 
     def compile(
@@ -116,6 +118,7 @@ class Grammars:
         done = {task.id for task in tasks if not task.request} | {item.id for item in items if isinstance(item, Forget)}
         while tasks:
             self._work(tasks)
+            self._flush()
         if (held := self._known & done - {task.id for task in self._deferred}) and self._child:
             self._known -= held
             with contextlib.suppress(OSError):  # the next task finds that the process has ended
@@ -128,6 +131,8 @@ class Grammars:
             channel = self._connect()
             channel.send([message for task in tasks for message in self._messages(task)])
             while tasks:
+                if self._masks and not channel.is_readable(_GATHER_SECONDS):
+                    self._flush()
                 if (reply := channel.receive()) is not None:
                     self._finish(tasks.popleft(), ManyLoraError(reply) if isinstance(reply, str) else reply)
                 elif time.monotonic() < tasks[0].created + limits.GRAMMAR_SECONDS:
@@ -148,6 +153,12 @@ class Grammars:
                 f"{first.grammar.constraint.field} cannot be honoured: {cause}; is it nested very deeply?"
             )
             self._finish(tasks.popleft(), EngineError("the engine has been closed") if self._is_closed else failure)
+
+    def _flush(self) -> None:
+        """Masks go to the core together, which saves waking two threads for each."""
+        for masks in self._masks:
+            self._to_core(masks)
+        self._masks = []
 
     def _connect(self) -> Channel:
         if self._is_closed:
@@ -182,7 +193,7 @@ class Grammars:
             before = {parent: grammar.texts.get(parent) for _, parent, _ in task.moves}
             for index, parent, token in task.moves:
                 grammar.texts[index] = before[parent] if token == NO_TOKEN else (before[parent], token)
-            self._to_core(Masks(task.id, {move[0]: mask for move, mask in zip(task.moves, outcome, strict=True)}))
+            self._masks.append(Masks(task.id, {move[0]: mask for move, mask in zip(task.moves, outcome, strict=True)}))
         else:
             grammar.first_mask.set_result(outcome[0])
 

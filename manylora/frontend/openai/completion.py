@@ -41,6 +41,8 @@ class Completion:
         self._streams: dict[int, TextLogprobs] = {}  # of the choices that have begun
         self._num_calls = Counter[int]()  # that each of those has had
         self._streamed_tokens = 0
+        adds_numbers = request.return_token_ids or request.has_continuous_usage or request.params.logprobs is not None
+        self._may_be_plain = not adds_numbers
         self._head: dict[str, Any] = {
             "id": f"{'chatcmpl' if request.is_chat else 'cmpl'}-{request_id or uuid.uuid4().hex}",
             "object": "chat.completion" if request.is_chat else "text_completion",
@@ -86,8 +88,7 @@ class Completion:
 
     def is_plain(self, piece: Piece) -> bool:
         """Whether its chunk differs from those of its answer's other plain pieces only in its text."""
-        is_more = piece.finish_reason or piece.reasoning or piece.tool_calls or piece.logprobs is not None
-        return not (is_more or self.request.return_token_ids or self.request.has_continuous_usage)
+        return self._may_be_plain and not (piece.finish_reason or piece.reasoning or piece.tool_calls)
 
     def last_chunks(self) -> list[object]:
         return [self._chunk_head | {"choices": [], "usage": self.usage()}] if self.request.include_usage else []
