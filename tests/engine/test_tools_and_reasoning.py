@@ -20,7 +20,9 @@ MANY = SamplingParams(n=12, seed=1, max_tokens=220, temperature=3)
 STRICT = [{"type": "function", "function": each["function"] | {"strict": True}} for each in TOOLS]
 
 
-@pytest.fixture(scope="module", params=["text", "special", pytest.param("added", marks=pytest.mark.thorough)])
+@pytest.fixture(
+    scope="module", params=["special", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("text", "added"))]
+)
 def tokenizer(request, tmp_path_factory):
     markers = [] if request.param == "text" else MARKERS
     return make_tool_tokenizer(tmp_path_factory.mktemp("tools"), markers, special=request.param == "special")

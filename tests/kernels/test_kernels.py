@@ -23,14 +23,23 @@ def make_kernels(backend, dtype):
     return select_kernels(backend, CPU, dtype, 2)[0]
 
 
-@pytest.mark.parametrize("case", CASES)
+BACKENDS = [("cpu", dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
+BACKENDS += [("4 lanes", torch.float16), ("16 lanes", torch.bfloat16), ("triton", torch.float16)]
+
+
+def marks_of(backend, case):
+    is_slow_to_interpret = any(
+        word in case for word in ("many tokens", "FP8 and", "Llama 3", "soft cap", "long window")
+    )
+    return pytest.mark.thorough if "lanes" in backend or (backend == "triton" and is_slow_to_interpret) else ()
+
+
 @pytest.mark.parametrize(
-    ("backend", "dtype"),
+    ("backend", "dtype", "case"),
     [
-        *(("cpu", dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)),
-        pytest.param("4 lanes", torch.float16, marks=pytest.mark.thorough),
-        pytest.param("16 lanes", torch.bfloat16, marks=pytest.mark.thorough),
-        ("triton", torch.float16),
+        pytest.param(backend, dtype, case, marks=marks_of(backend, case))
+        for backend, dtype in BACKENDS
+        for case in CASES
     ],
     ids=str,
 )

@@ -83,6 +83,7 @@ def test_prompts_that_share_a_schema_compile_it_once(llm, monkeypatch):
     assert (len(choices), compiled) == (5, [1])
 
 
+@pytest.mark.thorough
 def test_output_that_outgrows_the_memory_ends_its_own_request_but_a_stream_that_is_read_goes_on(llm):
     with serving(llm, max_pending_bytes=1 << 20) as server:
         response = complete(server.url, **HEAVY)
@@ -111,6 +112,7 @@ def test_bodies_that_are_arriving_count_and_the_largest_gives_way(llm):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_a_client_that_does_not_read_is_dropped_and_its_work_ends(llm, limit, stream, sign):
     body = HEAVY | {"prompt": [[1]] * (1000 if stream else 1), "stream": stream}
     with serving(llm, **limit) as server:
@@ -121,6 +123,7 @@ def test_a_client_that_does_not_read_is_dropped_and_its_work_ends(llm, limit, st
             wait_until(lambda: metric(server.url, "pending_bytes") == metric(server.url, "answers_pending") == 0)
 
 
+@pytest.mark.thorough
 def test_a_client_that_does_not_send_is_dropped_but_not_one_that_waits_for_its_answer(llm, monkeypatch):
     monkeypatch.setattr(connections, "IDLE_SECONDS", 0)
     monkeypatch.setattr(connections, "HEAD_SECONDS", 1)

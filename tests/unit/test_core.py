@@ -38,7 +38,7 @@ def assert_is_right(request):
         assert request.answers == {seed: expected_answer(request, seed) for seed in message.seeds}
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", [*range(40), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(40, 200))])
 def test_every_row_reads_its_own_kv_every_answer_is_right_and_nothing_leaks(seed):
     rng, has_encoder = random.Random(seed), seed % 3 == 0
     sim = Simulation(

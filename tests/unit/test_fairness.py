@@ -44,7 +44,7 @@ def unique_prompts():
     return lambda length: [next(serials)] * length
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(3, 30))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(1, 30))])
 def test_tokens_follow_weights_and_nobody_starves(seed):
     """Each tenant keeps a queue, with requests of its own shape. By the seed, rows, KV or adapter memory is short."""
     rng, prompt = random.Random(seed), unique_prompts()

@@ -112,6 +112,7 @@ def test_a_schema_that_crashes_the_grammars_process_fails_alone(llm, monkeypatch
     assert [len(json.loads(output.text)) for output in expected] == [40, 40]
 
 
+@pytest.mark.thorough
 def test_a_grammar_that_takes_too_long_fails_while_other_requests_go_on(zoo, monkeypatch):
     with zoo.engine() as llm, ThreadPoolExecutor() as pool:
         expected = llm.generate("a", LONG)[0].outputs
