@@ -5,7 +5,8 @@ computed for it, and free room goes to the one that has had the least for its we
 number goes first, and calls of one priority get equal numbers of rows.
 
 A claim that finds no room may take it from a tenant, or from a call of its own tenant, that would still hold as much as
-the claim's own. So no two owners take the same room back and forth, and an owner's only answer runs to its end.
+the claim's own. So no two owners take the same room back and forth. The exception is a single large claim, such as a
+beam search. It cannot give up a part of its room, so it takes turns with smaller ones.
 """
 
 from typing import Any
@@ -37,7 +38,6 @@ class Policy:
         self._calls: dict[tuple[int, int], CallShare] = {}  # by the call's id and the priority
         # By tenant:
         self._weights = np.zeros(0)
-        self._row_costs = np.zeros(0)
         self._debts = np.zeros(0)  # its tokens for its weight, beyond those of the waiting tenant that has had least
         self._held = np.zeros((3, 0))
         self._num_running = np.zeros(0, np.int64)
@@ -50,7 +50,7 @@ class Policy:
 
     def usage(self, tenant: int | slice) -> Any:
         """What a tenant has had, and is about to have, for its weight."""
-        return self._debts[tenant] + self._row_costs[tenant] * self._held[ROWS, tenant]
+        return self._debts[tenant] + HORIZON_STEPS / self._weights[tenant] * self._held[ROWS, tenant]
 
     def has_adapters(self, claim: Claim) -> bool:
         """Whether its tenant has pinned any."""
@@ -62,7 +62,10 @@ class Policy:
         return bool(2 * self._held[ROWS, ours] > self._capacity[ROWS] and 4 * self.usage(theirs) < self.usage(ours))
 
     def due(self, claim: Claim, prompt_tokens: int) -> int:
-        """By this, a short prompt passes a long one, but never one of its own call."""
+        """The count of all prompt tokens at which this prompt should be done.
+
+        In this order, a short prompt passes a long one, but never one of its own call.
+        """
         return max(claim.call.due, self._prompt_tokens) + prompt_tokens
 
     def prompt_rank(self, claim: Claim, due: int) -> tuple[float, bool, int]:
@@ -81,7 +84,6 @@ class Policy:
         tenant = self._by_name.get(owner.tenant) or self._add_tenant(owner.tenant)
         self._weights[tenant.index] = owner.weight
         self._largest_weight = max(self._largest_weight, owner.weight)
-        self._row_costs[tenant.index] = HORIZON_STEPS / owner.weight
         if (key := (owner.call, owner.priority)) not in self._calls:
             self._calls[key] = CallShare(tenant=tenant, priority=owner.priority)
         claim.call = self._calls[key]
@@ -147,26 +149,26 @@ class Policy:
         """A running claim that should give up its rows or blocks to this one, which needs so many."""
         call, tenant = claim.call, claim.call.tenant
         small = _SMALL_PART * self._capacity[resource]
-        is_large = (self._held[resource] > small) & (self._num_running > 1)
-        if (other := self._fullest(resource, is_large)) and other is not tenant:
+        could_give = (self._held[resource] > small) & (self._num_running > 1)
+        if (other := self._fullest(resource, could_give)) and other is not tenant:
             victim = _least_deserving(other, resource)
-            if self._may_take(tenant, other, resource, need, victim.held[resource]):
+            if self._tenant_may_take(tenant, other, resource, need, victim.held[resource]):
                 return victim
         if tenant.running:
             victim = _least_deserving(tenant, resource)
             is_spared = victim.call.priority == call.priority and victim.call.held[resource] <= small
-            if not is_spared and _may_take(call, victim.call, resource, need, victim.held[resource]):
+            if not is_spared and _call_may_take(call, victim.call, resource, need, victim.held[resource]):
                 return victim
-        # A large claim is all that its call has, so it cannot give up a part. It takes turns with calls that have none.
-        for large in () if call.running else self._rested(resource, step):
+        # A large claim takes turns only with calls that have nothing running.
+        for large in () if call.running else self._past_their_turn(resource, step):
             giver = large.call.tenant
             if giver is tenant:
-                has_title = large.call.priority >= call.priority
+                may_displace = large.call.priority >= call.priority
             else:
                 ours = self._held[resource, tenant.index]
                 theirs = self._held[resource, giver.index] / self._weights[giver.index]
-                has_title = not ours or (ours + need) / self._weights[tenant.index] < theirs
-            if has_title and need < large.held[resource]:
+                may_displace = not ours or (ours + need) / self._weights[tenant.index] < theirs
+            if may_displace and need < large.held[resource]:
                 return large
         return None
 
@@ -175,12 +177,12 @@ class Policy:
         tenant = self._fullest(BLOCKS, self._num_running > 1)
         fullest = self._fullest(BLOCKS, self._num_running > 0)
         if fullest is not tenant:
-            for large in self._rested(BLOCKS, step):
+            for large in self._past_their_turn(BLOCKS, step):
                 if large.call.tenant is fullest and large is not youngest:
                     return large
         return _least_deserving(tenant, BLOCKS) if tenant else youngest
 
-    def _rested(self, resource: int, step: int) -> list[Claim]:
+    def _past_their_turn(self, resource: int, step: int) -> list[Claim]:
         """The large claims that have had their turn. A turn begins once the prompt is done, so each makes progress."""
         return [claim for claim in self._large[resource] if step >= claim.last_prompt_step + HORIZON_STEPS]
 
@@ -190,16 +192,16 @@ class Policy:
         call, tenant, need = claim.call, claim.call.tenant, claim.adapter.size
         other = self._fullest(ADAPTER_BYTES, self._held[ADAPTER_BYTES] > 0)
         spare = _spare_adapter(other) if other and other is not tenant and len(other.pinned) > 1 else None
-        if other and spare and self._may_take(tenant, other, ADAPTER_BYTES, need, spare.size):
+        if other and spare and self._tenant_may_take(tenant, other, ADAPTER_BYTES, need, spare.size):
             return list(other.pinned[spare])
         owners = dict.fromkeys(next(iter(claims)).call for claims in tenant.pinned.values())
         rival = max(owners, key=lambda each: (each.priority, each.held[ADAPTER_BYTES]), default=None)
         spare = _spare_adapter(rival) if rival and rival is not call else None
-        if rival and spare and _may_take(call, rival, ADAPTER_BYTES, need, spare.size):
+        if rival and spare and _call_may_take(call, rival, ADAPTER_BYTES, need, spare.size):
             return list(rival.pinned[spare])
         return []
 
-    def _may_take(self, taker: TenantShare, giver: TenantShare, resource: int, need: int, loss: int) -> bool:
+    def _tenant_may_take(self, taker: TenantShare, giver: TenantShare, resource: int, need: int, loss: int) -> bool:
         ours, theirs = self._held[resource, taker.index], self._held[resource, giver.index] - loss
         our_usage, their_usage = self.usage(taker.index), self.usage(giver.index)
         if not ours and theirs >= need:  # whatever its weight, a tenant gets started
@@ -225,7 +227,6 @@ class Policy:
         tenant = self._by_name[name] = TenantShare(index=len(self._tenants))
         self._tenants.append(tenant)
         self._weights = np.append(self._weights, 1)
-        self._row_costs = np.append(self._row_costs, 0)
         self._debts = np.append(self._debts, 0)
         self._held = np.append(self._held, np.zeros((3, 1)), axis=1)
         self._num_running = np.append(self._num_running, 0)
@@ -254,8 +255,8 @@ def _least_deserving(tenant: TenantShare, resource: int) -> Claim:
     return next(reversed(fullest.running if fullest else tenant.running[priority]))
 
 
-def _may_take(taker: CallShare, giver: CallShare, resource: int, need: int, loss: int) -> bool:
-    """For two calls of one tenant."""
+def _call_may_take(taker: CallShare, giver: CallShare, resource: int, need: int, loss: int) -> bool:
+    """Whether a call may take room from another of its tenant."""
     if taker.priority != giver.priority:
         return taker.priority < giver.priority
     return taker.held[resource] + need <= giver.held[resource] - loss

@@ -3,7 +3,6 @@
 import signal
 import sys
 import warnings
-from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -12,6 +11,7 @@ from manylora.cli import batch, bench, convert, doctor, generate, inspect, merge
 from manylora.cli.console import report
 from manylora.cli.vllm_flags import ServeCommand
 from manylora.errors import ManyLoraError
+from manylora.protocol.version import installed_version
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _module in (generate, batch, serve, inspect, convert, merge, plan, bench, doctor):
@@ -21,7 +21,7 @@ for _module in (generate, batch, serve, inspect, convert, merge, plan, bench, do
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(next((found.version for found in metadata.distributions(name="manylora")), "not installed"))
+        print(installed_version())
         raise typer.Exit
 
 

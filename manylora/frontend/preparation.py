@@ -177,11 +177,8 @@ class RequestMaker:
                 )
         kept = given.truncate_prompt_tokens
         if kept == -1:  # as much as leaves room for the answer, if its length is given
-            kept = (
-                longest
-                if has_encoder or not 0 < (given.max_tokens or 0) <= longest
-                else longest + 1 - (given.max_tokens or 0)
-            )
+            answer = given.max_tokens
+            kept = self._max_length - answer if answer and answer <= longest and not has_encoder else longest
         tokens = self._tokens(prompt, adapter, longest, adds_special=adds_special is not False, kept=kept)
         params = with_defaults(given, self._model.defaults, 1 if has_encoder else len(tokens), has_encoder=has_encoder)
         _check_token_ids(params, vocab_size)

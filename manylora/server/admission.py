@@ -20,7 +20,7 @@ class _Pending:
 class Admission:
     def __init__(self, max_pending: int) -> None:
         self._max_pending = max_pending
-        # As many large calls fit as one of them counts for, so it takes many to fill the queue.
+        # A call counts for at most the square root of the limit, so it takes many large calls to fill the queue.
         self._most_for_a_call = math.isqrt(max_pending + 1)
         self.pending = 0
         self.by_tenant: dict[str, _Pending] = {}  # those that have answers pending

@@ -69,10 +69,11 @@ def _completion_work(made: Completion) -> Work:
 
 def _openai_routes(service: Service) -> APIRouter:
     router, base = APIRouter(prefix="/v1"), service.settings.model_name
+    base_names = service.settings.model_names
 
     async def complete(visit: Visit, *, chat: bool) -> Response:
         request = await off_loop(
-            lambda: parse_request(visit.json(), chat=chat, base_names=service.settings.model_names),
+            lambda: parse_request(visit.json(), chat=chat, base_names=base_names),
             is_large=visit.is_large,
         )
         return answer(visit, request, _completion_work)
@@ -104,7 +105,7 @@ def _openai_routes(service: Service) -> APIRouter:
 
     def card(name: str) -> dict[str, Any]:
         more = {
-            "parent": None if name in service.settings.model_names else base,
+            "parent": None if name in base_names else base,
             "max_model_len": service.engine.max_model_len,
         }
         return {"id": name, "object": "model", "created": service.started, "owned_by": "manylora"} | more
@@ -119,7 +120,7 @@ def _openai_routes(service: Service) -> APIRouter:
 
     @router.post("/responses", openapi_extra=ResponsesBody.openapi())
     async def responses(request: Request) -> Response:
-        visit, base_names = request.state.visit, service.settings.model_names
+        visit = request.state.visit
 
         def parse() -> tuple[CompletionRequest, dict[str, Any]]:
             body = ResponsesBody.read(visit.json())
@@ -130,14 +131,13 @@ def _openai_routes(service: Service) -> APIRouter:
 
     @router.get("/models")
     def models(request: Request) -> Response:
-        names = dict.fromkeys((*service.settings.model_names, *service.catalogue.names(request.state.visit.account)))
+        names = dict.fromkeys((*base_names, *service.catalogue.names(request.state.visit.account)))
         return json_response({"object": "list", "data": [card(name) for name in names]})
 
     @router.get("/models/{name:path}")
     def model(request: Request, name: str) -> Response:
-        if name not in service.settings.model_names and name not in service.catalogue.names(
-            request.state.visit.account
-        ):
+        account = request.state.visit.account
+        if name not in base_names and name not in service.catalogue.names(account):
             raise UnknownAdapterError(f"there is no model named {show(name)}; /v1/models lists them")
         return json_response(card(name))
 

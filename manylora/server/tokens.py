@@ -1,6 +1,5 @@
 """vLLM's routes for a model's tokenizer, and for the server's version."""
 
-from importlib import metadata
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -13,6 +12,7 @@ from manylora.frontend.openai.request import MessageList
 from manylora.frontend.prompts import Conversation
 from manylora.frontend.threads import off_loop
 from manylora.protocol.fields import integer
+from manylora.protocol.version import installed_version
 from manylora.server.service import Service
 from manylora.server.visit import Visit, json_response
 
@@ -72,7 +72,6 @@ def token_routes(service: Service) -> APIRouter:
 
     @router.get("/version")
     def version() -> Response:
-        found = next((each.version for each in metadata.distributions(name="manylora")), "not installed")
-        return json_response({"version": found})
+        return json_response({"version": installed_version()})
 
     return router

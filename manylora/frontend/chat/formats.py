@@ -78,7 +78,7 @@ def marker(field: Field, side: str) -> str:
     return re.sub(r"\\(\W)", r"\1", _NAME_GROUP.sub("\0", pattern))
 
 
-def syntaxes(fields: Collection[Field], added_tokens: Collection[str]) -> Iterator[CallSyntax]:
+def syntaxes(fields: Collection[Field], *, has_args_token: bool) -> Iterator[CallSyntax]:
     """The ways to write a call that these fields might read. The caller tries them in turn."""
     for field in fields:
         opening, closing = marker(field, "open"), marker(field, "close")
@@ -89,7 +89,7 @@ def syntaxes(fields: Collection[Field], added_tokens: Collection[str]) -> Iterat
             one = CallSyntax(trigger=trigger, name=f"\n{_JSON_NAME}", arguments=f'", "{key}": ', end=f"}}\n{closing}")
             yield replace(one, separator=f"\n{trigger}")
             yield replace(one, first="[", name=_JSON_NAME, end="}", separator=", ", last=f"]{closing}")
-    yield from (_MISTRAL_ARGS, _MISTRAL_LIST) if "[ARGS]" in added_tokens else (_MISTRAL_LIST, _MISTRAL_ARGS)
+    yield from (_MISTRAL_ARGS, _MISTRAL_LIST) if has_args_token else (_MISTRAL_LIST, _MISTRAL_ARGS)
     yield from (_XML, _LLAMA)
 
 

@@ -32,13 +32,11 @@ def plan_for(
     template: Mapping[str, Any] | None,
     options: Options,
     added_tokens: Collection[str],
-) -> Plan | None:
-    """Returns None if the answers are plain text.
+) -> Plan:
+    """Plans for a conversation whose answers may hold tool calls or thinking.
 
     `begun` is the message that the answers continue, and `template` the tokenizer's response template.
     """
-    if not (chat.callable or options.reasoning_parser):
-        return None
     calls, content, thinking = _fields(template, options, has_tools=bool(chat.callable))
     is_thinking = False
     if thinking:
@@ -49,7 +47,7 @@ def plan_for(
             thinking = None  # the prompt has done that, or turned it off
         else:
             is_thinking = is_open or options.reasoning_parser == "deepseek_r1"
-    description = json.dumps([calls, content, thinking])
+    description = json.dumps([calls, content, thinking], ensure_ascii=False)  # a key for the caches below
     dialect, prefix = _dialect(description), thinking[0] if thinking and is_thinking else ""
 
     def constrain(answer: Constraint | None) -> Constraint | None:
@@ -65,7 +63,7 @@ def plan_for(
         return answer and replace(answer, thinking=thinking, is_thinking=is_thinking)
 
     reader = functools.partial(Reader, dialect, list(map(_typed, chat.callable)), prefix, is_parallel=chat.is_parallel)
-    return Plan(reader, json.dumps([calls, content, thinking], ensure_ascii=False).replace("\\\\", ""), constrain)
+    return Plan(reader, description.replace("\\\\", ""), constrain)  # without the patterns' backslashes
 
 
 def _fields(
@@ -105,7 +103,7 @@ def _syntax(description: str, has_args_token: bool) -> CallSyntax:
     """The first way of writing calls that the dialect reads back."""
     dialect = _dialect(description)
     expected = [{"name": name, "arguments": json.dumps(values)} for name, values in _SAMPLE_CALLS]
-    for syntax in formats.syntaxes(dialect.calls.values(), ["[ARGS]"] if has_args_token else []):
+    for syntax in formats.syntaxes(dialect.calls.values(), has_args_token=has_args_token):
         read = Reader(dialect, []).add(formats.written(syntax, _SAMPLE_CALLS), is_last=True)
         if not read.content and [call["function"] for call in read.calls] == expected:
             return syntax

@@ -13,7 +13,7 @@ from typing import Any
 
 from manylora.frontend.chat.formats import Field
 
-_GAP = "\ufdd0"  # not a character. Put between those of a JSON string, it hides any marker in there
+_GAP = "\ufdd0"  # a Unicode noncharacter. Put between a JSON string's characters, it hides any marker among them
 _AFTER_QUOTES = re.compile(r'(?<=")')
 _NO_ANCHOR = {"start_anchor": _GAP}
 _AS_TEXT = {"content": "text", "content_args": {"strip": False}}
@@ -116,10 +116,10 @@ class Reader:
         for part in filter(None, _AFTER_QUOTES.split(text) if self._dialect.calls else [text]):
             is_quote, before = part[-1] == '"', part.removesuffix('"')
             run = len(before) - len(before.rstrip("\\"))
-            self._backslashes = run + self._backslashes * (run == len(before))
-            self._take(
-                self._cutter.feed(_GAP.join(part) + _GAP * (not is_quote) if self._is_in_string else part), delta
-            )
+            self._backslashes = self._backslashes + run if run == len(before) else run
+            if self._is_in_string:  # nothing follows a quote, which may end the string
+                part = _GAP.join(part) + ("" if is_quote else _GAP)
+            self._take(self._cutter.feed(part), delta)
             if is_quote:
                 self._is_in_string ^= self._is_in_json and self._backslashes % 2 == 0
                 self._backslashes = 0
@@ -149,7 +149,8 @@ class Reader:
 
     def _take_call(self, name: str, opening: str, body: str, closing: str, *, delta: Delta) -> None:
         field = self._dialect.calls[name]
-        is_cut_off = not closing and field.get("content") != "json" and _pattern(field, "close")  # JSON shows that
+        # Cut-off JSON fails to parse anyway. Other formats would parse, with some arguments missing.
+        is_cut_off = not closing and field.get("content") != "json" and _pattern(field, "close")
         if is_cut_off or not (calls := self._parse(name, opening + body)):
             self._take_text(opening + body + closing, delta)
             return

@@ -27,6 +27,7 @@ VALUE: TEXT & ~/(?s:.*)<\/(parameter|function)>(?s:.*)/
 """
 _END_TAG = r'"\n</parameter>\n"'
 _MOST_PART_CHARACTERS = 16 << 20  # each of an XML call's values has its own copy of the schema's definitions
+_ANYTHING: Mapping[str, Any] = {}  # what the schema `true` stands for
 _DESCRIPTIVE = {"type", "title", "description", "default", "examples", "deprecated", "$comment"}
 
 
@@ -110,31 +111,33 @@ class _Composer:
     def _tags(self, tool: str, schema: dict[str, Any]) -> str:
         """Arguments as XML tags, in the schema's order. A text is written as it is, and other values as JSON."""
         if "properties" not in schema and not schema.keys() - _DESCRIPTIVE:
-            return self._terminal(r'/<parameter=[^>\n]+>\n/ VALUE "\n</parameter>\n"') + "*"
+            return self._terminal(rf"/<parameter=[^>\n]+>\n/ VALUE {_END_TAG}") + "*"
         properties, required = schema.get("properties", {}), schema.get("required") or []
         definitions: dict[str, Any] = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         known = {"properties", "required", "additionalProperties", "$schema", *definitions, *_DESCRIPTIVE}
-        if others := [*(schema.keys() - known), *(set(required) - properties.keys())]:
-            raise ManyLoraError(f"the schema of tool {show(tool)} cannot be honoured in XML: it has {show(others[0])}")
         types_of, rules = SchemaTypes(schema), dict[int, str]()  # by the id of a part, since many may refer to one
 
         def refusal(cause: str) -> ManyLoraError:
             return ManyLoraError(f"the schema of tool {show(tool)} cannot be honoured in XML: {cause}")
 
+        if others := [*(schema.keys() - known), *(set(required) - properties.keys())]:
+            raise refusal(f"it has {show(others[0])}")
+
         def value(given: Any) -> str:
-            if not isinstance(own := types_of.resolved({} if given is True else given), Mapping) or own is schema:
+            given = _ANYTHING if given is True else given
+            if not isinstance(own := types_of.resolved(given), Mapping) or own is schema:
                 raise refusal(f"it has {show(given)}")
             if "string" not in types_of(own):
                 if (key := id(own if given.keys() == {"$ref"} else given)) not in rules:
                     rules[key] = f"{self._part('json', json.dumps({**given, **definitions}))} {_END_TAG}"
                 return rules[key]
-            if own is not given and given is not True and (beside := given.keys() - {"$ref", *_DESCRIPTIVE}):
+            if own is not given and (beside := given.keys() - {"$ref", *_DESCRIPTIVE}):
                 raise refusal(f"a text has {show(min(beside))} beside $ref")
-            if given is True or id(own) not in rules:
+            if id(own) not in rules:
                 is_union = "anyOf" in own and not own.keys() - {"anyOf", *_DESCRIPTIVE}
                 body = " | ".join(map(value, own["anyOf"])) if is_union else self._terminal(_text_pattern(own, refusal))
-                rules[id(given if given is True else own)] = self._rule(body)
-            return rules[id(given if given is True else own)]
+                rules[id(own)] = self._rule(body)
+            return rules[id(own)]
 
         tags = (
             (self._literal(f"<parameter={key}>\n"), value(each), key in required) for key, each in properties.items()

@@ -39,7 +39,7 @@ class Completion:
         adapter = generations[0].adapter
         self._spell = Spelling(generations[0].tokenizer)
         self._streams: dict[int, TextLogprobs] = {}  # of the choices that have begun
-        self._num_calls = Counter[int]()  # that each of those has had
+        self._num_calls = Counter[int]()  # by choice: the tool calls that have been streamed
         self._streamed_tokens = 0
         adds_numbers = request.return_token_ids or request.has_continuous_usage or request.params.logprobs is not None
         self._may_be_plain = not adds_numbers
@@ -73,7 +73,7 @@ class Completion:
         """How many prompt tokens the choices repeat."""
         request = self.request
         is_repeated = request.echo or request.return_token_ids or request.params.prompt_logprobs is not None
-        return is_repeated * self._per_prompt * sum(len(generation.prompt) for generation in self._generations)
+        return is_repeated * self._per_prompt * self._prompt_tokens
 
     def chunk(self, piece: Piece) -> dict[str, Any]:
         index = piece.prompt_index * self._per_prompt + piece.index
@@ -130,9 +130,8 @@ class Completion:
         return choice
 
     def _message(self, output: Output, *, is_first: bool) -> dict[str, Any]:
-        message: dict[str, Any] = (
-            {"role": "assistant", "content": output.text} if is_first else {"content": output.text}
-        )
+        message: dict[str, Any] = {"role": "assistant"} if is_first else {}
+        message["content"] = output.text
         if output.reasoning and self.request.includes_reasoning:  # clients know either name
             message["reasoning"] = message["reasoning_content"] = output.reasoning
         if calls := output.tool_calls:
