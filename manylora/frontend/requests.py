@@ -365,9 +365,8 @@ class Generation(Request):
             fields |= {"text": read.content, "reasoning": read.reasoning or None, "tool_calls": read.calls or None}
             if answer.finish_reason:
                 answer.reader = None
-                fields["finish_reason"] = (
-                    "tool_calls" if reader.num_calls and answer.finish_reason == "stop" else answer.finish_reason
-                )
+            if reader.num_calls and answer.finish_reason == "stop":
+                fields["finish_reason"] = "tool_calls"
         return fields
 
     def _send(self, answer: Answer, text: str, first: int) -> None:

@@ -16,7 +16,7 @@ from manylora.storage.files import Source, read_json
 
 _UNFINISHED = "\ufffd"  # what a decoder makes of the first bytes of a character
 CONTEXT_TOKENS = 4  # decoders drop a text's leading space, so a token is decoded after some that came before it
-_USUAL_CHARACTERS_PER_TOKEN = 5  # a text with more for each token that it may have is counted in pieces first
+_USUAL_CHARACTERS_PER_TOKEN = 5  # a text longer than this times its token limit is first counted in pieces
 _PIECE_CHARACTERS = 1 << 16
 _CUT_TOKENS = 256  # more than a cut between two pieces can add
 
@@ -260,7 +260,7 @@ class TextStream:
     def _search(self, text: str, seen: int, may_stop: bool) -> tuple[bool, int]:
         """Returns whether a stop string ends after the first `seen` characters, and its start's distance from the end.
 
-        With `keeps_stop`, that is its end's. The stop string that ends first wins.
+        With `keeps_stop`, the distance is measured from the stop string's end. The one that ends first wins.
         If there is none, the distance is that of the earliest possible start.
         """
         starts = [(text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stop if may_stop]

@@ -76,7 +76,7 @@ def adapter_routes(service: Service) -> APIRouter:
 
         # A thread cannot be stopped, so the turn lasts until the load ends, even if the client has left.
         loading = asyncio.ensure_future(load_in_turn())
-        loading.add_done_callback(lambda done: done.cancelled() or done.exception())
+        loading.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio would log it
         version = visit.fields["adapter_version"] = await asyncio.shield(loading)
         return json_response({"id": name, "object": "model", "adapter_version": version})
 

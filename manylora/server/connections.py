@@ -30,7 +30,7 @@ class Connections:
             self._drop(next(iter(self.idle)) if len(self.idle) > 1 else self._slowest_sender() or connection)
 
     def _slowest_sender(self) -> "Connection | None":
-        """A connection whose body has not come, of the tenant that has most such."""
+        """The connection that has waited longest for its body, of the tenant with most bodies still arriving."""
         by_tenant = defaultdict[str, list[tuple[float, Connection]]](list)
         for each in self.open - self.idle.keys():
             if each.cycle.more_body and (visit := each.cycle.scope["state"].get("visit")):

@@ -47,11 +47,11 @@ def parts_of(constraint: Constraint) -> Iterator[tuple[str, str, str]]:
         yield f"the schema of tool {show(name)}", "json", schema
 
 
-def compose(constraint: Constraint, special_tokens: Mapping[str, int]) -> str:
-    """`special_tokens` are those that llguidance matches by id, and never as text."""
+def compose(constraint: Constraint, special_tokens: Callable[[], Mapping[str, int]]) -> str:
+    """`special_tokens` gives those that llguidance matches by id, and never as text. A plain schema needs none."""
     if constraint.answer and not (constraint.tools or constraint.thinking):
         return grammar_of(*constraint.answer)
-    return _Composer(constraint, special_tokens).grammar()
+    return _Composer(constraint, special_tokens()).grammar()
 
 
 def _text_pattern(schema: Mapping[str, Any], refusal: Callable[[str], ManyLoraError]) -> str:

@@ -28,7 +28,7 @@ _pools = weakref.WeakValueDictionary[str, ThreadPoolExecutor]()
 def _in_pool_of(tenant: str, work: Callable[[], "Matcher"]) -> "Future[Matcher]":
     """llguidance releases the GIL, so other requests get their masks meanwhile. A pool ends with its last work."""
     pool = _pools.get(tenant) or _pools.setdefault(tenant, ThreadPoolExecutor(_THREADS))
-    return pool.submit(lambda _pool: work(), pool)
+    return pool.submit(lambda _pool: work(), pool)  # as an argument, the pool lives until the work is done
 
 
 class Matcher:
@@ -87,7 +87,7 @@ class Compiler:
     def _compile(self, constraint: Constraint) -> Matcher:
         """A matcher at the grammar's start. It is shared, so copy it before it moves."""
         try:
-            return self._start(constraint.field, lambda: compose(constraint, self._special_tokens))
+            return self._start(constraint.field, lambda: compose(constraint, lambda: self._special_tokens))
         except ManyLoraError:
             for name, *part in parts_of(constraint) if constraint.tools else ():  # to name the one at fault
                 self._start(name, functools.partial(grammar_of, *part))

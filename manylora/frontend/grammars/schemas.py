@@ -39,9 +39,8 @@ def as_json(value: object, what: str) -> str:
 
 
 def schema_json(schema: Mapping[str, Any], what: str) -> str:
-    own = {
-        key: value for key, value in schema.items() if key != "x-guidance"
-    }  # llguidance's options are ours to choose
+    # x-guidance holds llguidance's own options, which are ours to choose.
+    own = {key: value for key, value in schema.items() if key != "x-guidance"}
     check_depth(text := as_json(own, what), what)
     return text
 
@@ -73,9 +72,8 @@ class SchemaTypes:
                 for each in own[union] if isinstance(own.get(union), list) else ():
                     types += self(each, is_inner=True)
             implied = "object" if "properties" in own else "array" if "items" in own else "string"
-            self._known[key] = [each for each in dict.fromkeys(types) if each in (*_TYPES.values(), "null")] or [
-                implied
-            ]
+            valid = [each for each in dict.fromkeys(types) if each in (*_TYPES.values(), "null")]
+            self._known[key] = valid or [implied]
         return self._known[key]
 
 
