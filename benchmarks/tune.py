@@ -90,7 +90,9 @@ class Stand:
             "targets": np.full(shape.rows, SAMPLE, np.int32),
         }
         opened = tuple(OpenRow(row, row, Sampling(prompt_length=length), tokens) for row in rows)
-        first = Step(opened=opened, new_blocks=np.array([*blocks, range(blocks.shape[1])], np.int32).T, **common)
+        first = Step(
+            opened=opened, new_blocks=np.array([0 * blocks[0], *blocks, range(blocks.shape[1])], np.int32).T, **common
+        )
         runner._compute(first, peers, replay=False)  # compiles, which a capture cannot
         logprobs = runner.step(first)().logprobs
         # Python could not queue steps of two layers as fast as the GPU runs them, so only the recording is timed.

@@ -5,7 +5,7 @@ can be replayed on another batch. T is the number of tokens in the step. All ten
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -48,10 +48,12 @@ class Linear:
     """Modules that share an input, stacked along `out`."""
 
     weight: Weight
-    bias: Tensor | None  # from Kernels.new_bias
+    bias: Tensor | None  # from Kernels.new_bias. With experts, it has each one's `out` values in turn
     bounds: tuple[int, ...]  # part i makes output columns bounds[i] to bounds[i + 1]
-    cell: Cell  # the first part's; the following rows have the other parts, and then each further expert's parts
-    experts: tuple[Weight, ...] = ()  # from one call of Kernels.new_weights, with `weight` the first
+    cell: Cell  # the first part's; the following rows have the other parts
+    # For each weight of `stack`: that matrix of every expert on this rank, with the weight itself first. They come
+    # from one call of Kernels.new_weights or Kernels.new_quantised_stack.
+    experts: tuple[tuple[Weight, ...], ...] = ()
     below: tuple[Weight, ...] = ()  # the rows after those of `weight`, where the parts are not quantised alike
 
     @property
@@ -83,6 +85,29 @@ class Attention:
     bias: Tensor | None = None  # float32 [heads, 2 * reach + 1], by key minus query position, clamped to the reach
     bias_by_key: bool = False  # the bias is indexed by the key's position, and not by the distance
     kv_scales: tuple[float, float] = (1, 1)  # an FP8 cache holds keys and values divided by these, within ±448
+    query_scales: Tensor | None = None  # float32 [position]: multiplies the queries as they are rotated
+    sinks: Tensor | None = None  # float32 [heads]: one more score in each softmax, whose value is zero
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """A gated delta net's sizes on this rank, and its constants from Kernels.new_vector."""
+
+    key_heads: int
+    value_heads: int  # value head h reads the query and the key of head h // (value_heads // key_heads)
+    key_size: int
+    value_size: int
+    convolution: Tensor  # float32 [taps, channels]. The last tap multiplies the token itself
+    decay_rates: Tensor  # float32 [value_heads]
+    decay_biases: Tensor  # float32 [value_heads]
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Which state each token updates. All int32."""
+
+    runs: Tensor  # [n, 4], at most one per sequence: first token, tokens (0 for padding), first position, state
+    saves: Tensor  # [T]: another state, which gets a copy of the sequence's as it is after this token; or -1
 
 
 @dataclass(frozen=True)
@@ -110,7 +135,12 @@ class Batch:
 
 @dataclass(frozen=True)
 class Tables:
-    """The pointer tables, with a slot per resident adapter. Factors are row-major and in the engine's dtype."""
+    """The pointer tables, with a slot per resident adapter. Factors are row-major and in the engine's dtype.
+
+    A stack of experts has one cell, with one rank and one scale. Each of its addresses is that of this rank's first
+    expert, and the others follow with no gap: `rank` padded rows apart for A and B, and for a vector, its length
+    rounded up to ROW_ALIGNMENT.
+    """
 
     pointers: Tensor  # int64 [module, layer, slot, 3]: A as [rank, in]; B transposed, [rank, out]; float32 gain or 0
     ranks: Tensor  # int32 [module, layer, slot]; 0 where the adapter leaves the module alone
@@ -139,13 +169,24 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class Gating:
+    """How a router's scores choose experts."""
+
+    choices: int  # for each token: the best by score, and of equal ones the lowest
+    held: range  # the experts on this rank. Dispatch, Linear and Tables count them from the first of these
+    renormalises: bool = True  # the weights are the softmax of the chosen scores, and not of all scores
+
+
+@dataclass(frozen=True)
 class Dispatch:
     """Each token's choice of experts, as rows of a matrix that is sorted by expert and then by adapter."""
 
-    places: Tensor  # int32 [T, choices]: the sorted row of each choice
+    places: Tensor  # int32 [T, choices]: the sorted row of each choice, or -1 for an expert that is not held
     weights: Tensor  # float32 [T, choices]
-    bounds: Tensor  # int32 [experts + 1]: expert e has rows bounds[e] to bounds[e + 1]
-    routing: Routing | None  # for the sorted rows: each expert in turn has a copy of every chunk, cut to its tokens
+    bounds: Tensor  # int32 [held + 1]: expert e has rows bounds[e] to bounds[e + 1]. Later rows hold anything
+    # For the sorted rows. Each expert in turn has a copy of every chunk that chose it, cut to the tokens that did. So
+    # there is a chunk only for the pairs of expert and adapter that occur. Entries from num_chunks on are not written.
+    routing: Routing | None
 
 
 class Kernels(ABC):
@@ -209,6 +250,12 @@ class Kernels(ABC):
         With `rounds_inputs`, W x may be taken with x rounded to 8 bits, each token by itself. LoRA reads x as it is.
         """
 
+    def new_quantised_stack(
+        self, format: WeightFormat, rows: int, groups: Sequence[Tensor], *, rounds_inputs: bool
+    ) -> tuple[QuantisedWeight, ...]:
+        """Returns a matrix for each expert's `groups`, which mostly are equal. They also serve `expert_linear`."""
+        return tuple(self.new_quantised(format, rows, own, rounds_inputs=rounds_inputs) for own in groups)
+
     @abstractmethod
     def block_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
         """Returns the shape of one layer's KV for BLOCK_TOKENS positions. A cache is [blocks, *block_shape].
@@ -216,15 +263,17 @@ class Kernels(ABC):
         It is in the engine's dtype, or else uint8, for E4M3 floats.
         """
 
-    def new_dispatch(self, tokens: int, choices: int, experts: int, routing: Routing | None) -> Dispatch:
+    def new_dispatch(self, tokens: int, gating: Gating, routing: Routing | None) -> Dispatch:
         """Returns an empty Dispatch, for `dispatch` to fill."""
 
         def ints(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=torch.int32, device=self.device)
 
+        choices, experts = gating.choices, len(gating.held)
         if routing is not None:
             rows = torch.arange(tokens * choices, dtype=torch.int32, device=self.device)
-            routing = Routing(routing.tables, rows, ints(experts * len(routing.chunks), 4), ints(1), ints(0))
+            most_chunks = min(experts * len(routing.chunks), len(rows))
+            routing = Routing(routing.tables, rows, ints(most_chunks, 4), ints(1), ints(0))
         return Dispatch(ints(tokens, choices), ints(tokens, choices).view(torch.float32), ints(experts + 1), routing)
 
     def bucket(self, tokens: int, max_tokens: int, *, has_prompts: bool) -> int | None:
@@ -273,19 +322,19 @@ class Kernels(ABC):
         """out += scale * B f(A x + bias) + offset, each token by its own adapter. `out` may be x, or float32."""
 
     @abstractmethod
-    def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:
-        """Copies each token of x to the rows of out [T * choices, hidden] for its best experts by scores [T, experts].
+    def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, gating: Gating, routing: Routing | None) -> Dispatch:
+        """Copies each token of x to a row of out [T * choices, hidden] for each held expert that its scores choose.
 
-        The weights are the softmax of the chosen scores.
+        scores is float32 [T, experts], for all the model's experts.
         """
 
     @abstractmethod
     def expert_linear(self, out: Tensor, x: Tensor, linear: Linear, dispatch: Dispatch) -> None:
-        """`linear` on the sorted rows, each with its expert's weight and its adapter's factors for that expert."""
+        """`linear` on the sorted rows, each with its expert's weight and bias, and that expert's LoRA factors."""
 
     @abstractmethod
     def combine(self, out: Tensor, x: Tensor, dispatch: Dispatch) -> None:
-        """out[t] = the weighted sum of token t's rows of x."""
+        """out[t] = the weighted sum of token t's rows of x, in the order of its choices; or zeros if it has none."""
 
     @abstractmethod
     def store_kv(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
@@ -295,12 +344,36 @@ class Kernels(ABC):
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
         """out [T, heads * head_size] = softmax(scale * q K + bias) V, with K and V from the cache alone.
 
-        A row of qkv needs to hold only the queries.
+        A row of qkv needs to hold only the queries. A block that lies wholly behind the window of a tile's first query
+        may belong to another sequence by now, and may hold NaN.
+        """
+
+    @abstractmethod
+    def delta_net(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, states: Tensor, recurrence: Recurrence, net: DeltaNet
+    ) -> None:
+        """Takes each run's tokens through a gated delta net, in order. All arithmetic is float32.
+
+        qkv [T, channels] has the key heads' queries, then their keys, then the value heads' values, and may be
+        overwritten. The last 2 * value_heads columns of gates [T, any] are b, then a. For each value head and token:
+
+            q, k, v = silu(the causal convolution of qkv), with q and k divided by sqrt(their sum of squares + 1e-6)
+            S *= exp(-decay_rate * softplus(a + decay_bias))
+            S += outer(k, sigmoid(b) * (v - k S))
+            out = q S / sqrt(key_size)
+
+        out is [T, value_heads * value_size]. A row of states, float32 [states, KVSpec.state_floats], has every S and
+        the convolution's last taps - 1 inputs, in the back end's own order. A run from position 0 starts from zeros,
+        whatever its state holds.
         """
 
     @abstractmethod
     def activate(self, out: Tensor, x: Tensor, kind: str) -> None:
         """out = f(x), or f(first half of x) * second half where x is twice as wide as out."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, kind: str) -> None:
+        """x *= f(the first columns of gates). If gates has only one column, that serves the whole row."""
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         logits.div_(cap).tanh_().mul_(cap)

@@ -15,10 +15,13 @@ from manylora.kernels.interface import (
     Attention,
     Batch,
     Cell,
+    DeltaNet,
     Dispatch,
+    Gating,
     Linear,
     Norm,
     QuantisedWeight,
+    Recurrence,
     Routing,
     Weight,
 )
@@ -36,17 +39,27 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu": functional.relu,
     "relu_squared": lambda x: functional.relu(x) ** 2,
+    "sigmoid": torch.sigmoid,
 }
 
 
-def _at(memory: Tensor, address: int, dtype: torch.dtype, rows: int, columns: int, unit: int = ROW_ALIGNMENT) -> Tensor:
-    start, stride = address - memory.data_ptr(), columns + -columns % unit
+def _at(
+    memory: Tensor,
+    address: int,
+    dtype: torch.dtype,
+    rows: int,
+    columns: int,
+    unit: int = ROW_ALIGNMENT,
+    expert: int = 0,
+) -> Tensor:
+    stride = columns + -columns % unit
+    start = address - memory.data_ptr() + expert * rows * stride * dtype.itemsize
     assert 0 <= start < len(memory)
     return memory[start : start + rows * stride * dtype.itemsize].view(dtype).view(rows, stride)[:, :columns].float()
 
 
-def _vector_at(memory: Tensor, address: int, size: int, default: Tensor | float) -> Tensor | float:
-    return _at(memory, address, torch.float32, 1, size)[0] if address else default
+def _vector_at(memory: Tensor, address: int, size: int, default: Tensor | float, expert: int = 0) -> Tensor | float:
+    return _at(memory, address, torch.float32, 1, size, expert=expert)[0] if address else default
 
 
 def _scramble(h: Tensor) -> Tensor:
@@ -74,6 +87,11 @@ class _Codes(QuantisedWeight):
 
 def _values(weight: Weight) -> Tensor:
     return weight.block.dequantised() if isinstance(weight, _Codes) else dense(weight)
+
+
+def _product(x: Tensor, weight: Weight) -> Tensor:
+    inputs = _rounded(x, weight.block.groups) if isinstance(weight, _Codes) and weight.rounds_inputs else x
+    return inputs @ _values(weight).float().T
 
 
 def _rounded(x: Tensor, groups: Tensor) -> Tensor:
@@ -137,8 +155,7 @@ class ReferenceKernels(DenseKernels):
 
     def linear(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> None:
         for first, weight in linear.stack:
-            inputs = _rounded(x, weight.block.groups) if isinstance(weight, _Codes) and weight.rounds_inputs else x
-            out[:, first : first + weight.shape[0]] = inputs @ _values(weight).float().T
+            out[:, first : first + weight.shape[0]] = _product(x, weight)
         self._adapt(out, x, linear, routing)
         if linear.bias is not None:
             out += linear.bias
@@ -147,21 +164,18 @@ class ReferenceKernels(DenseKernels):
         if routing is None:
             return
         tables, parts = routing.tables, len(linear.bounds) - 1
-        for (start, length, slot, expert), part in itertools.product(routing.chunks.tolist(), range(parts)):
-            if not length:
-                continue
+        chunks = routing.chunks[: int(routing.num_chunks)].tolist()
+        for (start, length, slot, expert), part in itertools.product(chunks, range(parts)):
             tokens, (first, end) = routing.order[start : start + length].long(), linear.bounds[part : part + 2]
-            cell = (linear.cell[0] + expert * parts + part, linear.cell[1], slot)
+            cell, width = (linear.cell[0] + part, linear.cell[1], slot), end - first
             memory, rank, y = tables.memory.get(slot, x), int(tables.ranks[cell]), out[tokens, first:end]
             (a, b, gain), (offset, weights) = tables.pointers[cell].tolist(), tables.extras[cell].tolist()
             if rank:
-                shrunk = (
-                    x[tokens] @ _at(memory, a, self.dtype, rank, x.shape[1]).T * _vector_at(memory, weights, rank, 1)
-                )
-                y += tables.scales[cell] * (shrunk @ _at(memory, b, self.dtype, rank, end - first))
-            out[tokens, first:end] = y * _vector_at(memory, gain, end - first, 1) + _vector_at(
-                memory, offset, end - first, 0
-            )
+                shrunk = x[tokens] @ _at(memory, a, self.dtype, rank, x.shape[1], expert=expert).T
+                shrunk *= _vector_at(memory, weights, rank, 1, expert)
+                y += tables.scales[cell] * (shrunk @ _at(memory, b, self.dtype, rank, width, expert=expert))
+            y *= _vector_at(memory, gain, width, 1, expert)
+            out[tokens, first:end] = y + _vector_at(memory, offset, width, 0, expert)
 
     def bottleneck(self, out: Tensor, x: Tensor, cell: Cell, routing: Routing) -> None:
         tables, width = routing.tables, x.shape[1]
@@ -175,32 +189,42 @@ class ReferenceKernels(DenseKernels):
             delta = tables.scales[cell][slot] * (shrunk @ _at(memory, b, self.dtype, rank, width))
             out[tokens] += delta + _vector_at(memory, offset, width, 0)
 
-    def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:
-        dispatch = self.new_dispatch(len(x), len(out) // len(x), scores.shape[1], routing)
-        best, chosen = (values[:, : len(out) // len(x)] for values in scores.sort(descending=True, stable=True))
-        dispatch.weights.copy_(best.softmax(-1))
+    def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, gating: Gating, routing: Routing | None) -> Dispatch:
+        dispatch = self.new_dispatch(len(x), gating, routing)
+        best, chosen = (values[:, : gating.choices] for values in scores.sort(descending=True, stable=True))
+        dispatch.weights.copy_(best.softmax(-1) if gating.renormalises else scores.softmax(-1).gather(1, chosen))
         order = torch.arange(len(x), device=self.device) if routing is None else routing.order.long()
+        dispatch.places.fill_(-1)
         dispatch.bounds[0] = 0
-        for expert in range(scores.shape[1]):
-            picks, first = chosen[order] == expert, int(dispatch.bounds[expert])
+        chunks = []
+        for index, expert in enumerate(gating.held):
+            picks, first = chosen[order] == expert, int(dispatch.bounds[index])
             before = first + functional.pad(picks.sum(1).cumsum(0), (1, 0))  # the row of each place in the order
             place, choice = picks.nonzero().T
             dispatch.places[order[place], choice], out[before[place]] = before[place].int(), x[order[place]]
-            dispatch.bounds[expert + 1] = before[-1]
-            if routing and dispatch.routing:
-                starts, lengths, slots, _ = routing.chunks.T
-                earlier = before[starts]
-                columns = [earlier, before[starts + lengths] - earlier, slots, torch.full_like(slots, expert)]
-                dispatch.routing.chunks.view(scores.shape[1], -1, 4)[expert] = torch.stack(columns, 1)
+            dispatch.bounds[index + 1] = before[-1]
+            for start, length, slot, _ in routing.chunks.tolist() if routing else ():
+                if count := int(before[start + length] - before[start]):
+                    chunks.append((int(before[start]), count, slot, index))
+        if dispatch.routing:
+            dispatch.routing.chunks[: len(chunks)] = torch.tensor(chunks, dtype=torch.int32).view(-1, 4)
+            dispatch.routing.num_chunks.fill_(len(chunks))
         return dispatch
 
     def expert_linear(self, out: Tensor, x: Tensor, linear: Linear, dispatch: Dispatch) -> None:
-        for weight, (first, end) in zip(linear.experts, itertools.pairwise(dispatch.bounds.tolist()), strict=True):
-            out[first:end] = x[first:end] @ dense(weight).float().T
+        rows = [slice(*bounds) for bounds in itertools.pairwise(dispatch.bounds.tolist())]
+        for (first, _), weights in zip(linear.stack, linear.experts, strict=True):
+            for own, weight in zip(rows, weights, strict=True):
+                if own.start < own.stop:
+                    out[own, first : first + weight.shape[0]] = _product(x[own], weight)
         self._adapt(out, x, linear, dispatch.routing)
+        if linear.bias is not None:
+            for own, bias in zip(rows, linear.bias.view(len(rows), -1), strict=True):
+                out[own] += bias
 
     def combine(self, out: Tensor, x: Tensor, dispatch: Dispatch) -> None:
-        out.copy_((x[dispatch.places] * dispatch.weights[:, :, None]).sum(1))
+        terms = x[dispatch.places] * dispatch.weights[:, :, None]
+        out.copy_(terms.masked_fill(dispatch.places[:, :, None] < 0, 0).sum(1))
 
     def store_kv(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
         heads = qkv.view(len(qkv), -1, attention.head_size)
@@ -209,6 +233,8 @@ class ReferenceKernels(DenseKernels):
             turning = heads[:, : attention.heads + attention.kv_heads, : attention.rotary.shape[1]]
             x, y = turning.chunk(2, -1)
             turning.copy_(torch.cat([x * cosines - y * sines, y * cosines + x * sines], -1))
+        if attention.query_scales is not None:
+            heads[:, : attention.heads] *= attention.query_scales[batch.positions, None, None]
         real = batch.rows >= 0
         positions = batch.positions[real]
         blocks = batch.block_tables[batch.rows[real], positions // BLOCK_TOKENS]
@@ -227,13 +253,14 @@ class ReferenceKernels(DenseKernels):
             if not count:
                 continue
             tile = slice(first, first + count)
-            stored = cache[batch.block_tables[row, : -(-context // BLOCK_TOKENS)]].flatten(0, 1)[:context]
+            start = max(0, int(batch.positions[first]) + 1 - attention.window) if attention.window else 0
+            stored = cache[batch.block_tables[row, : -(-context // BLOCK_TOKENS)]].flatten(0, 1)[start:context]
             if cache.dtype == torch.uint8:
                 stored = stored.view(torch.float8_e4m3fn).float() * self._kv_scales(attention)
             keys, values = stored.float().repeat_interleave(attention.heads // attention.kv_heads, 1).chunk(2, 1)
             queries = qkv[tile].view(count, -1, attention.head_size)[:, : attention.heads]
             scores = torch.einsum("qhd,khd->hqk", queries, keys) * attention.scale
-            distance = torch.arange(context, device=self.device) - batch.positions[tile, None]
+            distance = torch.arange(start, context, device=self.device) - batch.positions[tile, None]
             if attention.soft_cap:
                 scores = attention.soft_cap * torch.tanh(scores / attention.soft_cap)
             if attention.bias is not None:
@@ -244,12 +271,44 @@ class ReferenceKernels(DenseKernels):
                 scores.masked_fill_(distance > 0, -torch.inf)
             if attention.window:
                 scores.masked_fill_(distance <= -attention.window, -torch.inf)
-            out[tile] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)
+            if attention.sinks is not None:
+                scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, count, 1)], -1)
+            out[tile] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[:, :, : len(values)], values).flatten(1)
+
+    def delta_net(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, states: Tensor, recurrence: Recurrence, net: DeltaNet
+    ) -> None:
+        heads, keys = net.value_heads, net.key_heads * net.key_size
+        b, a = gates[:, -2 * heads :].chunk(2, 1)
+        strengths, decays = b.sigmoid(), torch.exp(-net.decay_rates * functional.softplus(a + net.decay_biases))
+        for first, count, position, state in recurrence.runs.tolist():
+            if count and not position:
+                states[state] = 0
+            matrices = states[state, : net.key_size * out.shape[1]].view(heads, net.key_size, net.value_size)
+            earlier = states[state, matrices.numel() :].view(-1, qkv.shape[1])
+            for token in range(first, first + count):
+                inputs = torch.cat([earlier, qkv[token, None]])
+                earlier.copy_(inputs[1:])
+                q, k, v = functional.silu((inputs * net.convolution).sum(0)).split([keys, keys, out.shape[1]])
+                q, k = (x.view(net.key_heads, -1, 1).repeat_interleave(heads // net.key_heads, 0) for x in (q, k))
+                q, k = (x * torch.rsqrt(x.square().sum(1, keepdim=True) + 1e-6) for x in (q, k))
+                matrices *= decays[token, :, None, None]
+                matrices += k * (strengths[token, :, None] * (v.view(heads, -1) - (k * matrices).sum(1)))[:, None]
+                out[token] = (q * matrices).sum(1).flatten() * net.key_size**-0.5
+                if (saved := int(recurrence.saves[token])) >= 0:
+                    states[saved] = states[state]
 
     def activate(self, out: Tensor, x: Tensor, kind: str) -> None:
         width = out.shape[1]
-        y = _ACTIVATIONS[kind](x[:, :width])
-        out.copy_(y if x.shape[1] == width else y * x[:, width:])
+        if kind == "clamped_swiglu":
+            gate, up = x[:, :width].clamp(max=7), x[:, width:].clamp(-7, 7)
+            out.copy_(gate * torch.sigmoid(1.702 * gate) * (up + 1))
+        else:
+            y = _ACTIVATIONS[kind](x[:, :width])
+            out.copy_(y if x.shape[1] == width else y * x[:, width:])
+
+    def gate(self, x: Tensor, gates: Tensor, kind: str) -> None:
+        x *= _ACTIVATIONS[kind](gates[:, : x.shape[1]])
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(-1)

@@ -128,13 +128,14 @@ class Rank:
         self._tables = PointerTables(layout, kernels.stream, LoraScratch.of(kernels.name, options, load.spec))
         self._make_runner(self._session.tell_supervisor)
         if self._stream.is_asynchronous:  # what is free after this is free for good: torch keeps the scratch memory
-            self._runner.allocate(commands.Allocate(1, options.max_model_len or load.spec.max_positions))
+            self._runner.allocate(commands.Allocate(1, options.max_model_len or load.spec.max_positions, num_states=1))
             self._runner.warm_up(self._report_starting, record=False)
         self._session.tell_supervisor(
             commands.Loaded(
                 backend=kernels.name,
                 is_asynchronous=self._stream.is_asynchronous,
                 block_bytes=self._runner.block_bytes,
+                state_bytes=self._runner.state_bytes,
                 free_bytes=free_bytes(device, options.gpu_memory_utilization),
                 warnings=tuple(warnings),
                 free_host_bytes=free_bytes(torch.device("cpu"), 1),

@@ -78,10 +78,11 @@ class Runner:
         self._max_source_tokens = max_source_tokens(options, layout.spec)
         if layout.spec.encoder_layers:
             self._encoder = Encoder(weights, layout, kernels, peers.group, self._max_source_tokens)
-        kv = KVSpec.of(layout, replace(options, dtype=dtype_name(kernels.dtype)))
+        self._kv = kv = KVSpec.of(layout, replace(options, dtype=dtype_name(kernels.dtype)))
         block = kernels.block_shape(kv.kv_heads, kv.head_size)
         self._cache_type, self._cache_shape = getattr(torch, kv.dtype), (kv.num_layers, -1, *block)
         self.block_bytes = kv.block_bytes(torch.Size(block).numel())
+        self.state_bytes = kv.state_bytes
 
     def allocate(self, sizes: Allocate) -> None:
         """Allocates the KV cache, and forgets the recordings that used an earlier one."""
@@ -91,11 +92,16 @@ class Runner:
         self.tables.reserve(sizes.num_slots)
         memory = kernels.allocate(sizes.num_blocks * self.block_bytes)
         self._caches = memory.view(self._cache_type).view(self._cache_shape)
-        self._decoder.attach(self._caches.unbind()[: len(self._layout.decoder_layers)], self._max_length)
+        kv = self._kv
+        shape = (len(kv.recurrent_layers), sizes.num_states, kv.state_floats)
+        self._states = kernels.allocate(sizes.num_states * kv.state_bytes).view(torch.float32).view(shape)
+        caches = {layer: (self._caches[place], table) for layer, (table, place) in kv.places.items()}
+        caches |= {layer: (states, 0) for layer, states in zip(kv.recurrent_layers, self._states, strict=True)}
+        self._decoder.attach([caches[layer] for layer in self._layout.decoder_layers], self._max_length)
         if self._encoder:
             # An encoder layer's KV is dead once the layer has run. So all borrow the source's blocks in the first
             # cache, which a decoder layer may then fill with its cross-attention KV.
-            self._encoder.attach([self._caches[0]] * len(self._layout.encoder_layers), self._max_length)
+            self._encoder.attach([(self._caches[0], 0)] * len(self._layout.encoder_layers), self._max_length)
         most_tokens = max(self._max_tokens, self._max_source_tokens)
         self._inputs = InputBuilder(kernels, self._layout, self.tables, self._max_rows, most_tokens, self._max_length)
 
@@ -119,8 +125,10 @@ class Runner:
 
     def step(self, step: Step) -> Callable[[], Outputs] | None:
         """Runs a step. On the last stage, returns a function that waits for the step's outputs."""
-        for source, target in step.copies.tolist() if self._layout.decoder_layers else ():
+        for source, target in step.copies.tolist() if self._kv.places else ():
             self._caches[:, target] = self._caches[:, source]
+        for source, target in step.state_copies:
+            self._states[:, target] = self._states[:, source]
         tokens = self._compute(step, self._peers, replay=self._can_replay)
         return self._sample(step, tokens) if self._layout.is_last_stage else None
 

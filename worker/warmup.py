@@ -1,6 +1,6 @@
 """Dummy steps that use every kernel variant, and as much scratch memory as any real step.
 
-Their rows have no blocks of their own, so all of them write to block 0, which holds nothing yet.
+Their rows have no blocks of their own, so all of them write to block 0 and state 0, which hold nothing yet.
 """
 
 from collections.abc import Collection, Iterator
@@ -56,7 +56,7 @@ def dummy_step(slot: int, lengths: list[int], max_outputs: int) -> Step:
     return Step(
         opened=tuple(OpenRow(row, slot, sampling, np.zeros(length, np.int32)) for row, length in enumerate(lengths)),
         copies=np.zeros((0, 2), np.int32),
-        new_blocks=np.zeros((0, 3), np.int32),
+        new_blocks=np.zeros((0, 4), np.int32),
         segments=np.array([range(len(lengths)), [0] * len(lengths), lengths, outputs], np.int32).T,
         tokens=np.zeros(sum(lengths), np.int32),
         targets=np.full(sum(outputs), SAMPLE, np.int32),

@@ -14,13 +14,12 @@ from manylora.cluster.deploy.ranks import Ranks
 from manylora.cluster.deploy.shipping import Shipper
 from manylora.errors import ManyLoraError, warn
 from manylora.formats.canonical import Checkpoint
-from manylora.model.budgets import Budgets, compute_budgets
+from manylora.model.budgets import Budgets, compute_budgets, kv_tokens, step_tokens
 from manylora.model.layout import Layout
-from manylora.protocol.commands import BLOCK_TOKENS, Allocate, Load, Loaded, Progress, Ready
+from manylora.protocol.commands import Allocate, Load, Loaded, Progress, Ready
 from manylora.protocol.options import Options
 from manylora.results import RankInfo
 
-_BATCHED_TOKENS = {"cpu": 192, "cuda": 4096}  # a CPU gains nothing from more, and its activations leave the cache
 _log = logging.getLogger("manylora")
 
 OnProgress = Callable[[int, int], None]
@@ -83,7 +82,7 @@ def deploy(
         if device == "cuda" and not previous:
             for shortage in cpu_shortages(ranks.hellos.values(), socket.gethostname()):
                 warn(shortage)
-        batched_tokens = options.max_num_batched_tokens or max(_BATCHED_TOKENS[device], options.max_batch_size)
+        batched_tokens = step_tokens(options, device)
         shares_a_gpu = device == "cuda" and len(set(launcher.places)) < options.world_size  # then one cannot capture
         options = replace(
             options, max_num_batched_tokens=batched_tokens, enforce_eager=options.enforce_eager or shares_a_gpu
@@ -112,14 +111,20 @@ def deploy(
             if previous
             else compute_budgets(options, model.spec, device, loaded, launcher.places, hosts)
         )
-        sizes = Allocate(budgets.num_blocks, budgets.max_model_len, budgets.host_bytes, budgets.num_slots)
+        sizes = Allocate(
+            budgets.num_blocks, budgets.max_model_len, budgets.host_bytes, budgets.num_slots, budgets.num_states
+        )
         ranks.ask(sizes, Ready, patience, report)
     except BaseException:
         ranks.close()
         raise
-    _log.info(
-        "the KV cache holds %d tokens; a request may have %d", budgets.num_blocks * BLOCK_TOKENS, budgets.max_model_len
-    )
+    tokens = kv_tokens(budgets.num_blocks, budgets.max_model_len, model.spec, batched_tokens)
+    _log.info("the KV cache holds %d tokens; a request may have %d", tokens, budgets.max_model_len)
+    if budgets.max_rows < options.max_batch_size and not previous:
+        warn(
+            f"the KV cache has room for the recurrent states of {budgets.max_rows} sequences at once, so "
+            f"max_batch_size is lowered from {options.max_batch_size}; raise kv_cache_bytes for more"
+        )
     infos = [
         RankInfo(
             rank=layout.rank,

@@ -7,7 +7,7 @@ flight, and waits at the front of its call's claims. The prefix cache usually gi
 import numpy as np
 
 from manylora.cluster.scheduling.adapter_cache import AdapterCache
-from manylora.cluster.scheduling.blocks import BlockPool
+from manylora.cluster.scheduling.kv_cache import KVCache, Prefix
 from manylora.cluster.scheduling.policy import Policy
 from manylora.cluster.scheduling.rows import RowTable
 from manylora.cluster.scheduling.sequence import NO_ROW, Sequence, SequenceGroup
@@ -24,7 +24,9 @@ class Batch:
         self._adapters = adapters
         self._policy = policy
         self._waiting = policy.needing_rows
-        self.pool = BlockPool(config.num_blocks, config.max_idle_blocks)
+        self.kv = KVCache(config)
+        self.pool = self.kv.blocks
+        self._slides = any(config.windows)
         self.rows = RowTable(config.max_rows)
         self.running: dict[SequenceGroup, None] = {}  # in order of admission
         self.reserved_rows = 0
@@ -37,44 +39,41 @@ class Batch:
     def widest_group(self, length: int, source_length: int) -> int:
         """How many sequences of this length a group may have, so that alone it can always run to its end."""
         room = self.pool.size - blocks_for(source_length)
-        return min(self._max_rows, self._max_tokens, room // blocks_for(length - 1))  # the last token has no KV
+        blocks = self.kv.most_blocks(length - 1)  # the last token has no KV
+        return min(self._max_rows, self._max_tokens, room // blocks)
 
     def most_siblings(self, length: int, source_length: int) -> int:
         """How many sampled answers to put in a group. Several groups fill the batch, so that one can give way."""
         return min(self.widest_group(length, source_length), max(1, self._max_rows // 4))
 
-    def find_room(self, group: SequenceGroup) -> list[list[int]] | None:
-        """If the group fits, perhaps after others have given way, returns each sequence's cached blocks."""
+    def find_room(self, group: SequenceGroup) -> list[Prefix] | None:
+        """If the group fits, perhaps after others have given way, returns each sequence's cached prefix."""
         while self.reserved_rows + group.width > self._max_rows:
             if not self._displace_for(group, ROWS, group.width):
                 return None
-        hits = [self._cached_blocks(sequence) for sequence in group.sequences]
-        total = sum(blocks_for(len(sequence.tokens)) for sequence in group.sequences) + blocks_for(len(group.source))
+        prefixes = [self.kv.find_prefix(sequence) for sequence in group.sequences]
+        hits = [block for prefix in prefixes for block in self.kv.blocks_of(prefix.tables, prefix.num_tokens)]
+        total = sum(self.kv.most_blocks(len(each.tokens)) for each in group.sequences) + blocks_for(len(group.source))
         while True:
-            idle = {block for blocks in hits for block in blocks if not self.pool.is_held(block)}
-            spare = self.reserved_rows  # a block per running row avoids thrashing
-            if total - sum(map(len, hits)) + len(idle) + spare <= self.pool.free:
-                return hits
+            idle = {block for block in hits if not self.pool.is_held(block)}
+            spare = self.reserved_rows * len(self.kv.windows)  # a block per running row and table avoids thrashing
+            if total - len(hits) + len(idle) + spare <= self.pool.free:
+                return prefixes
             if not self._displace_for(group, BLOCKS, total):
                 return None
 
-    def admit(self, group: SequenceGroup, hits: list[list[int]]) -> None:
-        """Starts a group. It takes blocks for all its known tokens, so that its prompt never runs out of them."""
+    def admit(self, group: SequenceGroup, prefixes: list[Prefix]) -> None:
+        """Starts a group. Tables without a window take blocks for all its known tokens at once."""
         self._waiting.remove(group)
         self.running[group] = None
         self.reserved_rows += group.width
-        self._policy.start(group, self.num_steps, len(group.sequences[0].tokens) - len(hits[0]) * BLOCK_TOKENS)
-        self._policy.charge(group, -max(0, group.num_paid_tokens - sum(map(len, hits)) * BLOCK_TOKENS))
+        self._policy.start(group, self.num_steps, len(group.sequences[0].tokens) - prefixes[0].num_tokens)
+        self._policy.charge(group, -max(0, group.num_paid_tokens - sum(each.num_tokens for each in prefixes)))
         group.admission = self._admissions = self._admissions + 1
         if group.num_cached_tokens is None:
-            group.num_cached_tokens = len(hits[0]) * BLOCK_TOKENS
+            group.num_cached_tokens = prefixes[0].num_tokens
             group.sequences[0].tokens = group.sequences[0].tokens[:]
-        for sequence, blocks in zip(group.sequences, hits, strict=True):
-            self.pool.hold(blocks)
-            self._policy.hold(group, BLOCKS, len(blocks))
-            sequence.blocks = blocks
-            sequence.num_blocks_published = len(blocks)
-            self.rows.take(sequence, len(blocks) * BLOCK_TOKENS, self.num_steps)
+        self._start(group.sequences, prefixes, self.num_steps)
         if group.source:
             self._encode(group)
         for sequence in group.sequences:
@@ -88,24 +87,13 @@ class Batch:
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """Adds a sibling whose tokens, but for the last, are a prefix of the parent's.
 
-        The child shares the parent's full blocks, and copies a partly filled one if there is room.
+        The child shares the parent's full blocks, and copies the rest. Failing that, it starts from the prefix cache.
         """
         parent.group.sequences.append(child)
         assert len(parent.group.sequences) <= parent.group.width
-        if parent.row == NO_ROW:
-            return
-        full, tail = divmod(min(len(child.tokens) - 1, int(self.rows.num_computed[parent.row])), BLOCK_TOKENS)
-        child.blocks = parent.blocks[:full]
-        child.hashes = parent.hashes[:full]
-        child.num_blocks_published = min(full, parent.num_blocks_published)
-        self.pool.hold(child.blocks)
-        num_computed = full * BLOCK_TOKENS
-        if tail and self.pool.free:
-            child.blocks.append(self.pool.allocate())
-            self.next_step.copies.append((parent.blocks[full], child.blocks[full]))
-            num_computed += tail
-        self._policy.hold(child.group, BLOCKS, len(child.blocks))
-        self.rows.take(child, num_computed, self.rows.last_step[parent.row])
+        if parent.row != NO_ROW:
+            prefix = self.kv.prefix_from(parent, int(self.rows.num_computed[parent.row]), child)
+            self._start([child], [prefix], self.rows.last_step[parent.row])
 
     def preempt(self, group: SequenceGroup) -> None:
         group.num_paid_tokens = len(group.source) + sum(int(self.rows.num_computed[s.row]) for s in group.sequences)
@@ -132,38 +120,45 @@ class Batch:
             group.source_blocks, group.source_row = [], NO_ROW
 
     def grow(self, sequence: Sequence, length: int) -> None:
-        """Gives the sequence blocks for `length` tokens. That may preempt groups, its own included."""
-        missing = blocks_for(length) - len(sequence.blocks)
+        """Gives the sequence the blocks to go on towards `length` tokens. That may preempt groups, its own included."""
+        if sequence.row == NO_ROW:
+            return
+        if self._slides and (freed := self.kv.slide(sequence, int(self.rows.num_computed[sequence.row]))):
+            self._policy.hold(sequence.group, BLOCKS, -freed)
+        lacking = self.kv.lacking(sequence, length)
+        missing = sum(lacking)
         while sequence.row != NO_ROW and missing > self.pool.free:
             self.displace(self._policy.victim_of_growth(next(reversed(self.running)), self.num_steps))
-        if sequence.row != NO_ROW and missing > 0:
+        if sequence.row != NO_ROW and missing:
             self._policy.hold(sequence.group, BLOCKS, missing)
-            for _ in range(missing):
-                sequence.blocks.append(self.pool.allocate())
+            for table, count in zip(sequence.tables, lacking, strict=True):
+                for _ in range(count):
+                    table.append(self.pool.allocate())
 
     def send_blocks(self, sequence: Sequence) -> None:
         """Tells the ranks of the sequence's new blocks, and of the sequence itself if it is new to them."""
-        row, group = sequence.row, sequence.group
-        num_sent = int(self.rows.num_tokens_sent[row]) // BLOCK_TOKENS
+        row, group, step = sequence.row, sequence.group, self.next_step
+        num_sent, count = int(self.rows.num_tokens_sent[row]) // BLOCK_TOKENS, min(map(len, sequence.tables))
         if not num_sent:
             history = np.array(sequence.tokens if sequence.sampling.needs_history else [], np.int32)
             source = (group.source_row, len(group.source)) if group.source else (0, 0)
-            self.next_step.opened.append(
-                OpenRow(row, self._adapters.slot(group.adapter), sequence.sampling, history, source)
-            )
-        for index in range(num_sent, len(sequence.blocks)):
-            self.next_step.new_blocks += (row, index, sequence.blocks[index])
-        self.rows.num_tokens_sent[row] = len(sequence.blocks) * BLOCK_TOKENS
+            slot = self._adapters.slot(group.adapter)
+            step.opened.append(OpenRow(row, slot, sequence.sampling, history, source, sequence.state))
+        for number, first in enumerate(self.kv.first_blocks(sequence.window_position)):
+            for index in range(max(num_sent, first), count):
+                step.new_blocks += (number, row, index, sequence.tables[number][index])
+        self.rows.num_tokens_sent[row] = count * BLOCK_TOKENS
 
     def publish(self, sequence: Sequence) -> None:
-        """Enters the sequence's full blocks in the prefix cache.
+        self.kv.publish(sequence, int(self.rows.num_computed[sequence.row]))
 
-        A layer stores the whole step's KV before it attends, so even other rows of the same step may read them.
-        """
-        full = min(int(self.rows.num_computed[sequence.row]), len(sequence.tokens)) // BLOCK_TOKENS
-        for index in range(sequence.num_blocks_published, full):
-            self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
-        sequence.num_blocks_published = full
+    def _start(self, sequences: list[Sequence], prefixes: list[Prefix], last_step: int) -> None:
+        """Gives each sequence a row. All prefixes are held first, or one's new state might replace another's."""
+        for sequence, prefix in zip(sequences, prefixes, strict=True):
+            self._policy.hold(sequence.group, BLOCKS, self.kv.hold(sequence, prefix))
+        for sequence, prefix in zip(sequences, prefixes, strict=True):
+            self.kv.start(sequence, prefix, self.next_step)
+            self.rows.take(sequence, prefix.num_tokens, last_step)
 
     def _displace_for(self, group: SequenceGroup, resource: int, need: int) -> bool:
         """Preempts one group in favour of this one, if the policy names one that is not in the step being planned."""
@@ -176,14 +171,6 @@ class Batch:
         group.times_overtaken = self._max_rows  # so that the victim does not take the room back
         return True
 
-    def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        blocks: list[int] = []
-        for index in range(sequence.first_output // BLOCK_TOKENS):
-            if (block := self.pool.find(sequence.block_hash(index))) is None:
-                break
-            blocks.append(block)
-        return blocks
-
     def _encode(self, group: SequenceGroup) -> None:
         """Plans the encoder's pass over the group's source, on a row and blocks of its own."""
         step, length = self.next_step, len(group.source)
@@ -194,21 +181,19 @@ class Batch:
         slot = self._adapters.slot(group.adapter)
         step.opened.append(OpenRow(row, slot, Sampling(prompt_length=length), np.zeros(0, np.int32)))
         for index, block in enumerate(group.source_blocks):
-            step.new_blocks += (row, index, block)
+            step.new_blocks += (0, row, index, block)
         step.sources.append((row, 0, length, 0))
         step.source_tokens += group.source
 
     def _free(self, sequence: Sequence) -> None:
         if sequence.row != NO_ROW:
-            self.publish(sequence)
-            self.pool.release(sequence.blocks)
-            self._policy.hold(sequence.group, BLOCKS, -len(sequence.blocks))
+            freed = self.kv.free(sequence, int(self.rows.num_computed[sequence.row]))
+            self._policy.hold(sequence.group, BLOCKS, -freed)
             self.rows.release(sequence)
-            sequence.blocks = []
 
     def reset(self) -> None:
         """Preempts everything and empties the prefix cache."""
         for group in reversed(list(self.running)):
             self.preempt(group)
-        self.pool.clear()
+        self.kv.clear()
         self.next_step = StepBuilder()

@@ -77,6 +77,7 @@ class Scheduler:
         self._decode(decoding[: self._max_tokens - step.num_tokens])
         if not step.num_tokens:
             return None
+        self.batch.kv.publish_states()
         self.batch.next_step = StepBuilder()
         self.batch.num_steps += 1
         self.in_flight.append(step.build(rows))
@@ -147,8 +148,8 @@ class Scheduler:
                 break
             if self.batch.next_step.sources and len(step.source_tokens) + len(group.source) > self._max_tokens:
                 break  # the encoder takes a source whole, so a long one has a step to itself
-            if (hits := self.batch.find_room(group)) is not None:
-                self.batch.admit(group, hits)
+            if (prefixes := self.batch.find_room(group)) is not None:
+                self.batch.admit(group, prefixes)
                 for sequence in group.sequences:
                     self._prefill(sequence, limit)
                 for other in blocked:
@@ -186,6 +187,7 @@ class Scheduler:
             rows.num_computed[row] = end
             rows.last_step[row] = sequence.group.last_prompt_step = self.batch.num_steps
             self.batch.publish(sequence)
+            self.batch.kv.save_states(sequence, start, end, self.batch.next_step)
             if end == len(sequence.tokens):
                 self.batch.next_step.first_to_answer = self.batch.next_step.first_to_answer or sequence.group
 

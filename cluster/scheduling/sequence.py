@@ -1,5 +1,6 @@
 """What the scheduler schedules: sequences of tokens, in groups."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 from manylora.cluster.scheduling.blocks import Tokens, chain_hash
@@ -7,7 +8,7 @@ from manylora.cluster.scheduling.shares import Claim
 from manylora.protocol.commands import BLOCK_TOKENS, SAMPLE, Sampling
 from manylora.protocol.messages import BASE
 
-NO_ROW = -1
+NO_ROW = NO_STATE = -1
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -47,7 +48,10 @@ class Sequence:
     num_scored: int | None = None  # where every position gives an output: how many of those have arrived
     is_watched: bool = False  # its request handles each of its outputs, and not just the last
     row: int = NO_ROW
-    blocks: list[int] = field(default_factory=list)
+    tables: list[list[int]] = field(default_factory=list)  # of blocks
+    window_position: int = 0  # the blocks that lie behind this position's windows have been freed
+    state: int = NO_STATE  # of recurrent layers
+    save_points: Set[int] = frozenset()  # after so many tokens, the prefix cache gets a copy of its state
     hashes: list[bytes] = field(default_factory=list)
     num_blocks_published: int = 0
 

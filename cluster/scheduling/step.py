@@ -29,6 +29,8 @@ class StepBuilder:
 
     opened: list[OpenRow] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
+    state_saves: list[tuple[int, int, int]] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)  # flat, which is the quickest to convert
     sources: list[tuple[int, int, int, int]] = field(default_factory=list)
     source_tokens: list[int] = field(default_factory=list)
@@ -66,13 +68,15 @@ class StepBuilder:
         command = Step(
             opened=tuple(self.opened),
             copies=np.array(self.copies, np.int32).reshape(-1, 2),
-            new_blocks=np.array(self.new_blocks, np.int32).reshape(-1, 3),
+            new_blocks=np.array(self.new_blocks, np.int32).reshape(-1, 4),
             segments=segments,
             tokens=tokens,
             targets=targets,
             masks=masks,
             sources=np.array(self.sources, np.int32).reshape(-1, 4),
             source_tokens=np.array(self.source_tokens, np.int32),
+            state_copies=tuple(self.state_copies),
+            state_saves=tuple(self.state_saves),
         )
         epochs = rows.epoch[segments[:, 0]]
         return ScheduledStep(command, epochs, output_rows, positions, rows.epoch[output_rows], self.num_prompt_tokens)

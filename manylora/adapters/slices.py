@@ -206,7 +206,7 @@ class SlicePacking:
 
     def _add_offset(self, offset: Offset) -> None:
         axis = self._modules[offset.module][0]
-        if self._layout.adds_bias(axis) and (entry := self._entry(offset.module)):
+        if self._layout.adds_bias(offset.module) and (entry := self._entry(offset.module)):
             span = self._axes[axis]
 
             def read() -> Tensor:
@@ -218,7 +218,7 @@ class SlicePacking:
         (layer, name, kind), values = replacement.key, replacement.values
         if entry := self._entry((layer, name)):
             which = TableField.WEIGHTS if kind == "weight" else TableField.OFFSET
-            shift = self._layout.spec.gain_offset if kind == "weight" else 0
+            shift = self._layout.spec.gain_offset_of(name) if kind == "weight" else 0
             entry.tensors[which] = self._vector(values.shape[0], lambda: _read_floats(values) + shift)
 
 

@@ -83,8 +83,8 @@ def _tensors(spec: ModelSpec, dtype: str) -> dict[TensorKey, LazyTensor]:
     tensors = {}
     for index, (key, axes) in enumerate(spec.tensors().items()):
         shape = spec.shape(axes)
-        is_gain = len(shape) == 1 and key[2] == "weight"
-        noise = Noise("random weights", dtype, 1 - spec.gain_offset if is_gain else 0, 1 / math.sqrt(spec.hidden_size))
+        mean = 1 - spec.gain_offset_of(key[1]) if len(shape) == 1 and key[2] == "weight" else 0
+        noise = Noise("random weights", dtype, mean, 1 / math.sqrt(spec.hidden_size))
         tensors[key] = LazyTensor.at(str(key), noise, dtype, index * _SHIFT_BYTES, shape)
     for name, is_shared in (("head", spec.tied_head), (f"{ENCODER}embedding", spec.encoder_layers)):
         if is_shared:

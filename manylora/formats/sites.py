@@ -64,13 +64,23 @@ def _number(spec: ModelSpec, layer: int | None) -> int | None:
 @functools.lru_cache(8)
 def sites_of(spec: ModelSpec) -> dict[str, Site]:
     """Returns all the sites of a model, by unwrapped path."""
-    templates, modules = FAMILIES[spec.family].paths(spec), modules_of(spec)
+    return _sites(spec, modules_of(spec))
+
+
+def constants_of(spec: ModelSpec) -> dict[str, Site]:
+    """Returns the tensors that belong to no linear and no norm, by unwrapped name. Their paths are whole names."""
+    layers = range(spec.num_layers)
+    return _sites(spec, {(n, name): axes for n in layers for name, axes in spec.layer_constants(n).items()})
+
+
+def _sites(spec: ModelSpec, modules: dict[Module, Axes]) -> dict[str, Site]:
+    templates, sizes = FAMILIES[spec.family].paths(spec), spec.axis_sizes()
     by_path: dict[str, list[Module]] = {}
     for layer, name in modules:
         kind, _, expert = name.partition(".")
         in_encoder = name.startswith(ENCODER) if layer is None else layer < spec.encoder_layers
         kind, side = kind.removeprefix(ENCODER), "encoder" if in_encoder else "decoder"
-        template = templates.get(f"{side}_{kind}") or templates[kind]
+        template = templates.get(f"{side}_{kind}") or templates[f"expert_{kind}" if expert else kind]
         path = template.format(side=side, layer=_number(spec, layer), expert=expert)
         by_path.setdefault(path, []).append((layer, name))
     return {
@@ -78,9 +88,9 @@ def sites_of(spec: ModelSpec) -> dict[str, Site]:
             path=path,
             modules=held,
             axes=modules[held[0]],
-            sizes=[spec.axis_size(modules[module][0]) for module in held],
-            columns=spec.shape(modules[held[0]][1:]),
-            groups=spec.qkv_groups if held[0][1] == "q" else 1,
+            sizes=[sizes[modules[module][0]] for module in held],
+            columns=tuple(sizes[axis] for axis in modules[held[0]][1:]),
+            groups=spec.fused_groups(held[0][1]),
             number=_number(spec, held[0][0]),
         )
         for path, held in by_path.items()

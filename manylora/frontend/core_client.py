@@ -20,6 +20,7 @@ from manylora.frontend.call import Call, wake
 from manylora.frontend.grammars.client import Grammars
 from manylora.frontend.requests import Generation, Request, Sleeping
 from manylora.model.budgets import LoraScratch
+from manylora.model.kv_spec import table_windows
 from manylora.protocol import messages
 from manylora.protocol.commands import Span, Trace, Traced
 from manylora.protocol.processes import describe_exit, next_batch, start_child
@@ -277,7 +278,7 @@ def _config_of(deployment: Deployment) -> messages.CoreConfig:
     return messages.CoreConfig(
         num_ranks=options.world_size,
         num_stages=options.pp,
-        max_rows=options.max_batch_size,
+        max_rows=budgets.max_rows,
         max_step_tokens=options.max_num_batched_tokens,
         num_blocks=budgets.num_blocks,
         max_idle_blocks=budgets.max_idle_blocks,
@@ -285,4 +286,7 @@ def _config_of(deployment: Deployment) -> messages.CoreConfig:
         max_adapters=budgets.num_slots or None,
         step_timeout=options.step_timeout,
         is_asynchronous=deployment.is_asynchronous,
+        windows=table_windows(deployment.model.spec),
+        num_states=budgets.num_states,
+        max_idle_states=budgets.max_idle_states,
     )

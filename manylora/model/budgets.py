@@ -1,19 +1,23 @@
 """How the memory that is left after the weights goes to KV and to adapters."""
 
+from bisect import bisect_right
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from manylora.errors import ManyLoraError, warn
+from manylora.model.kv_spec import table_windows
 from manylora.model.layout import Layout
 from manylora.model.spec import ModelSpec
-from manylora.protocol.commands import BLOCK_TOKENS, Loaded, blocks_for
+from manylora.protocol.commands import BLOCK_TOKENS, Loaded, blocks_for, most_blocks
 from manylora.protocol.options import Options
 
 # Shares of a rank's free memory. A CPU rank shares its machine, and takes memory only as it is used.
 _CPU_KV_SHARE = 0.4  # on a GPU, KV gets all that adapters leave
 _ADAPTER_SHARE = {"cpu": 0.3, "cuda": 0.2}
 _HOST_SHARE = 0.3  # of a GPU node, for the adapters of all its ranks
-_IDLE_PREFIX_BYTES = 64 << 20
+_IDLE_PREFIX_BYTES, _IDLE_STATE_BYTES = 64 << 20, 512 << 20
+_STATE_SHARE = 0.5  # the most of the KV's room that recurrent states get
+_BATCHED_TOKENS = {"cpu": 192, "cuda": 4096}  # a CPU gains nothing from more, and its activations leave the cache
 _TABLES_SHARE = 0.01  # a GPU's pointer tables, as a share of the room for adapters
 _MOST_SLOTS = 2**14
 LOADING_BYTES = 64 << 20  # on a GPU: DoRA's temporaries, and cuBLAS's workspace for the stream that loads adapters
@@ -77,6 +81,13 @@ class Budgets:
     adapter_bytes: int
     host_bytes: int = 0  # for a GPU rank's copies of adapters in host memory
     num_slots: int = 0  # on a GPU, the most resident adapters. A CPU's tables grow, since recording is cheap there.
+    max_rows: int = 0  # max_batch_size, or fewer if there are not enough recurrent states
+    num_states: int = 0
+    max_idle_states: int = 0
+
+
+def step_tokens(options: Options, device: str) -> int:
+    return options.max_num_batched_tokens or max(_BATCHED_TOKENS[device], options.max_batch_size)
 
 
 def _num_slots(options: Options, adapter_bytes: int, ranks: list[Loaded]) -> int:
@@ -105,29 +116,67 @@ def compute_budgets(
                 "are free on a GPU; lower them, or raise gpu_memory_utilization"
             )
     shares = [room - adapter_bytes if device == "cuda" else int(room * _CPU_KV_SHARE) for room in free]
-    blocks = min(
-        (options.kv_cache_bytes or share) // rank.block_bytes for share, rank in zip(shares, ranks, strict=True)
-    )
-
-    length, block_bytes = options.max_model_len or spec.max_positions, max(rank.block_bytes for rank in ranks)
-    sides = 2 if spec.encoder_layers else 1  # the source and the answer may each be that long
-    blocks_per_request = sides * blocks_for(length)
-    if blocks < blocks_per_request:
-        problem = (
-            f"the KV cache holds {max(blocks, 0) * BLOCK_TOKENS} tokens, and a request of {length} needs "
-            f"{blocks_per_request * block_bytes} bytes on a rank"
-        )
-        if options.max_model_len or blocks < sides:
-            raise ManyLoraError(f"{problem}; lower max_model_len, or raise kv_cache_bytes")
-        length = blocks // sides * BLOCK_TOKENS
-        warn(f"{problem}, so max_model_len is lowered to {length}")
-
+    budgets = _divide_kv(options, spec, device, ranks, [options.kv_cache_bytes or share for share in shares])
+    host_bytes = 0
     if device == "cuda":
         on_host = Counter(hosts)
         spare = min(rank.free_host_bytes // on_host[host] for rank, host in zip(ranks, hosts, strict=True))
         host_bytes = options.host_cache_bytes or int(spare * _HOST_SHARE)
-        return Budgets(min(blocks, 2**31 - 1), blocks, length, adapter_bytes, host_bytes, num_slots)
-    if options.kv_cache_bytes:
-        return Budgets(min(blocks, 2**31 - 1), blocks, length, adapter_bytes)
-    idle = _IDLE_PREFIX_BYTES // block_bytes
-    return Budgets(min(blocks, options.max_batch_size * blocks_per_request + idle), idle, length, adapter_bytes)
+    return replace(budgets, adapter_bytes=adapter_bytes, host_bytes=host_bytes, num_slots=num_slots)
+
+
+def _num_states(options: Options, ranks: list[Loaded], rooms: list[int]) -> tuple[int, int]:
+    """Returns how many recurrent states there are, and how many rows. The other states are for the prefix cache."""
+    sized = [(room, rank.state_bytes) for room, rank in zip(rooms, ranks, strict=True) if rank.state_bytes]
+    if not sized:
+        return 0, options.max_batch_size
+    states = min(2 * options.max_batch_size + 2, *(int(room * _STATE_SHARE) // size for room, size in sized))
+    if states < 2:
+        least = int(2 * max(size for _, size in sized) / _STATE_SHARE)
+        raise ManyLoraError(f"the model's recurrent layers need a KV cache of {least} bytes; raise kv_cache_bytes")
+    return states, min(options.max_batch_size, states - max(1, states // 8))
+
+
+def _divide_kv(options: Options, spec: ModelSpec, device: str, ranks: list[Loaded], rooms: list[int]) -> Budgets:
+    """Divides each rank's room for KV between recurrent states and blocks."""
+    states, rows = _num_states(options, ranks, rooms)
+    blocks = min(
+        (room - states * rank.state_bytes) // rank.block_bytes for room, rank in zip(rooms, ranks, strict=True)
+    )
+    length, block_bytes = options.max_model_len or spec.max_positions, max(rank.block_bytes for rank in ranks)
+    sides, windows = 2 if spec.encoder_layers else 1, table_windows(spec)  # a source may be as long as its answer
+
+    def needed(tokens: int) -> int:
+        return sides * most_blocks(tokens, windows, step_tokens(options, device))
+
+    if blocks < needed(length):
+        longest = bisect_right(range(1, length), blocks, key=needed)
+        problem = (
+            f"the KV cache holds {longest * sides} tokens, and a request of {length} needs "
+            f"{needed(length) * block_bytes} bytes on a rank"
+        )
+        if options.max_model_len or not longest:
+            raise ManyLoraError(f"{problem}; lower max_model_len, or raise kv_cache_bytes")
+        length = longest
+        warn(f"{problem}, so max_model_len is lowered to {length}")
+
+    idle_blocks, idle_states = blocks, states
+    if device == "cpu" and not options.kv_cache_bytes:
+        idle_blocks = _IDLE_PREFIX_BYTES // block_bytes
+        idle_states = max(4, _IDLE_STATE_BYTES // max(1, *(rank.state_bytes for rank in ranks)))
+        blocks = min(blocks, options.max_batch_size * needed(length) + idle_blocks)
+    blocks = min(blocks, 2**31 - 1)
+    return Budgets(
+        num_blocks=blocks,
+        max_idle_blocks=idle_blocks,
+        max_model_len=length,
+        adapter_bytes=0,
+        max_rows=rows,
+        num_states=states,
+        max_idle_states=idle_states,
+    )
+
+
+def kv_tokens(num_blocks: int, length: int, spec: ModelSpec, tokens_per_step: int) -> int:
+    """Returns how many tokens the blocks hold in requests of this length. With windows, long ones need less a token."""
+    return num_blocks * blocks_for(length) * BLOCK_TOKENS // most_blocks(length, table_windows(spec), tokens_per_step)

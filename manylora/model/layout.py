@@ -7,11 +7,12 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from manylora.errors import ManyLoraError
-from manylora.model.spec import ENCODER, LayerSpec, ModelSpec, Module, modules_of
+from manylora.model.spec import ENCODER, LayerSpec, ModelSpec, Module, stack_of, stacked_modules_of
 
 # Guesses that balance the stages.
 _DECODES_PER_ENCODE = 2  # an encoder layer runs once per source, and a decoder layer once per token and beam
 _TOKENS_PER_OUTPUT = 2  # only the last token of a prompt goes through the head
+_NARROWEST_EXPERT_CUT = 256  # units of an expert on one rank. A narrower GEMM runs badly, so whole experts are dealt
 
 
 def _share(total: int, shares: int, index: int) -> range:
@@ -27,8 +28,11 @@ def _times(units: range, size: int) -> range:
 def _cost(spec: ModelSpec, layer: LayerSpec) -> int:
     """Estimates a layer's time, as the multiply-adds for one token over the hidden size."""
     q, kv = spec.axis_size("q"), spec.axis_size("kv")
-    mlps = spec.experts_per_token if layer.mlp == "experts" else 1
-    cost = 2 * q + 2 * kv + mlps * (len(spec.mlp_inputs) + 1) * spec.ffn_size
+    mixer = 2 * q + 2 * kv + q * spec.attention_gate
+    if layer.mixer == "delta_net":
+        mixer = 2 * spec.axis_size("delta_keys") + 3 * spec.axis_size("delta_values")
+    of_experts = spec.experts_per_token * spec.expert_ffn_size + spec.shared_ffn_size
+    cost = mixer + (len(spec.mlp_inputs) + 1) * (of_experts if layer.mlp == "experts" else spec.ffn_size)
     if layer.cross_attention:
         cost += 2 * q
     return cost // _DECODES_PER_ENCODE if layer.mixer == "bidirectional_attention" else cost
@@ -68,8 +72,12 @@ class Layout:
 
     def __post_init__(self) -> None:
         spec = self.spec
-        for size, what in ((spec.num_heads, "query heads"), (spec.ffn_size, "FFN units"), (spec.vocab_size, "tokens")):
-            if self.tp > size:
+        counts = {"query heads": spec.num_heads, "FFN units": spec.ffn_size, "tokens": spec.vocab_size}
+        counts["units in its shared expert"] = spec.shared_ffn_size
+        counts["key heads in its delta nets"] = spec.delta_net.key_heads if spec.delta_net else 0
+        counts["experts and units in each"] = max(spec.num_experts, spec.expert_ffn_size)
+        for what, size in counts.items():
+            if self.tp > size > 0:
                 raise ManyLoraError(f"tp is {self.tp}, but the model has {size} {what}; use a tp of at most {size}")
         if self.pp > spec.num_layers:
             raise ManyLoraError(f"pp is {self.pp}, but the model has {spec.num_layers} layers; use a smaller pp")
@@ -127,21 +135,42 @@ class Layout:
         share = _share(len(heads), len(sharers), sharers.index(self.tp_rank))
         return heads[share.start : share.stop]
 
+    @property
+    def deals_experts(self) -> bool:
+        """Whether each TP rank has some whole experts, and not a share of every expert's units."""
+        spec = self.spec
+        return 1 < self.tp <= spec.num_experts and spec.expert_ffn_size < _NARROWEST_EXPERT_CUT * self.tp
+
+    @cached_property
+    def experts(self) -> range:
+        """The experts of which this rank has weights."""
+        count = self.spec.num_experts
+        return _share(count, self.tp, self.tp_rank) if self.deals_experts else range(count)
+
     @cached_property
     def axes(self) -> dict[str, range]:
-        unsharded = ("hidden", "head", "experts", "positions", "buckets")
-        return {
-            **{axis: range(self.spec.axis_size(axis)) for axis in unsharded},
-            "heads": self.heads,
-            "q": _times(self.heads, self.spec.head_size),
-            "kv": _times(self.kv_heads, self.spec.head_size),
-            "ffn": self._aligned_share(self.spec.ffn_size),
-            "vocab": self._aligned_share(self.spec.vocab_size),
-        }
+        """This rank's range of each axis. The "experts" axis is the router's, which every rank has whole."""
+        spec = self.spec
+        cut = ("ffn", "shared_ffn", "vocab", *(() if self.deals_experts else ("expert_ffn",)))
+        axes = {axis: self._aligned_share(n) if axis in cut else range(n) for axis, n in spec.axis_sizes().items()}
+        axes["heads"] = self.heads
+        axes["q"] = _times(self.heads, spec.head_size)
+        axes["kv"] = _times(self.kv_heads, spec.head_size)
+        if net := spec.delta_net:
+            key_heads = _share(net.key_heads, self.tp, self.tp_rank)
+            axes["delta_keys"] = _times(key_heads, net.key_size)
+            axes["delta_heads"] = _times(key_heads, net.value_heads // net.key_heads)
+            axes["delta_values"] = _times(axes["delta_heads"], net.value_size)
+        return axes
 
-    def adds_bias(self, out_axis: str) -> bool:
-        """Whether this rank adds a linear's bias. Outputs on the hidden axis are all-reduced, so only one rank may."""
-        return out_axis != "hidden" or self.tp_rank == 0
+    def has_partial_sums(self, module: Module) -> bool:
+        """Whether each TP rank has only some of a linear's inputs, so that its outputs are summed over the ranks."""
+        axes = self.spec.axes_of(module)
+        return self.tp > 1 and axes[0] == "hidden" and not (self.deals_experts and axes[-1] == "expert_ffn")
+
+    def adds_bias(self, module: Module) -> bool:
+        """Whether this rank adds a linear's bias. Only one rank may, where the outputs are partial sums."""
+        return self.tp_rank == 0 or not self.has_partial_sums(module)
 
     def vocab_share(self, vocab_size: int) -> range:
         """Returns this rank's tokens of an adapter's vocabulary. The last TP rank gets those that the base lacks."""
@@ -151,15 +180,17 @@ class Layout:
 
     @cached_property
     def table_rows(self) -> dict[str, int]:
-        """Each module name's row in the pointer tables."""
-        names = [*dict.fromkeys(name for _, name in modules_of(self.spec)), *self.spec.bottleneck_modules()]
+        """Each module name's row in the pointer tables. All experts share the rows of their stacks."""
+        names = [*dict.fromkeys(name for _, name in stacked_modules_of(self.spec)), *self.spec.bottleneck_modules()]
         return {name: row for row, name in enumerate(names)}
 
     def cell(self, module: Module) -> tuple[int, int] | None:
         """Returns a module's (row, local layer) in the pointer tables, or None if this stage lacks the module."""
         layer, name = module
         if layer is not None:
-            return (self.table_rows[name], layer - self.layers.start) if layer in self.layers else None
+            stack = stack_of(name)
+            is_here = layer in self.layers and (name == stack or int(name.partition(".")[2]) in self.experts)
+            return (self.table_rows[stack], layer - self.layers.start) if is_here else None
         spec = self.spec
         kind = name.removeprefix(ENCODER).partition(".")[0]
         side = range(spec.encoder_layers) if name.startswith(ENCODER) else range(spec.encoder_layers, spec.num_layers)

@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 from manylora.protocol.wire import record
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu_squared")
+# "clamped_swiglu" is gpt-oss's, and always gated: g * sigmoid(1.702 g) * (up + 1), with g at most 7 and up within ±7.
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu_squared", "sigmoid", "clamped_swiglu")
+EVERY_EXPERT = ".*"  # in place of an expert's number, as in "up.*": that module of all experts, stacked
 ENCODER = "encoder_"  # the prefix of the encoder's own end modules, as in "encoder_final_norm"
 STACK_DEPTH = 2  # bottleneck adapters in a stack: a language adapter, and a task adapter on top
 _CROSS_ATTENTION = {
@@ -15,6 +17,23 @@ _CROSS_ATTENTION = {
     "cross_v": ("kv", "hidden"),
     "cross_o": ("hidden", "q"),
     "cross_norm": ("hidden",),
+}
+_DELTA_NET = {
+    "delta_q": ("delta_keys", "hidden"),
+    "delta_k": ("delta_keys", "hidden"),
+    "delta_v": ("delta_values", "hidden"),
+    "delta_z": ("delta_values", "hidden"),  # gates the output
+    "delta_b": ("delta_heads", "hidden"),  # how strongly a token writes to the state
+    "delta_a": ("delta_heads", "hidden"),  # how much the state decays
+    "delta_o": ("hidden", "delta_values"),
+    "delta_norm": ("delta_head",),
+}
+_DELTA_NET_CONSTANTS = {
+    "convolution_q": ("delta_keys", "taps"),
+    "convolution_k": ("delta_keys", "taps"),
+    "convolution_v": ("delta_values", "taps"),
+    "log_decay_rates": ("delta_heads",),
+    "decay_biases": ("delta_heads",),
 }
 
 Axes = tuple[str, ...]  # names of dimensions: (out, in) for a linear, and one for a norm
@@ -28,6 +47,29 @@ class Rotary:
 
     frequencies: tuple[float, ...]
     amplitude: float = 1
+    # A query is multiplied by 1 + query_growth * ln(1 + position // growth_period).
+    query_growth: float = 0
+    growth_period: int = 1
+
+
+@record(kw_only=True)
+class Sinusoids:
+    """Fixed positions: sines and then cosines of position * 10000 ** (-i / steps), added to the embedding."""
+
+    steps: float
+    first_position: int = 0
+
+
+@record(kw_only=True)
+class DeltaNetSpec:
+    """The sizes of a gated delta net. It keeps a matrix per value head and sequence, in place of keys and values."""
+
+    key_heads: int
+    value_heads: int  # a multiple of the key heads
+    key_size: int
+    value_size: int
+    taps: int  # of the causal convolution before it
+    is_interleaved: bool = False  # a checkpoint's fused projections have a group of rows for each key head
 
 
 @record(kw_only=True)
@@ -35,7 +77,7 @@ class LayerSpec:
     """The options that may differ between the layers of one model."""
 
     # How tokens see each other. An encoder is a run of bidirectional layers before the causal ones.
-    mixer: Literal["causal_attention", "bidirectional_attention"] = "causal_attention"
+    mixer: Literal["causal_attention", "bidirectional_attention", "delta_net"] = "causal_attention"
     attention_scale: float
     window: int = 0  # of sliding attention, in tokens; 0 for the whole context
     rotary: Rotary | None = None
@@ -68,16 +110,22 @@ class ModelSpec:
     embedding_scale: float = 1
     logit_soft_cap: float = 0
     head_scale: float = 1  # multiplies the head's input
+    logit_scale: float = 1  # multiplies the head's output
+    branch_scale: float = 1  # multiplies what each sublayer adds to the residual
     start_token: int | None = None  # the first input of an encoder-decoder model's decoder
 
     learned_positions: bool = False
     position_offset: int = 0  # rows of the learned table that come before position 0
+    sinusoids: Sinusoids | None = None
     alibi: bool = False
     position_buckets: int = 0  # of T5's relative position bias
     position_reach: int = 0  # distances of this much or more all fall in the last bucket
 
     attention_soft_cap: float = 0
-    qkv_groups: int = 1  # a checkpoint's fused QKV holds this many runs of (queries, keys, values)
+    attention_sinks: bool = False  # each head has one more score in its softmax, which has no value
+    attention_gate: bool = False  # attention's result is multiplied by the sigmoid of one more projection
+    qkv_groups: int = 1  # the checkpoint's tensor with the queries holds this many runs of all its modules
+    delta_net: DeltaNetSpec | None = None
 
     norm_epsilon: float
     centred_norms: bool = False  # LayerNorm, with a bias, rather than RMSNorm
@@ -95,6 +143,9 @@ class ModelSpec:
     gated: bool = True
     num_experts: int = 0  # in each layer whose MLP is "experts"
     experts_per_token: int = 0
+    expert_ffn_size: int = 0
+    renormalises_experts: bool = True  # the router's softmax is over the chosen experts, and not over all
+    shared_ffn_size: int = 0  # of an expert that every token uses, weighted by the sigmoid of its own router
 
     @property
     def num_layers(self) -> int:
@@ -121,7 +172,10 @@ class ModelSpec:
         return [name for name in dict.fromkeys(names) if name != "layers"]
 
     def axis_size(self, axis: str) -> int:
-        return {
+        return self.axis_sizes()[axis]
+
+    def axis_sizes(self) -> dict[str, int]:
+        sizes = {
             "hidden": self.hidden_size,
             "q": self.num_heads * self.head_size,
             "kv": self.num_kv_heads * self.head_size,
@@ -132,7 +186,24 @@ class ModelSpec:
             "positions": self.max_positions + self.position_offset,
             "buckets": self.position_buckets,
             "heads": self.num_heads,
-        }[axis]
+            "expert_ffn": self.expert_ffn_size,
+            "shared_ffn": self.shared_ffn_size,
+            "one": 1,
+        }
+        if net := self.delta_net:
+            sizes |= {"delta_keys": net.key_heads * net.key_size, "delta_values": net.value_heads * net.value_size}
+            sizes |= {"delta_heads": net.value_heads, "delta_head": net.value_size, "taps": net.taps}
+        return sizes
+
+    def gain_offset_of(self, norm: str) -> float:
+        """Returns what is added to the gain that a checkpoint holds for this norm."""
+        return 0 if norm == "delta_norm" else self.gain_offset
+
+    def fused_groups(self, first: str) -> int:
+        """Returns how many groups of rows the checkpoint's tensor has whose first module is `first`."""
+        if self.delta_net and self.delta_net.is_interleaved and first in ("delta_q", "delta_b"):
+            return self.delta_net.key_heads
+        return self.qkv_groups if first == "q" else 1
 
     def shape(self, axes: Axes) -> tuple[int, ...]:
         return tuple(map(self.axis_size, axes))
@@ -147,9 +218,11 @@ class ModelSpec:
         return ("gate", "up") if self.gated else ("up",)
 
     def layer_modules(self, layer: int) -> dict[str, Axes]:
-        """Returns a layer's modules, in the order of the pointer tables' rows. A fused linear's parts are adjacent."""
-        has_experts = self.layers[layer].mlp == "experts"
-        suffixes = self.expert_suffixes if has_experts else [""]
+        """Returns a layer's modules, in the order of the pointer tables' rows. A fused linear's parts are adjacent.
+
+        Experts are an axis: "up.*" stands for that module of every expert, and has the axes of one of them.
+        """
+        own = self.layers[layer]
         norms = {
             "attention_norm": True,
             "mlp_norm": not self.shared_norm,
@@ -157,18 +230,43 @@ class ModelSpec:
             "mlp_output_norm": self.output_norms,
             "language_norm": self.language_norm,
         }
+        is_attention = own.mixer != "delta_net"
         return {
-            "q": ("q", "hidden"),
-            "k": ("kv", "hidden"),
-            "v": ("kv", "hidden"),
-            "o": ("hidden", "q"),
-            **{name + suffix: ("ffn", "hidden") for suffix in suffixes for name in self.mlp_inputs},
-            **{"down" + suffix: ("hidden", "ffn") for suffix in suffixes},
-            **({"router": ("experts", "hidden")} if has_experts else {}),
+            **(self._attention_modules() if is_attention else _DELTA_NET),
+            **(self._expert_modules() if own.mlp == "experts" else self._mlp_modules("{}", "ffn")),
             **{name: ("hidden",) for name, is_there in norms.items() if is_there},
-            **({"q_norm": ("head",), "k_norm": ("head",)} if self.head_norms else {}),
-            **(_CROSS_ATTENTION if self.layers[layer].cross_attention else {}),
+            **({"q_norm": ("head",), "k_norm": ("head",)} if self.head_norms and is_attention else {}),
+            **(_CROSS_ATTENTION if own.cross_attention else {}),
         }
+
+    def _attention_modules(self) -> dict[str, Axes]:
+        modules: dict[str, Axes] = {"q": ("q", "hidden"), "k": ("kv", "hidden"), "v": ("kv", "hidden")}
+        return modules | {"o": ("hidden", "q")} | ({"q_gate": ("q", "hidden")} if self.attention_gate else {})
+
+    def _mlp_modules(self, pattern: str, axis: str) -> dict[str, Axes]:
+        inputs: dict[str, Axes] = {pattern.format(name): (axis, "hidden") for name in self.mlp_inputs}
+        return inputs | {pattern.format("down"): ("hidden", axis)}
+
+    def _expert_modules(self) -> dict[str, Axes]:
+        modules = self._mlp_modules("{}" + EVERY_EXPERT, "expert_ffn") | {"router": ("experts", "hidden")}
+        if self.shared_ffn_size:
+            modules |= self._mlp_modules("shared_{}", "shared_ffn") | {"shared_router": ("one", "hidden")}
+        return modules
+
+    def layer_constants(self, layer: int) -> dict[str, Axes]:
+        """Returns a layer's parameters that are neither a linear nor a norm. No adapter can change them."""
+        if self.layers[layer].mixer == "delta_net":
+            return dict(_DELTA_NET_CONSTANTS)
+        return {"sinks": ("heads",)} if self.attention_sinks else {}
+
+    def axes_of(self, module: Module) -> Axes:
+        """Returns the axes of a module's weight, or of one expert's. That is quicker than listing every module."""
+        layer, name = module
+        return stacked_modules_of(self)[layer, stack_of(name)]
+
+    def has_bias(self, module: Module) -> bool:
+        is_norm = len(self.axes_of(module)) == 1
+        return module[1].partition(".")[0] in self.biased or (is_norm and self.centred_norms)
 
     def end_modules(self) -> dict[str, Axes]:
         """Returns the modules outside the layers: embeddings, the norms before and after the layers, and the head."""
@@ -197,17 +295,36 @@ class ModelSpec:
     def tensors(self) -> dict[TensorKey, Axes]:
         """Returns every weight and bias that a checkpoint must provide."""
         tensors: dict[TensorKey, Axes] = {}
-        for (layer, name), axes in modules_of(self).items():
-            tensors[layer, name, "weight"] = axes
-            if name in self.biased or (len(axes) == 1 and self.centred_norms):
-                tensors[layer, name, "bias"] = axes[:1]
+        for module, axes in modules_of(self).items():
+            tensors[*module, "weight"] = axes
+            if self.has_bias(module):
+                tensors[*module, "bias"] = axes[:1]
+        for layer in range(self.num_layers):
+            tensors |= {(layer, name, "weight"): axes for name, axes in self.layer_constants(layer).items()}
         return tensors
 
 
+def stack_of(name: str) -> str:
+    """Returns the stack that an expert's module is in, such as "up.*" for "up.3". Any other name stays as it is."""
+    kind, dot, _ = name.partition(".")
+    return kind + EVERY_EXPERT if dot and kind in ("gate", "up", "down") else name
+
+
 @functools.lru_cache(8)
-def modules_of(spec: ModelSpec) -> dict[Module, Axes]:
-    """Returns every module of the model that has weights: layer by layer, and then the end modules."""
+def stacked_modules_of(spec: ModelSpec) -> dict[Module, Axes]:
+    """Returns every module that has weights, with experts as stacks: layer by layer, and then the end modules."""
     modules: dict[Module, Axes] = {
         (layer, name): axes for layer in range(spec.num_layers) for name, axes in spec.layer_modules(layer).items()
     }
     return modules | {(None, name): axes for name, axes in spec.end_modules().items()}
+
+
+@functools.lru_cache(8)
+def modules_of(spec: ModelSpec) -> dict[Module, Axes]:
+    """Returns every module that has weights, as files name them: each expert's by its number, as in "up.3"."""
+    suffixes = spec.expert_suffixes
+    return {
+        (layer, name.removesuffix(EVERY_EXPERT) + suffix): axes
+        for (layer, name), axes in stacked_modules_of(spec).items()
+        for suffix in (suffixes if name.endswith(EVERY_EXPERT) else [""])
+    }

@@ -30,6 +30,12 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+def most_blocks(tokens: int, windows: tuple[int, ...], step_tokens: int) -> int:
+    """Returns the most blocks that a sequence of this length holds at once, in block tables with these windows."""
+    whole = blocks_for(tokens)
+    return sum(min(whole, blocks_for(window + step_tokens) + 1) if window else whole for window in windows)
+
+
 @record(kw_only=True)
 class Load:
     """Read this rank's slice of the weights, and answer with Loaded."""
@@ -58,6 +64,7 @@ class Loaded:
     warnings: tuple[str, ...]
     free_host_bytes: int = 0  # within the job's limit
     slot_bytes: int = 0  # of one adapter's column in the pointer tables
+    state_bytes: int = 0  # of one sequence, in a model with recurrent layers
 
 
 @record()
@@ -68,6 +75,7 @@ class Allocate:
     max_model_len: int
     host_bytes: int = 0  # for adapters, where the device is not the host
     num_slots: int = 0  # of the pointer tables; with 0, they grow as adapters arrive
+    num_states: int = 0  # of recurrent layers: one for each row, and the rest for prefixes
 
 
 @record()
@@ -217,6 +225,7 @@ class OpenRow:
     sampling: Sampling
     history: Ints  # the tokens so far, where penalties and n-gram bans need them
     source: tuple[int, int] = (0, 0)  # with an encoder: the row whose blocks hold the source's KV, and its length
+    state: int = 0  # with recurrent layers: the row's state, which counts as empty at position 0
 
 
 @record(kw_only=True)
@@ -225,7 +234,7 @@ class Step:
 
     opened: tuple[OpenRow, ...]
     copies: Ints  # [n, 2]: source block and target block, to be done in order
-    new_blocks: Ints  # [n, 3]: row, index in the row's block table, block
+    new_blocks: Ints  # [n, 4]: block table, row, index in the row, block
     segments: Ints  # [n, 4]: row, first position, tokens, how many of the last of them give an output
     tokens: Ints
     targets: Ints  # per output: the token whose log-probability is wanted, or SAMPLE
@@ -233,6 +242,8 @@ class Step:
     # Whole sources for the encoder, as segments from position 0 with no outputs. Their rows follow the decoder's.
     sources: Ints = field(default_factory=lambda: np.zeros((0, 4), np.int32))
     source_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
+    state_copies: tuple[tuple[int, int], ...] = ()  # source state and target state, to be done first and in order
+    state_saves: tuple[tuple[int, int, int], ...] = ()  # row, position, and the state that gets the row's after it
 
 
 @record()

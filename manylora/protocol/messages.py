@@ -28,6 +28,9 @@ class CoreConfig:
     step_timeout: float
     is_asynchronous: bool  # a rank can queue a step while the one before still runs
     max_adapters: int | None = None  # the slots in the ranks' tables, where those cannot grow
+    windows: tuple[int, ...] = (0,)  # of each of a sequence's block tables, in tokens; 0 for the whole context
+    num_states: int = 0  # of recurrent layers; more than max_rows in a model that has any
+    max_idle_states: int = 0
 
 
 @record()

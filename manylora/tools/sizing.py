@@ -82,7 +82,7 @@ def weight_bytes(model: Checkpoint, layout: Layout, itemsize: int) -> int:
             rows, columns = (layout.axes[axis] for axis in axes)
             groups = int(source.group_of(columns).bincount().count_nonzero())
             sizes[model.tensors[key]] = source.format.size(len(rows), len(columns), groups)
-        elif kind == "weight" or layout.adds_bias(axes[0]):
+        elif kind == "weight" or layout.adds_bias((layer, name)):
             sizes[model.tensors[key]] = itemsize * elements  # tied tables are one tensor
     return sum(sizes.values())
 

@@ -7,6 +7,16 @@ COMMON = {"vocab_size": VOCAB, "hidden_size": 48, "num_hidden_layers": 2, "num_a
 COMMON |= {"bos_token_id": None, "eos_token_id": 2, "pad_token_id": None, "max_position_embeddings": 128}
 GROUPED = {"num_key_value_heads": 3, "intermediate_size": 68}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.7, 2.5], "long_factor": [9.0] * 3, "rope_theta": 500.0}
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 8, "rope_theta": 500.0}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+SHARED = {"shared_expert_intermediate_size": 36}
+HYBRID = GROUPED | {"num_hidden_layers": 3, "full_attention_interval": 2, "head_dim": 16}
+HYBRID |= {
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 12,
+}
 VARIANTS = {
     "llama": GROUPED,
     "mistral": GROUPED | {"sliding_window": 7, "head_dim": 10},
@@ -38,6 +48,34 @@ VARIANTS = {
         "rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75},
     },
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gemma3_text": GROUPED
+    | {
+        "num_hidden_layers": 4,
+        "head_dim": 16,
+        "sliding_window": 7,
+        "sliding_window_pattern": 3,
+        "query_pre_attn_scalar": 9,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "rope_local_base_freq": 50.0,
+    },
+    "ministral": GROUPED
+    | {"head_dim": 10, "sliding_window": 7, "layer_types": ["full_attention", "sliding_attention"]},
+    "ministral3": GROUPED | {"head_dim": 12, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}},
+    "granite": GROUPED
+    | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 0.7},
+    "smollm3": GROUPED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 7},
+    # Phi-4-mini's shape: a tied head, and three quarters of a head turn. Phi-4 itself is a plain phi3.
+    "phi3 4 mini": GROUPED
+    | {"tie_word_embeddings": True, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 128},
+    "qwen2_moe": GROUPED | EXPERTS | SHARED | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "qwen3_moe": GROUPED | EXPERTS | {"head_dim": 12, "norm_topk_prob": True},
+    # These experts are wide enough for TP 2 to cut each one, where it deals the others out whole.
+    "qwen3_moe wide": GROUPED | EXPERTS | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 520},
+    "gpt_oss": GROUPED
+    | {"head_dim": 12, "sliding_window": 7, "num_local_experts": 5, "num_experts_per_tok": 2, "rope_parameters": YARN},
+    "qwen3_next": HYBRID | EXPERTS | SHARED | {"mlp_only_layers": [2]},
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | EXPERTS | SHARED,
 }
 
 

@@ -47,7 +47,8 @@ def has_stop_string(text):
 class SimulatedRank:
     """Its KV for a position is the adapter, the source and the whole prefix, so reading anything else shows."""
 
-    def __init__(self):
+    def __init__(self, windows=(0,), is_recurrent=False):
+        self.windows, self.is_recurrent, self.states = windows, is_recurrent, {}
         self.kv, self.tables, self.rows, self.slots, self.prepared = {}, {}, {}, {NO_ADAPTER: 0}, set()
         self.last_samples, self.is_awake = {}, True
 
@@ -65,22 +66,31 @@ class SimulatedRank:
                 self.slots = {slot: held for slot, held in self.slots.items() if held != adapter_id}
             case Sleep(level):
                 assert level == 1 or not self.prepared
-                self.kv, self.tables, self.rows, self.is_awake = {}, {}, {}, False
+                self.kv, self.states, self.tables, self.rows, self.is_awake = {}, {}, {}, {}, False
             case WarmUp():
                 self.is_awake = True
 
-    def cell(self, row, position):
-        return self.tables[row][position // BLOCK_TOKENS], position % BLOCK_TOKENS
+    def cell(self, row, position, table=0):
+        return self.tables[row][table, position // BLOCK_TOKENS], position % BLOCK_TOKENS
+
+    def context_before(self, row, start):
+        if not start:
+            return ()
+        own, context, _ = self.kv[self.cell(row, start - 1)]
+        assert not self.is_recurrent or self.states[self.rows[row].state] == (own, context)
+        return context
 
     def step(self, step):
         assert self.is_awake
         for source, target in step.copies.tolist():
             self.kv |= {(target, i): self.kv.get((source, i)) for i in range(BLOCK_TOKENS)}
+        for source, target in step.state_copies:
+            self.states[target] = self.states.get(source)
         for opened in step.opened:
             self.rows[opened.row], self.tables[opened.row] = opened, {}
-        for row, index, block in step.new_blocks.tolist():
-            assert index not in self.tables[row]
-            self.tables[row][index] = block
+        for table, row, index, block in step.new_blocks.tolist():
+            assert (table, index) not in self.tables[row]
+            self.tables[row][table, index] = block
         source_tokens = iter(step.source_tokens.tolist())
         for row, _, length, _ in step.sources.tolist():
             for position in range(length):
@@ -88,14 +98,20 @@ class SimulatedRank:
         tokens, written = iter(step.tokens.tolist()), []
         for row, start, length, _ in step.segments.tolist():  # all of a step's KV is stored before any is read
             own = self.adapter_and_source(row)
-            context = self.kv[self.cell(row, start - 1)][1] if start else ()
+            context = self.context_before(row, start)
             for position, token in zip(range(start, start + length), tokens, strict=False):
                 context += (self.last_samples[row] if token == LAST_SAMPLE else token,)
-                self.kv[self.cell(row, position)] = (own, context)
+                self.kv |= {self.cell(row, position, n): (own, context, n) for n in range(len(self.windows))}
+                self.states |= {state: (own, context) for *at, state in step.state_saves if at == [row, position]}
+            self.states[self.rows[row].state] = (own, context)
             written.append((own, context))
+        used = [self.rows[row].state for row in step.segments[:, 0]] + [state for *_, state in step.state_saves]
+        assert not self.is_recurrent or len(set(used)) == len(used)
         chosen, candidates = [], {}
-        for (row, _, _, count), (own, context) in zip(step.segments.tolist(), written, strict=True):
-            assert all(self.kv[self.cell(row, i)] == (own, context[: i + 1]) for i in range(len(context)))
+        for (row, start, _, count), (own, context) in zip(step.segments.tolist(), written, strict=True):
+            for table, window in enumerate(self.windows):
+                read = range(max(0, start + 1 - window) if window else 0, len(context))
+                assert all(self.kv[self.cell(row, i, table)] == (own, context[: i + 1], table) for i in read)
             sampling = self.rows[row].sampling
             for end in range(len(context) - count + 1, len(context) + 1):
                 ranked = ranking(*own, sampling.seed, context[:end], step.masks.get(len(chosen)))
@@ -128,7 +144,9 @@ class Request:
 
 
 class Simulation:
-    def __init__(self, blocks=64, rows=8, tokens=64, stages=1, budget=10, is_asynchronous=False):
+    def __init__(
+        self, blocks=64, rows=8, tokens=64, stages=1, budget=10, is_asynchronous=False, windows=(0,), spare_states=0
+    ):
         self.config = messages.CoreConfig(
             num_ranks=1,
             num_stages=stages,
@@ -139,6 +157,9 @@ class Simulation:
             adapter_bytes=budget,
             step_timeout=100,
             is_asynchronous=is_asynchronous,
+            windows=windows,
+            num_states=spare_states and rows + spare_states,
+            max_idle_states=spare_states,
         )
         self.now, self.ids = 0, itertools.count(1)
         self.core = Core(self.config, lambda: self.now)
@@ -149,7 +170,8 @@ class Simulation:
         self.attach()
 
     def attach(self):
-        self.rank, self.replies, self.loading = SimulatedRank(), deque(), deque()
+        self.rank = SimulatedRank(self.config.windows, bool(self.config.num_states))
+        self.replies, self.loading = deque(), deque()
         self.core.from_front_end(messages.Attach(0))
 
     def restart(self):

@@ -129,7 +129,7 @@ def make_step(lengths, slots, starts=0, *, opens=True, **sampling):
     return Step(
         opened=tuple(opened) if opens else (),
         copies=np.zeros((0, 2), np.int32),
-        new_blocks=np.zeros((0, 3), np.int32),
+        new_blocks=np.zeros((0, 4), np.int32),
         segments=np.array([range(count), starts, lengths, [1] * count], np.int32).T,
         tokens=np.zeros(sum(lengths), np.int32),
         targets=np.full(count, SAMPLE, np.int32),

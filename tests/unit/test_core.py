@@ -8,6 +8,7 @@ from simulation import STOP, Simulation, mask_after, ranking
 
 from manylora.cluster.core import REPLY_PATIENCE_SECONDS
 from manylora.protocol import messages
+from manylora.protocol.commands import most_blocks
 
 
 def expected_answer(request, seed):
@@ -41,10 +42,14 @@ def assert_is_right(request):
 @pytest.mark.parametrize("seed", [*range(40), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(40, 200))])
 def test_every_row_reads_its_own_kv_every_answer_is_right_and_nothing_leaks(seed):
     rng, has_encoder = random.Random(seed), seed % 3 == 0
+    windows = (0,) if has_encoder else rng.choice([(0,), (0,), (7,), (0, 20, 20), (2, 33)])
+    tokens = rng.choice([3, 20, 200])
     sim = Simulation(
-        rng.choice([6, 9, 20]) + 2 * has_encoder,
+        most_blocks(92, windows, tokens) + rng.choice([0, 3, 14]) * len(windows) + 2 * has_encoder,
+        windows=windows,
+        spare_states=0 if has_encoder else rng.choice([0, 0, 1, 5]),
         rows=rng.choice([1, 4, 9]),
-        tokens=rng.choice([3, 20, 200]),
+        tokens=tokens,
         stages=rng.choice([1, 1, 2, 4]),
         is_asynchronous=seed % 2,
     )
@@ -96,6 +101,7 @@ def test_every_row_reads_its_own_kv_every_answer_is_right_and_nothing_leaks(seed
     assert (stats.kv_blocks_used, stats.adapter_bytes_used, stats.waiting, stats.running) == (0, 0, 0, 0)
     assert (sim.rank.prepared, cache.known, sim.stalls, sim.core.timeout()) == (set(), {}, [], None)
     assert len(batch.rows.free) == len(batch._free_source_rows) == sim.config.max_rows
+    assert batch.kv.states.free == sim.config.num_states
     policy = sim.core._policy
     assert (policy._calls, policy._held.any(), policy._large) == ({}, False, ({}, {}))
     assert sorted(cache._free_slots) == list(range(cache._num_slots))
@@ -140,6 +146,31 @@ def test_the_next_turn_of_a_chat_finds_the_answer_in_the_cache(is_asynchronous, 
     second = sim.generate([1] * 5 + [token for token, _ in first.answers[0]] + [7, 7], 3)
     sim.drain()
     assert second.finished.num_cached_tokens == cached
+
+
+@pytest.mark.parametrize("windows", [(32,), (0, 32, 32)])
+def test_a_window_frees_its_blocks_and_a_prefix_needs_only_its_last_window(windows):
+    sim, prompt = Simulation(blocks=200, tokens=16, windows=windows), [n % 7 for n in range(400)]
+    first, most = sim.generate(prompt, 100), 0
+    while not first.finished:
+        sim.advance()
+        most = max(most, sim.core.stats().kv_blocks_used)
+    assert most <= sum(4 if window else 32 for window in windows)
+    second = sim.generate(prompt + [token for token, _ in first.answers[0]] + [7], 3)
+    sim.drain()
+    assert second.finished.num_cached_tokens == 496
+    assert_is_right(second)
+
+
+def test_a_recurrent_prefix_is_kept_at_a_prompts_end_and_where_prompts_part():
+    sim, shared, cached = Simulation(spare_states=8), [1] * 70, []
+    for prompt in (shared + [2] * 40, shared + [2] * 50, shared + [3] * 40, shared + [4] * 40):
+        request = sim.generate(prompt, 3, n=2)
+        sim.drain()
+        assert_is_right(request)
+        cached.append(request.finished.num_cached_tokens)
+    assert cached == [0, 96, 0, 64]
+    assert [step.segments[:, 2].sum() for step in sim.steps[:3]] == [64, 46, 1 + 14]  # the fork starts from token 96
 
 
 def test_the_stages_get_equal_work():

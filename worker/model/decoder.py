@@ -6,11 +6,11 @@ from manylora.worker.model.stack import LayerStack
 
 class Decoder(LayerStack):
     def forward(self, inputs: Inputs) -> None:
-        """h += attention(norm(h)); h += mlp(norm(h))"""
+        """h += mixer(norm(h)); h += mlp(norm(h))"""
         h, x = self._begin(inputs)
         for layer in self.layers:
             h.norm_into(x, layer.weights.norms["attention_norm"])
-            h.add(self._sublayers.attention(x, layer, inputs))
+            h.add(self._sublayers.mixer(x, layer, inputs))
             h.norm_into(x, layer.weights.norms["mlp_norm"])
             h.add(self._sublayers.mlp(x, layer, inputs))
         h.flush()
@@ -28,7 +28,7 @@ class ParallelDecoder(LayerStack):
             h.norm_into(x, layer.weights.norms["attention_norm"])
             if not shared_norm:
                 h.norm_into(mlp_x, layer.weights.norms["mlp_norm"])
-            h.add(self._sublayers.attention(x, layer, inputs))
+            h.add(self._sublayers.mixer(x, layer, inputs))
             h.flush()  # the MLP is about to overwrite attention's output
             h.add(self._sublayers.mlp(mlp_x, layer, inputs))
         h.flush()

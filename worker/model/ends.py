@@ -109,6 +109,8 @@ class Ends:
                 own_head = replace(head, weight=patch.weight, bias=bias, bounds=(0, out.shape[1]))
                 kernels.linear(out, normed[where], own_head, routing)
                 logits[where[:, None], patch.tokens - share.start] = out
+        if spec.logit_scale != 1:
+            logits *= spec.logit_scale
         if spec.logit_soft_cap:
             kernels.soft_cap(logits, spec.logit_soft_cap)
         if any(adapter.vocab_size != spec.vocab_size for adapter in adapters.values()):

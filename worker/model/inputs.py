@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.batching import cut, group_by_adapter, spread
-from manylora.kernels.interface import Batch, Kernels, Routing, StepShape
+from manylora.kernels.interface import Batch, Kernels, Recurrence, Routing, StepShape
+from manylora.model.kv_spec import table_windows
 from manylora.model.layout import Layout
-from manylora.protocol.commands import BLOCK_TOKENS, LAST_SAMPLE, NO_ADAPTER, Ints, Step
+from manylora.protocol.commands import LAST_SAMPLE, NO_ADAPTER, Ints, Step, blocks_for
 from manylora.worker.adapters.tables import PointerTables
 
-_WORDS_PER_TOKEN = 17  # five vectors, and three tables of four columns
+_WORDS_PER_TOKEN = 22  # six vectors, and four tables of four columns
 _ALIGNMENT = 4  # words; Triton would compile its kernels again for a part that is not aligned to 16 bytes
 
 
@@ -21,11 +22,16 @@ class Inputs:
     """What one forward pass reads."""
 
     tokens: Tensor
-    batch: Batch
+    batches: tuple[Batch, ...]  # one for each block table
     to_source: Batch | None  # for cross-attention: the same queries, with their sources' blocks
     routing: Routing | None
     slots: Ints  # the adapter slot of each segment's row
     has_prompts: bool
+    recurrence: Recurrence | None = None
+
+    @property
+    def batch(self) -> Batch:
+        return self.batches[0]
 
 
 class InputBuilder:
@@ -37,6 +43,7 @@ class InputBuilder:
         self._kernels = kernels
         self._tables = tables
         self._has_encoder = bool(layout.spec.encoder_layers)
+        self._is_recurrent = bool(layout.spec.delta_net)
         self._largest = StepShape(
             max_tokens, max_rows, True, len(layout.heads), len(layout.kv_heads), layout.spec.head_size
         )
@@ -44,19 +51,24 @@ class InputBuilder:
         rows = 2 * max_rows if self._has_encoder else max_rows  # a source has a row of its own
         self.slots = np.full(rows, NO_ADAPTER, np.int32)
         self._sources = np.zeros((rows, 2), np.int32)  # by row: its source's row and length
-        blocks = -(-max_length // BLOCK_TOKENS)
-        self._block_tables = torch.zeros(rows, blocks, dtype=torch.int32, device=kernels.device)
+        self._states = np.zeros(rows, np.int32)
+        self._state_saves: tuple[tuple[int, int, int], ...] = ()
+        shape = (len(table_windows(layout.spec)), rows, blocks_for(max_length))
+        self._block_tables = torch.zeros(shape, dtype=torch.int32, device=kernels.device)
+        self._each_table = self._block_tables.unbind()
         tasks = kernels.attention_tasks(np.zeros((0, 4), np.int32), np.zeros(0, np.int32), self._largest)
         words = _WORDS_PER_TOKEN * (max_tokens + _ALIGNMENT) + 2 * sum(table.size for table in tasks)
         self._words = torch.zeros(words, dtype=torch.int32, device=kernels.device)
 
     def update_rows(self, step: Step) -> None:
-        """Notes the adapter slots of the rows that the step opens, and the new blocks in the rows' block tables."""
+        """Notes the rows that the step opens, the new blocks in the rows' block tables, and the states to save."""
         for opened in step.opened:
             self.slots[opened.row], self._sources[opened.row] = opened.slot, opened.source
+            self._states[opened.row] = opened.state
+        self._state_saves = step.state_saves
         if len(step.new_blocks):
             new_blocks = self._kernels.stream.upload(step.new_blocks)
-            self._block_tables[new_blocks[:, 0], new_blocks[:, 1]] = new_blocks[:, 2]
+            self._block_tables[new_blocks[:, 0], new_blocks[:, 1], new_blocks[:, 2]] = new_blocks[:, 3]
 
     def build(self, segments: Ints, host_tokens: Ints, bucket: int | None, last_samples: Tensor | None) -> Inputs:
         """Uploads the inputs for these segments. With a bucket, every tensor is padded to that many entries.
@@ -85,9 +97,10 @@ class InputBuilder:
         if self._has_encoder and last_samples is not None:
             tiles = self._cross_tiles(rows, lengths, shape)
             tilings.append(tiling(tiles, tiles[:, 2]))
-        (tokens, positions, device_rows), by_adapter, *on_device = self._upload(
+        (tokens, positions, device_rows), by_adapter, recurrence, *on_device = self._upload(
             [padded(host_tokens), padded(host_positions), padded(token_rows, -1)],
             [host_order, padded(host_chunks), np.array([len(host_chunks)], np.int32), token_slots],
+            self._recurrence(segments, size, bucket) if self._is_recurrent else [],
             *tilings,
         )
         if last_samples is not None and (host_tokens == LAST_SAMPLE).any():
@@ -97,11 +110,30 @@ class InputBuilder:
             order, chunks, num_chunks, slots = by_adapter
             bottlenecks = self._tables.bottlenecks_of(self.slots[rows])
             routing = Routing(self._tables.current, order, chunks, num_chunks, slots, bottlenecks)
-        batch, *to_source = (
-            Batch(positions, device_rows, own_tiles, self._block_tables, tuple(tasks))
+        batches, *to_source = (
+            tuple(Batch(positions, device_rows, own_tiles, table, tuple(tasks)) for table in self._each_table)
             for own_tiles, *tasks in on_device
         )
-        return Inputs(tokens, batch, next(iter(to_source), None), routing, self.slots[rows], shape.has_prompts)
+        return Inputs(
+            tokens=tokens,
+            batches=batches,
+            to_source=to_source[0][0] if to_source else None,
+            routing=routing,
+            slots=self.slots[rows],
+            has_prompts=shape.has_prompts,
+            recurrence=Recurrence(*recurrence) if recurrence else None,
+        )
+
+    def _recurrence(self, segments: Ints, size: int, bucket: int | None) -> list[Ints]:
+        """Returns the runs and the saves of a Recurrence."""
+        rows, starts, lengths, _ = segments.T
+        firsts = lengths.cumsum() - lengths
+        runs = np.zeros((min(bucket, self._largest.max_rows) if bucket else len(rows), 4), np.int32)
+        runs[: len(rows)] = np.stack([firsts, lengths, starts, self._states[rows]], 1)
+        saves = np.full(size, -1, np.int32)
+        for row, position, state in self._state_saves:
+            saves[(firsts + position - starts)[rows == row]] = state
+        return [runs, saves]
 
     def _cross_tiles(self, rows: Ints, lengths: Ints, shape: StepShape) -> Ints:
         """Returns the tiles of cross-attention. A request's beams are adjacent, so one tile serves several."""

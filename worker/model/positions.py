@@ -8,7 +8,7 @@ from torch import Tensor
 from manylora.kernels.interface import Attention
 from manylora.model.layout import Layout
 from manylora.model.spec import ENCODER, Rotary
-from manylora.worker.model.weights import Weights
+from manylora.worker.model.weights import AttentionWeights, Weights
 
 
 def _rotary_table(rotary: Rotary, positions: int) -> Tensor:
@@ -19,6 +19,10 @@ def _rotary_table(rotary: Rotary, positions: int) -> Tensor:
         angles = (band[:, None] * frequencies).double()  # so that cosines and sines round alike on every rank
         table[band] = (torch.cat([angles.cos(), angles.sin()], 1) * rotary.amplitude).float()
     return table
+
+
+def _query_scales(rotary: Rotary, positions: int) -> Tensor:
+    return 1 + rotary.query_growth * torch.log1p((torch.arange(positions) // rotary.growth_period).double()).float()
 
 
 def _alibi_table(layout: Layout, positions: int) -> Tensor:
@@ -55,6 +59,8 @@ def attention_by_layer(
     own = spec.layers[layers.start : layers.stop]
     rotaries = {layer.rotary for layer in own if layer.rotary}  # layers with equal frequencies share a table
     rotary_tables = {rotary: _rotary_table(rotary, positions).to(device) for rotary in rotaries}
+    query_scales = {rotary: _query_scales(rotary, positions).to(device) for rotary in rotaries if rotary.query_growth}
+    sinks = {each.number: each.mixer.sinks for each in weights.layers if isinstance(each.mixer, AttentionWeights)}
     bias = _alibi_table(layout, positions).to(device) if spec.alibi else None
     in_encoder = layers.start < spec.encoder_layers
     by_bucket = weights.position_biases.get(f"{ENCODER}position_bias" if in_encoder else "position_bias")
@@ -73,6 +79,8 @@ def attention_by_layer(
             bias=bias,
             bias_by_key=spec.alibi,
             kv_scales=layer.kv_scales,
+            query_scales=query_scales.get(layer.rotary) if layer.rotary else None,
+            sinks=sinks.get(number),
         )
-        for layer in own
+        for number, layer in zip(layers, own, strict=True)
     ]

@@ -32,7 +32,7 @@ class Seq2SeqLayers(LayerStack):
         routing = inputs.routing
         for layer in self.layers:
             self._read(h, x, layer, "attention")
-            self._add(h, self._sublayers.attention(x, layer, inputs), layer, "attention", routing)
+            self._add(h, self._sublayers.mixer(x, layer, inputs), layer, "attention", routing)
             if layer.weights.cross:
                 self._read(h, x, layer, "cross")
                 self._add(h, self._sublayers.cross_attention(x, layer, inputs), layer, "cross", routing)

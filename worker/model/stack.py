@@ -64,11 +64,13 @@ class LayerStack(ABC):
         self._x = kernels.buffer(self._rows, layout.spec.hidden_size)
         self._mlp_x = kernels.buffer(self._rows, layout.spec.hidden_size)  # the MLP's own input in a parallel layer
 
-    def attach(self, caches: Sequence[Tensor], max_model_len: int) -> None:
-        """Gives each layer its KV cache, and position tables for that many tokens."""
+    def attach(self, caches: Sequence[tuple[Tensor, int]], max_model_len: int) -> None:
+        """Gives each layer its cache, with the number of its block table, and position tables for that many tokens."""
         weights = [layer for layer in self._weights.layers if layer.number in self._numbers]
         attentions = attention_by_layer(self._layout, self._numbers, self._weights, max_model_len, self._kernels.device)
-        self.layers = [Layer(*parts) for parts in zip(weights, attentions, caches, strict=True)]
+        self.layers = [
+            Layer(own, attention, *cache) for own, attention, cache in zip(weights, attentions, caches, strict=True)
+        ]
 
     @abstractmethod
     def forward(self, inputs: Inputs) -> None: ...

@@ -7,9 +7,10 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import FloatWeight, Kernels, Linear, Norm, QuantisedWeight, Weight
+from manylora.errors import ManyLoraError
+from manylora.kernels.interface import DeltaNet, FloatWeight, Kernels, Linear, Norm, QuantisedWeight, Weight
 from manylora.model.layout import Layout
-from manylora.model.spec import Module, TensorKey
+from manylora.model.spec import ENCODER, Module, Sinusoids, TensorKey
 from manylora.storage.quantised import read_block, source_of
 from manylora.storage.rounding import Rounded
 from manylora.storage.tensors import LazyTensor
@@ -33,15 +34,41 @@ class CrossAttentionWeights:
 
 
 @dataclass(frozen=True)
+class AttentionWeights:
+    qkv: Linear
+    o: Linear
+    gate: Linear | None
+    sinks: Tensor | None
+
+
+@dataclass(frozen=True)
+class DeltaNetWeights:
+    qkv: Linear
+    gates: Linear  # z, b and a
+    o: Linear
+    net: DeltaNet
+
+
+@dataclass(frozen=True)
+class MlpWeights:
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    router: Linear
+    routed: MlpWeights
+    shared: tuple[Linear, MlpWeights] | None  # the shared expert, after its own router
+
+
+@dataclass(frozen=True)
 class LayerWeights:
     number: int  # the global layer number
     norms: dict[str, Norm]
-    qkv: Linear
-    o: Linear
+    mixer: AttentionWeights | DeltaNetWeights
     cross: CrossAttentionWeights | None
-    router: Linear | None
-    gate_up: Linear
-    down: Linear
+    mlp: MlpWeights | ExpertWeights
 
 
 @dataclass(frozen=True)
@@ -89,6 +116,9 @@ class WeightReader:
                 biases[name] = self._vector(None, [name], "weight")
             else:
                 embeddings[name] = self._table(name, embeddings)
+        for side in ("", ENCODER):
+            if layout.spec.sinusoids and f"{side}embedding" in embeddings:
+                embeddings[f"{side}positions"] = self._sinusoids(layout.spec.sinusoids)
         if weight := embeddings.pop("head", None):
             has_bias = (None, "head", "bias") in self._axes
             bias = self._kernels.new_bias(self._vector(None, ["head"], "bias")) if has_bias else None
@@ -103,19 +133,68 @@ class WeightReader:
         self._places[None, name] = (tied or self._weights(None, [name])[0], 0)
         return self._places[None, name][0]
 
+    def _sinusoids(self, sinusoids: Sinusoids) -> Weight:
+        spec = self._layout.spec
+        frequencies = 10000 ** (-torch.arange(spec.hidden_size // 2, dtype=torch.float64) / sinusoids.steps)
+        weight = self._kernels.new_weight(spec.max_positions, spec.hidden_size)
+        for band in bands(weight):
+            angles = (torch.arange(band.start, band.stop) + sinusoids.first_position)[:, None] * frequencies
+            weight.write(band.start, torch.cat([angles.sin(), angles.cos()], 1).float())
+        return weight
+
     def _layer(self, layer: int) -> LayerWeights:
         spec = self._layout.spec
-        has_experts = spec.layers[layer].mlp == "experts"
-        suffixes = spec.expert_suffixes if has_experts else [""]
+        own = spec.layers[layer]
         return LayerWeights(
             number=layer,
-            cross=self._cross_attention(layer) if spec.layers[layer].cross_attention else None,
             norms={name: self._norm(layer, name) for name, axes in spec.layer_modules(layer).items() if len(axes) == 1},
+            mixer=self._delta_net(layer) if own.mixer == "delta_net" else self._attention(layer),
+            cross=self._cross_attention(layer) if own.cross_attention else None,
+            mlp=self._experts(layer) if own.mlp == "experts" else self._mlp(layer, "{}"),
+        )
+
+    def _attention(self, layer: int) -> AttentionWeights:
+        spec = self._layout.spec
+        return AttentionWeights(
             qkv=self._linear(layer, ["q", "k", "v"]),
             o=self._linear(layer, ["o"]),
-            router=self._linear(layer, ["router"]) if has_experts else None,
-            gate_up=self._linear(layer, *([name + suffix for name in spec.mlp_inputs] for suffix in suffixes)),
-            down=self._linear(layer, *(["down" + suffix] for suffix in suffixes)),
+            gate=self._linear(layer, ["q_gate"]) if spec.attention_gate else None,
+            sinks=self._kernels.new_vector(self._vector(layer, ["sinks"], "weight")) if spec.attention_sinks else None,
+        )
+
+    def _delta_net(self, layer: int) -> DeltaNetWeights:
+        sizes, axes, new_vector = self._layout.spec.delta_net, self._layout.axes, self._kernels.new_vector
+        assert sizes is not None
+        convolution = self._vector(layer, ["convolution_q", "convolution_k", "convolution_v"], "weight")
+        return DeltaNetWeights(
+            qkv=self._linear(layer, ["delta_q", "delta_k", "delta_v"]),
+            gates=self._linear(layer, ["delta_z", "delta_b", "delta_a"]),
+            o=self._linear(layer, ["delta_o"]),
+            net=DeltaNet(
+                key_heads=len(axes["delta_keys"]) // sizes.key_size,
+                value_heads=len(axes["delta_heads"]),
+                key_size=sizes.key_size,
+                value_size=sizes.value_size,
+                convolution=new_vector(convolution.T.flatten()).view(sizes.taps, -1),
+                decay_rates=new_vector(self._vector(layer, ["log_decay_rates"], "weight").exp()),
+                decay_biases=new_vector(self._vector(layer, ["decay_biases"], "weight")),
+            ),
+        )
+
+    def _mlp(self, layer: int, *patterns: str) -> MlpWeights:
+        """Reads an MLP, or with several patterns for the modules' names, a stack of them."""
+        inputs = self._layout.spec.mlp_inputs
+        return MlpWeights(
+            gate_up=self._linear(layer, *([pattern.format(name) for name in inputs] for pattern in patterns)),
+            down=self._linear(layer, *([pattern.format("down")] for pattern in patterns)),
+        )
+
+    def _experts(self, layer: int) -> ExpertWeights:
+        has_shared = self._layout.spec.shared_ffn_size
+        return ExpertWeights(
+            router=self._linear(layer, ["router"]),
+            routed=self._mlp(layer, *(f"{{}}.{expert}" for expert in self._layout.experts)),
+            shared=(self._linear(layer, ["shared_router"]), self._mlp(layer, "shared_{}")) if has_shared else None,
         )
 
     def _cross_attention(self, layer: int) -> CrossAttentionWeights:
@@ -137,7 +216,7 @@ class WeightReader:
     def _norm(self, layer: int | None, name: str) -> Norm:
         spec, kernels = self._layout.spec, self._kernels
         return Norm(
-            gain=kernels.new_vector(self._vector(layer, [name], "weight") + spec.gain_offset),
+            gain=kernels.new_vector(self._vector(layer, [name], "weight") + spec.gain_offset_of(name)),
             epsilon=spec.norm_epsilon,
             cell=self._cell(layer, name),
             bias=kernels.new_vector(self._vector(layer, [name], "bias")) if spec.centred_norms else None,
@@ -149,10 +228,18 @@ class WeightReader:
         spans = [self._spans((layer, name, "weight")) for name in experts[0]]
         height, columns = sum(len(rows) for rows, _ in spans), spans[0][1]
         weights: tuple[Weight, ...]
-        if source := source_of(self._tensors[layer, experts[0][0], "weight"]):
-            assert len(experts) == 1
-            groups, rounds = source.groups(columns), source.format.codes in self._rounds_inputs_of
-            weights = (self._kernels.new_quantised(source.format, height, groups, rounds_inputs=rounds),)
+        firsts = [self._tensors[layer, names[0], "weight"] for names in experts]
+        source = source_of(firsts[0])
+        for tensor in firsts:
+            if ((own := source_of(tensor)) and own.format) != (source and source.format):
+                raise ManyLoraError(f"{tensor.label} is not quantised like {firsts[0].name}; a layer's experts must be")
+        if source:
+            groups = [own.groups(columns) for tensor in firsts if (own := source_of(tensor))]
+            rounds = source.format.codes in self._rounds_inputs_of
+            if "." in experts[0][0]:
+                weights = self._kernels.new_quantised_stack(source.format, height, groups, rounds_inputs=rounds)
+            else:
+                weights = (self._kernels.new_quantised(source.format, height, groups[0], rounds_inputs=rounds),)
         else:
             weights = self._kernels.new_weights(len(experts), height, len(columns))
         for weight, names in zip(weights, experts, strict=True):
@@ -178,16 +265,20 @@ class WeightReader:
 
     def _linear(self, layer: int, *experts: list[str]) -> Linear:
         """Reads modules that share an input as one fused linear. Each expert has its own list of names."""
-        names = experts[0]
-        first, *others = (list(some) for _, some in groupby(names, lambda name: self._storage((layer, name, "weight"))))
-        weights = self._weights(layer, first, *experts[1:])
-        axes = [self._axes[layer, name, "weight"][0] for name in names]
-        has_bias = (layer, names[0], "bias") in self._axes and self._layout.adds_bias(axes[0])
+        layout, names = self._layout, experts[0]
+
+        def storage(part: int) -> list[object]:
+            return [self._storage((layer, own[part], "weight")) for own in experts]
+
+        alike = [list(parts) for _, parts in groupby(range(len(names)), storage)]
+        stacks = tuple(self._weights(layer, *([own[part] for part in parts] for own in experts)) for parts in alike)
+        has_bias = (layer, names[0], "bias") in self._axes and layout.adds_bias((layer, names[0]))
+        every = [name for own in experts for name in own]
         return Linear(
-            weight=weights[0],
-            bias=self._kernels.new_bias(self._vector(layer, names, "bias")) if has_bias else None,
-            bounds=tuple(accumulate((len(self._layout.axes[axis]) for axis in axes), initial=0)),
+            weight=stacks[0][0],
+            bias=self._kernels.new_bias(self._vector(layer, every, "bias")) if has_bias else None,
+            bounds=tuple(accumulate((len(self._spans((layer, name, "weight"))[0]) for name in names), initial=0)),
             cell=self._cell(layer, names[0]),
-            experts=weights,
-            below=tuple(self._weights(layer, some)[0] for some in others),
+            experts=stacks,
+            below=tuple(stack[0] for stack in stacks[1:]),
         )

@@ -1,37 +1,47 @@
 """Maps transformers' tensor names to ours. A missing tensor and an unused one are both errors."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from manylora.errors import ManyLoraError, some
-from manylora.formats.sites import sites_of, unwrapped
+from manylora.formats.sites import constants_of, sites_of, unwrapped
 from manylora.model.families import FAMILIES
 from manylora.model.spec import ModelSpec, TensorKey
 from manylora.storage.quantised import source_of
 from manylora.storage.tensors import LazyTensor
 
 _BUFFER = re.compile(
-    r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)|bias|.*EncDecAttention\.relative_attention_bias\.weight"
+    r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias|embed_positions\.(weights?|_float_tensor))|bias"
+    r"|.*EncDecAttention\.relative_attention_bias\.weight"
 )  # buffers that old files hold, and that follow from the config
-_STACKED = re.compile(r"(.*)\.mlp\.experts\.(gate_up|down)_proj")
+_STACKED = re.compile(r"(.*)\.mlp\.experts\.(gate_up|down)_proj(_bias)?")
 _BY_CONFIG = "config.json calls for {}"
 
 
 def _unstacked(tensor: LazyTensor, spec: ModelSpec) -> dict[str, LazyTensor]:
     """Returns the tensor by its unwrapped name, or one tensor per expert if transformers 5 saved a stack of them."""
     name = unwrapped(tensor.name)
+    is_mixtral = spec.family == "mixtral"
     if not spec.num_experts or not (stack := _STACKED.fullmatch(name)):
-        return {name.replace(".mlp.gate.", ".block_sparse_moe.gate."): tensor}
-    hidden, ffn = spec.hidden_size, spec.ffn_size
-    names, shape = (("w2",), (hidden, ffn)) if stack[2] == "down" else (("w1", "w3"), (2 * ffn, hidden))
-    tensor.require((spec.num_experts, *shape), _BY_CONFIG)
-    return {
-        f"{stack[1]}.block_sparse_moe.experts.{expert}.{name}.weight": part
-        for expert in range(spec.num_experts)
-        for name, part in zip(names, tensor.item(expert).unfuse([shape[0] // len(names)] * len(names), 1), strict=True)
-    }
+        return {name.replace(".mlp.gate.", ".block_sparse_moe.gate.") if is_mixtral else name: tensor}
+    family, hidden, ffn = FAMILIES[spec.family], spec.hidden_size, spec.expert_ffn_size
+    names, shape = (("down",), (hidden, ffn)) if stack[2] == "down" else (("gate", "up"), (2 * ffn, hidden))
+    kind, size, paths = "bias" if stack[3] else "weight", shape[0] // len(names), family.paths(spec)
+    is_transposed = family.interleaves_experts and kind == "weight"
+    tensor.require(
+        (spec.num_experts, *(shape[:1] if stack[3] else shape[::-1] if is_transposed else shape)), _BY_CONFIG
+    )
+    found = {}
+    for expert in range(spec.num_experts):
+        own = tensor.item(expert).transposed() if is_transposed else tensor.item(expert)
+        for part, module in enumerate(names):
+            path = unwrapped(paths[f"expert_{module}"].format(layer=stack[1].rpartition(".")[2], expert=expert))
+            first, every = (part, len(names)) if family.interleaves_experts else (part * size, 1)
+            found[f"{path}.{kind}"] = own.rows(first, size, every=every)
+    return found
 
 
 def _name_shared(found: dict[str, LazyTensor], spec: ModelSpec) -> None:
@@ -67,6 +77,7 @@ def name_tensors(folder: Path, spec: ModelSpec, in_files: list[LazyTensor]) -> d
         for kind in ("weight", "bias")
         if (site.layer, site.name, kind) in expected
     }
+    wanted |= {name: (site, "weight") for name, site in constants_of(spec).items()}
     if missing := [f"{site.path}.{kind}" for name, (site, kind) in wanted.items() if name not in found]:
         raise ManyLoraError(f"{folder}: config.json calls for tensors that the weights lack: {some(missing)}")
     if unused := [tensor.name for name, tensor in found.items() if name not in wanted and not _BUFFER.fullmatch(name)]:
@@ -74,6 +85,9 @@ def name_tensors(folder: Path, spec: ModelSpec, in_files: list[LazyTensor]) -> d
     tensors: dict[TensorKey, LazyTensor] = {}
     for name, (site, kind) in wanted.items():
         shape = site.shape if kind == "weight" else site.shape[:1]
+        if name.endswith("conv1d.weight"):
+            stored = found[name].require((shape[0], 1, shape[1]), _BY_CONFIG)
+            found[name] = replace(stored, shape=shape, strides=stored.strides[::2])
         # Quantisers turn a Conv1D into a linear.
         if FAMILIES[spec.family].transposed and site.layer is not None and not source_of(found[name]):
             tensor = found[name].require(shape[::-1], _BY_CONFIG).transposed()

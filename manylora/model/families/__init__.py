@@ -1,7 +1,7 @@
 """The model families, by the `model_type` of their config."""
 
 from manylora.errors import ManyLoraError
-from manylora.model.families import bart, falcon, gemma, gpt, llama, qwen, t5
+from manylora.model.families import bart, falcon, gemma, gpt, gpt_oss, llama, mistral, qwen, t5
 from manylora.model.families.family import Family
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields
@@ -11,19 +11,40 @@ FAMILIES: dict[str, Family] = {
     "falcon": falcon.FALCON,
     "gemma": gemma.GEMMA,
     "gemma2": gemma.GEMMA2,
+    "gemma3_text": gemma.GEMMA3,
     "gpt2": gpt.GPT2,
     "gpt_bigcode": gpt.GPT_BIGCODE,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "granite": llama.GRANITE,
     "llama": llama.LLAMA,
+    "m2m_100": bart.BART,
+    "marian": bart.BART,
     "mbart": bart.BART,
-    "mistral": llama.MISTRAL,
-    "mixtral": llama.MIXTRAL,
+    "ministral": mistral.MISTRAL,
+    "ministral3": mistral.MINISTRAL3,
+    "mistral": mistral.MISTRAL,
+    "mixtral": mistral.MIXTRAL,
     "mt5": t5.T5,
     "nemotron": llama.NEMOTRON,
     "phi3": llama.PHI3,
     "qwen2": qwen.QWEN2,
+    "qwen2_moe": qwen.QWEN2_MOE,
     "qwen3": qwen.QWEN3,
+    "qwen3_5_moe_text": qwen.QWEN3_5_MOE,
+    "qwen3_5_text": qwen.QWEN3_5,
+    "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_next": qwen.QWEN3_NEXT,
+    "smollm3": llama.SMOLLM3,
     "starcoder2": llama.STARCODER2,
     "t5": t5.T5,
+}
+
+# Multimodal classes, of which the text model is served. Each has the type that its `text_config` has by default.
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 
 # Options that change the arithmetic. A config that sets one is refused, unless its family has read that option.
@@ -34,8 +55,21 @@ _SHARED_OPTIONS = (
 )
 
 
+def text_config(config: Fields) -> Fields:
+    """Returns the config of a multimodal checkpoint's text model. Any other config is returned as it is."""
+    name = config.choice("model_type", None, [*FAMILIES, *MULTIMODAL])
+    if name not in MULTIMODAL:
+        return config
+    if "quantization_config" not in config.keys_read and config.get("quantization_config"):
+        raise config.refuse("quantization_config", f"manylora does not apply this option to {name} models")
+    text = config.section("text_config")
+    is_tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings"))
+    return Fields({"model_type": MULTIMODAL[name], **text.values, "tie_word_embeddings": is_tied}, text.origin)
+
+
 def parse_config(config: Fields) -> ModelSpec:
     """Returns the spec for a transformers config, or refuses by name an option that would not be applied."""
+    config = text_config(config)
     name = config.choice("model_type", None, FAMILIES)
     spec = FAMILIES[name].parse(config)
     for key in _SHARED_OPTIONS:

@@ -8,7 +8,7 @@ from manylora.model.spec import LayerSpec, ModelSpec
 from manylora.protocol.fields import Fields, choice, integer
 
 # Limits far above any real model's, so that a damaged config is refused at once.
-MAX_LAYERS, MAX_HEAD_SIZE, MAX_EXPERTS = 1024, 512, 64
+MAX_LAYERS, MAX_HEAD_SIZE, MAX_EXPERTS = 1024, 512, 512
 MAX_VOCAB_SIZE = 2**24  # token ids travel between ranks as float32
 ATTENTION, MLP = ("q", "k", "v", "o"), ("gate", "up", "down")
 
@@ -28,11 +28,13 @@ _ACTIVATIONS = {
 class Family:
     parse: Callable[[Fields], ModelSpec]
     # Maps our module names to their paths in transformers' model, with {layer} and {expert} as placeholders.
+    # An expert's modules go by "expert_gate", "expert_up" and "expert_down". A constant's path is its tensor's name.
     # Modules with the same path are one fused tensor in the checkpoint, in our order.
     # With an encoder, {side} is "encoder" or "decoder", and each side counts its layers from 0. A name that starts
     # with "encoder_" overrides the path for the encoder.
     paths: Callable[[ModelSpec], Mapping[str, str]]
     transposed: bool = False  # the layers' weights are stored as [in, out]
+    interleaves_experts: bool = False  # stacks of experts are [expert, in, out], and gate and up outputs alternate
 
 
 def activation(config: Fields, key: str, default: str) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from manylora.model.families.family import ATTENTION, MAX_EXPERTS, MLP, Family, Sizes, activation, biases, sizes
+from manylora.model.families.family import ATTENTION, MLP, Family, Sizes, activation, biases, sizes
 from manylora.model.families.layers import with_rotary, with_windows
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields
@@ -17,15 +17,17 @@ PATHS = {
     "final_norm": "model.norm",
     "head": "lm_head",
 }
+HEAD_NORMS = {norm: f"{LAYER}.self_attn.{norm}" for norm in ("q_norm", "k_norm")}
+EXPERTS = {f"expert_{module}": f"{LAYER}.mlp.experts.{{expert}}.{module}_proj" for module in MLP}
 
 
-def llama_like(config: Fields, default: Sizes, epsilon: float = 1e-6) -> ModelSpec:
+def llama_like(config: Fields, default: Sizes, epsilon: float = 1e-6, *, tied: bool = False) -> ModelSpec:
     """Returns a spec with RMSNorm and a gated MLP, and as yet no biases and no positions."""
     return ModelSpec(
         **sizes(config, default),
         norm_epsilon=config.positive("rms_norm_eps", epsilon),
         activation=activation(config, "hidden_act", "silu"),
-        tied_head=config.flag("tie_word_embeddings", False),
+        tied_head=config.flag("tie_word_embeddings", tied),
     )
 
 
@@ -38,15 +40,26 @@ def _llama(config: Fields) -> ModelSpec:
     return replace(with_rotary(config, spec), biased=_biases(config))
 
 
-def _mistral(config: Fields, theta: float = 1e4, epsilon: float = 1e-6, window: int = 4096) -> ModelSpec:
-    default = Sizes(vocab=32000, hidden=4096, ffn=14336, layers=32, heads=32, kv_heads=8, positions=131072)
-    return with_windows(config, with_rotary(config, llama_like(config, default, epsilon), theta), window)
+def _granite(config: Fields) -> ModelSpec:
+    return replace(
+        _llama(config).with_layers(attention_scale=config.positive("attention_multiplier", 1)),
+        embedding_scale=config.positive("embedding_multiplier", 1),
+        branch_scale=config.positive("residual_multiplier", 1),
+        logit_scale=1 / config.positive("logits_scaling", 1),
+    )
 
 
-def _mixtral(config: Fields) -> ModelSpec:
-    experts = config.integer("num_local_experts", config.get("num_experts", 8), high=MAX_EXPERTS)
-    spec = _mistral(config, theta=1e6, epsilon=1e-5, window=0).with_layers(mlp="experts")
-    return replace(spec, num_experts=experts, experts_per_token=config.integer("num_experts_per_tok", 2, high=experts))
+def _smollm3(config: Fields) -> ModelSpec:
+    default = Sizes(vocab=128256, hidden=2048, ffn=11008, layers=36, heads=16, kv_heads=4, positions=32768)
+    spec = replace(with_rotary(config, llama_like(config, default, tied=True), 2e6), biased=_biases(config))
+    interval = config.integer("no_rope_layer_interval", 4)
+    # Despite the field's name, a layer with 1 has rotary positions.
+    turns = config.listed("no_rope_layers") or [int(n % interval > 0) for n in range(1, spec.num_layers + 1)]
+    if len(turns) < spec.num_layers or any(each not in (0, 1) for each in turns):
+        raise config.refuse("no_rope_layers", f"expected 0 or 1 for each of the {spec.num_layers} layers")
+    spec = spec.with_layers(rotary=[spec.layers[0].rotary if each else None for each in turns[: spec.num_layers]])
+    may_slide = config.flag("use_sliding_window", False)
+    return with_windows(config, spec, 0, lambda layer: may_slide and not turns[layer])
 
 
 def _phi3(config: Fields) -> ModelSpec:
@@ -81,18 +94,14 @@ def _starcoder2(config: Fields) -> ModelSpec:
     return with_windows(config, with_rotary(config, spec), 0)
 
 
-_EXPERTS = {
-    "router": f"{LAYER}.block_sparse_moe.gate",
-    **{ours: f"{LAYER}.block_sparse_moe.experts.{{expert}}.w{n}" for ours, n in (("gate", 1), ("down", 2), ("up", 3))},
-}
 _FUSED = {
     **dict.fromkeys(("q", "k", "v"), f"{LAYER}.self_attn.qkv_proj"),
     **dict.fromkeys(("gate", "up"), f"{LAYER}.mlp.gate_up_proj"),
 }
 
 LLAMA = Family(_llama, lambda _: PATHS)
-MISTRAL = Family(_mistral, lambda _: PATHS)
-MIXTRAL = Family(_mixtral, lambda _: PATHS | _EXPERTS)
+GRANITE = Family(_granite, lambda _: PATHS)
+SMOLLM3 = Family(_smollm3, lambda _: PATHS)
 PHI3 = Family(_phi3, lambda _: PATHS | _FUSED)
 NEMOTRON = Family(_nemotron, lambda _: PATHS)
 STARCODER2 = Family(_starcoder2, lambda _: PATHS | {"up": f"{LAYER}.mlp.c_fc", "down": f"{LAYER}.mlp.c_proj"})

@@ -5,6 +5,8 @@ angle by a thousandth.
 """
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -14,6 +16,7 @@ from manylora.protocol.fields import Fields, number
 
 _ORIGINAL, _FRACTION = "original_max_position_embeddings", "partial_rotary_factor"
 _COMMON_KEYS = {"rope_type", "type", "rope_theta", _FRACTION, "factor", _ORIGINAL}
+_COMMON_KEYS |= {"mrope_section", "mrope_interleaved"}  # for images: in a text, time, height and width are the position
 _OWN_KEYS: dict[str, set[str]] = {
     "default": set(),
     "linear": set(),
@@ -24,11 +27,20 @@ _OWN_KEYS: dict[str, set[str]] = {
 }
 
 
+def scaling_of(config: Fields) -> Fields:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def with_scaling(config: Fields, scaling: Mapping[str, object], **changes: object) -> Fields:
+    """Returns the config with another rotary scaling, and with these other fields."""
+    return replace(config, values={**config.values, "rope_scaling": None, "rope_parameters": scaling, **changes})
+
+
 def parse_rotary(
     config: Fields, head_size: int, max_positions: int, default_theta: float, default_fraction: float | None
 ) -> tuple[Rotary, int]:
     """Returns the rotary positions, and the longest context for which their frequencies are valid."""
-    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    scaling = scaling_of(config)
     kind = scaling.choice("rope_type", scaling.get("type", "default"), _OWN_KEYS)
     for key in scaling.values.keys() - _COMMON_KEYS - _OWN_KEYS[kind]:
         if scaling.get(key) is not None:
