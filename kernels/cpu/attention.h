@@ -28,7 +28,7 @@ INLINE char *keys_of(const paged *p, long row, long position, long kv_head) {
 typedef struct {
     paged p;
     const int32_t *rows;
-    const float *rotary; // [position][cosines, then sines]
+    const float *rotary, *query_scales; // [position][cosines, then sines]; [position], or null
     long pairs, count;
 } store_kv_arguments;
 
@@ -53,6 +53,8 @@ void store_kv(const store_kv_arguments *a, member *me) {
                 store_some(first, left, x * cosine - y * sine);
                 store_some(second, left, y * cosine + x * sine);
             }
+        if (a->query_scales)
+            for (long i = 0; i < p->heads * p->head_size; i++) head_of(p, token, 0)[i] *= a->query_scales[position];
         for (long head = 0; head < p->kv_heads; head++) {
             char *keys = keys_of(p, a->rows[token], position, head);
             char *values = keys + keys_bytes(p) + offset * padded_size(p);
@@ -66,7 +68,7 @@ typedef struct {
     paged p;
     float *out;
     const int32_t (*tiles)[4]; // first token, tokens, context length, row of the block tables
-    const float *bias;         // [head][2 * reach + 1]
+    const float *bias, *sinks; // [head][2 * reach + 1]; [head]
     long tile_count, causal, window, reach, bias_by_key;
     double scale, soft_cap;
 } attend_arguments;
@@ -113,6 +115,7 @@ static void attend_tile(const attend_arguments *a, const int32_t *tile, long kv_
         long token = tile[0] + i / group, head = kv_head * group + i % group, position = p->positions[token];
         queries[i] = (query){splat(0), -1e30f, head, position, a->window ? max(0, position + 1 - a->window) : 0,
                              a->causal ? position + 1 : tile[2]};
+        if (a->sinks) queries[i].peak = a->sinks[head], queries[i].weight[0] = 1;
         const float *from = head_of(p, token, head), scale = a->scale * p->key_scale;
         for (long k = 0; k < p->head_size; k++) scaled[i][k] = from[k] * scale;
     }

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import mmap
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,17 +14,29 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from manylora.kernels import interface
-from manylora.kernels.cpu.weights import TYPES, Argument, Coding, PackedCodes, PackedFloats, fields_of
+from manylora.kernels.cpu.weights import (
+    TYPES,
+    Argument,
+    Coding,
+    PackedCodes,
+    PackedFloats,
+    fields_of,
+    table_of,
+    words_of,
+)
 from manylora.kernels.interface import (
     Attention,
     Batch,
     Cell,
+    DeltaNet,
     Dispatch,
     FloatWeight,
+    Gating,
     Kernels,
     Linear,
     Norm,
     QuantisedWeight,
+    Recurrence,
     Routing,
     Tables,
     Weight,
@@ -34,7 +46,7 @@ from manylora.model.spec import ACTIVATIONS
 from manylora.model.weight_format import WeightFormat
 from manylora.protocol.commands import BLOCK_TOKENS
 
-_CALL_BYTES = 32 * 8  # CALL_WORDS in team.h
+_CALL_BYTES = 36 * 8  # CALL_WORDS in team.h
 _LARGEST_RECORDED = 64  # tokens; each recording takes memory, and in larger steps Python's time hardly counts
 
 
@@ -75,7 +87,7 @@ class CpuKernels(Kernels):
 
     def call(self, op: str, *arguments: Argument) -> None:
         """Runs an op of the C library, or adds the call to the recording that is being made."""
-        words = [a.data_ptr() if isinstance(a, Tensor) else 0 if a is None else a for a in arguments]
+        words = words_of(arguments)
         layout = "".join(["d" if isinstance(word, float) else "q" for word in words])
         call = struct.pack(f"q{layout}", _address(self.library, op), *words).ljust(_CALL_BYTES, b"\0")
         if self._recording is None:
@@ -132,8 +144,19 @@ class CpuKernels(Kernels):
         return tuple(PackedFloats(self.call, self.dtype, each, rows, columns) for each in parts)
 
     def new_quantised(self, format: WeightFormat, rows: int, groups: Tensor, *, rounds_inputs: bool) -> QuantisedWeight:
-        coding = Coding(format, groups, self.library.panel_width())
-        return PackedCodes(self.call, self.dtype, self._take(coding.size(rows)), rows, coding, rounds_inputs)
+        return self.new_quantised_stack(format, rows, [groups], rounds_inputs=rounds_inputs)[0]
+
+    def new_quantised_stack(
+        self, format: WeightFormat, rows: int, groups: Sequence[Tensor], *, rounds_inputs: bool
+    ) -> tuple[QuantisedWeight, ...]:
+        codings: list[Coding] = []
+        for expert, own in enumerate(groups):
+            is_like_the_last = expert and torch.equal(own, groups[expert - 1])
+            codings.append(codings[-1] if is_like_the_last else Coding(format, own, self.library.panel_width()))
+        return tuple(
+            PackedCodes(self.call, self.dtype, self._take(coding.size(rows)), rows, coding, rounds_inputs)
+            for coding in codings
+        )
 
     def block_shape(self, kv_heads: int, head_size: int) -> tuple[int, ...]:
         return (kv_heads, 2, BLOCK_TOKENS * (head_size + -head_size % 16))
@@ -155,44 +178,47 @@ class CpuKernels(Kernels):
         self.call("norm_in_place", *_norm_fields(norm, routing), x, *x.shape, column, count)
 
     def linear(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> None:
-        for first, weight in linear.stack:
-            is_last = first + weight.shape[0] == out.shape[1]  # LoRA is added once the whole base product is there
-            fields = self._linear_fields(out, x, linear, first, weight, routing if is_last else None)
+        self._linear(out, x, linear, routing, None)
+
+    def expert_linear(self, out: Tensor, x: Tensor, linear: Linear, dispatch: Dispatch) -> None:
+        self._linear(out, x, linear, dispatch.routing, dispatch.bounds)
+
+    def _linear(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None, bounds: Tensor | None) -> None:
+        for part, (first, weight) in enumerate(linear.stack):
+            weights = (weight,) if bounds is None else linear.experts[part]
+            experts = (None, None, 0) if bounds is None else (bounds, table_of(weights), len(weights))
+            fields = (*fields_of(weight), out, x, linear.bias, 0, *out.shape, first, *experts)
+            if (
+                routing and first + weight.shape[0] == out.shape[1]
+            ):  # LoRA is added once the whole base product is there
+                fields += self._routing_fields(x, linear.cell, linear.bounds, routing)
             if isinstance(weight, PackedCodes) and weight.rounds_inputs:
-                size = len(x) * weight.coding.num_runs * self.library.rounded_run_bytes()
-                self.call("integer_linear", self._scratch("rounded inputs", size), *fields)
+                runs = max(each.coding.num_runs for each in weights if isinstance(each, PackedCodes))
+                size = len(x) * runs * self.library.rounded_run_bytes()
+                self.call("integer_linear", self._scratch("rounded inputs", size), runs, *fields)
             else:
                 self.call("linear", *fields)
-
-    def _linear_fields(
-        self, out: Tensor, x: Tensor, linear: Linear, first_column: int, weight: Weight, routing: Routing | None
-    ) -> tuple[Argument, ...]:
-        base = (*fields_of(weight), out, x, linear.bias, *out.shape, first_column)
-        return (*base, *self._routing_fields(x, linear.cell, linear.bounds, routing)) if routing else base
 
     def _routing_fields(self, x: Tensor, cell: Cell, bounds: tuple[int, ...], routing: Routing) -> tuple[Argument, ...]:
         parts = len(bounds) - 1
         stride = bounds[-1] + parts * interface.ROW_ALIGNMENT
         deltas = self._scratch("deltas", 4 * x.shape[0] * stride)
-        chunks = (routing.order, routing.chunks, routing.chunks.shape[0])
+        chunks = (routing.order, routing.chunks, routing.num_chunks)
         return (*_cells(routing.tables, cell), *chunks, deltas, stride, parts, *bounds)
 
     def bottleneck(self, out: Tensor, x: Tensor, cell: Cell, routing: Routing) -> None:
         self.call("bottleneck", out, x, TYPES[self.dtype], *self._routing_fields(x, cell, (0, x.shape[1]), routing))
 
-    def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:
-        result = self.new_dispatch(len(x), len(out) // len(x), scores.shape[1], routing)
-        choices = (result.places, result.weights, *result.places.shape, x.shape[1])
-        scratch = (torch.empty_like(result.places), torch.empty(len(x) + 1, dtype=torch.int32))
+    def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, gating: Gating, routing: Routing | None) -> Dispatch:
+        result = self.new_dispatch(len(x), gating, routing)
+        rows = (out, x, result.places, result.weights, *result.places.shape, x.shape[1])
+        experts = (scores.shape[1], gating.held.start, len(gating.held), gating.renormalises)
+        scratch = (self._scratch("chunks by place", 4 * len(x)), self._scratch("chunks by row", 4 * len(out)))
         chunks: tuple[Argument, ...] = ()
-        if routing and result.routing:
-            chunks = (routing.order, routing.chunks, result.routing.chunks, len(routing.chunks))
-        self.call("dispatch", out, x, *choices, scores, result.bounds, scores.shape[1], *scratch, *chunks)
+        if routing and (own := result.routing):
+            chunks = (routing.order, routing.chunks, routing.num_chunks, own.chunks, own.num_chunks)
+        self.call("dispatch", *rows, scores, *experts, result.bounds, *scratch, *chunks)
         return result
-
-    def expert_linear(self, out: Tensor, x: Tensor, linear: Linear, dispatch: Dispatch) -> None:
-        fields = self._linear_fields(out, x, linear, 0, linear.weight, dispatch.routing)
-        self.call("expert_linear", dispatch.bounds, len(linear.experts), *fields)
 
     def combine(self, out: Tensor, x: Tensor, dispatch: Dispatch) -> None:
         self.call("combine", out, x, dispatch.places, dispatch.weights, *dispatch.places.shape, out.shape[1])
@@ -208,17 +234,28 @@ class CpuKernels(Kernels):
     def store_kv(self, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
         pairs = 0 if attention.rotary is None else attention.rotary.shape[1] // 2
         paged = self._paged_fields(qkv, cache, batch, attention)
-        self.call("store_kv", *paged, batch.rows, attention.rotary, pairs, qkv.shape[0])
+        self.call("store_kv", *paged, batch.rows, attention.rotary, attention.query_scales, pairs, qkv.shape[0])
 
     def attend(self, out: Tensor, qkv: Tensor, cache: Tensor, batch: Batch, attention: Attention) -> None:
         reach = 0 if attention.bias is None else attention.bias.shape[1] // 2
         paged = self._paged_fields(qkv, cache, batch, attention)
         masks = (attention.causal, attention.window, reach, attention.bias_by_key)
         options = (*masks, float(attention.scale), float(attention.soft_cap))
-        self.call("attend", *paged, out, batch.tiles, attention.bias, batch.tiles.shape[0], *options)
+        self.call("attend", *paged, out, batch.tiles, attention.bias, attention.sinks, len(batch.tiles), *options)
+
+    def delta_net(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, states: Tensor, recurrence: Recurrence, net: DeltaNet
+    ) -> None:
+        tensors = (out, qkv, states, gates, net.convolution, net.decay_rates, net.decay_biases)
+        runs = (recurrence.runs, recurrence.saves, len(recurrence.runs))
+        widths = (qkv.shape[1], gates.shape[1], states.shape[1], len(net.convolution))
+        self.call("delta_net", *tensors, *runs, *widths, net.key_heads, net.value_heads, net.key_size, net.value_size)
 
     def activate(self, out: Tensor, x: Tensor, kind: str) -> None:
         self.call("activate", out, x, *out.shape, x.shape[1] > out.shape[1], ACTIVATIONS.index(kind))
+
+    def gate(self, x: Tensor, gates: Tensor, kind: str) -> None:
+        self.call("gate", x, gates, *x.shape, gates.shape[1], ACTIVATIONS.index(kind))
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         out = logits.new_empty(len(logits))

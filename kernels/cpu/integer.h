@@ -158,19 +158,32 @@ static __attribute__((noinline)) void multiply_tile(long rows, const coding *c, 
 
 typedef struct {
     rounded_run *rounded; // scratch: [tile][run][row of the tile]
+    long most_runs;       // of any expert's weight. The scratch has that many for each row
     linear_arguments linear;
 } integer_linear_arguments;
 
-// Multiplies tiles [first, end) of all `tiles` by one panel. The first fetches the next panel, and the rest adapters.
-static void multiply_tiles(const integer_linear_arguments *i, member *me, upcoming *u, long panel, long first, long end,
-                           long tiles) {
-    const linear_arguments *a = &i->linear;
+static long tile_count(const linear_arguments *a) { return ceil_div(a->count, tile_rows(a->w.coding->codes)); }
+
+INLINE long first_row_of(const linear_arguments *a, long tile, long tiles) { return a->first_row + a->count * tile / tiles; }
+
+// A task is a panel, and a block of tiles that stays in the second-level cache while the weights stream past.
+static long integer_tasks(const linear_arguments *a) {
+    const long tile_bytes = tile_rows(a->w.coding->codes) * a->w.coding->run_count * sizeof(rounded_run);
+    return ceil_div(tile_count(a), max(1, INPUT_BYTES_IN_CACHE / tile_bytes)) * ceil_div(a->w.rows, PANEL);
+}
+
+// Multiplies a block of tiles by one panel. The first tile fetches the next panel, and the rest adapters.
+static void multiply_tiles(const integer_linear_arguments *i, const task_list *t, long task, member *me, upcoming *u) {
+    const linear_arguments *a = &t->own;
     const coding *c = a->w.coding;
+    const long tiles = tile_count(a), panels = ceil_div(a->w.rows, PANEL), panel = task % panels;
+    const long block = task / panels, blocks = (t->end_task - t->first_task) / panels;
+    const long first = tiles * block / blocks, end = tiles * (block + 1) / blocks;
     const long column = a->first_column + panel * PANEL, width = min(PANEL, a->w.rows - panel * PANEL);
-    const char *codes = panel_of(&a->w, panel), *next = panel_of(&a->w, panel + 1);
+    const char *codes = panel_of(&a->w, panel), *next = panel + 1 < panels ? panel_of(&a->w, panel + 1) : t->after;
     for (long at = c->scales_at; at < c->panel_bytes; at += CACHE_LINE) prefetch(next + at);
     for (long tile = first; tile < end; tile++) {
-        const long row = a->count * tile / tiles, rows = a->count * (tile + 1) / tiles - row;
+        const long row = first_row_of(a, tile, tiles), rows = first_row_of(a, tile + 1, tiles) - row;
         fetch fetches[2 * MAX_CLAIMED + 1];
         if (tile == first) fetches[0] = (fetch){next, c->run_count};
         else plan_fetches(a, me, u, (fetch){codes, c->run_count}, PANEL * RUN, fetches);
@@ -178,7 +191,7 @@ static void multiply_tiles(const integer_linear_arguments *i, member *me, upcomi
         prefetch_outputs(a, row, rows, column);
         for (long r = 0; r < rows; r++)
             UNROLLED for (int v = 0; v < 2; v++) totals[r][v] = a->bias ? load(a->bias + column + v * LANES) : splat(0);
-        multiply_tile(rows, c, codes, i->rounded + row * c->run_count, fetches, totals);
+        multiply_tile(rows, c, codes, i->rounded + row * i->most_runs, fetches, totals);
         for (long r = 0; r < rows; r++)
             for (int v = 0; v < 2 && v * LANES < width; v++)
                 store_some(a->out + (row + r) * a->width + column + v * LANES, width - v * LANES, totals[r][v]);
@@ -188,21 +201,17 @@ static void multiply_tiles(const integer_linear_arguments *i, member *me, upcomi
 
 void integer_linear(const integer_linear_arguments *i, member *me) {
     const linear_arguments *a = &i->linear;
-    const long runs = a->w.coding->run_count, most_rows = tile_rows(a->w.coding->codes);
-    const long tiles = ceil_div(a->count, most_rows), panels = ceil_div(a->w.rows, PANEL);
-    EACH_TASK(tile, me, tiles) {
-        const long row = a->count * tile / tiles, rows = a->count * (tile + 1) / tiles - row;
-        round_tile(&a->w, a->x + row * a->w.depth, rows, i->rounded + row * runs);
+    task_list t = list_tasks(a, tile_count);
+    EACH_TASK(task, me, t.total) {
+        const long tile = seek(&t, task), tiles = t.end_task - t.first_task;
+        const long row = first_row_of(&t.own, tile, tiles), rows = first_row_of(&t.own, tile + 1, tiles) - row;
+        round_tile(&t.own.w, a->x + row * a->w.depth, rows, i->rounded + row * i->most_runs);
     }
     barrier(me);
 
-    // Blocks of tiles that stay in the second-level cache while the weights stream past.
-    const long blocks = ceil_div(tiles, max(1, INPUT_BYTES_IN_CACHE / (most_rows * runs * sizeof(rounded_run))));
+    t = list_tasks(a, integer_tasks);
     upcoming u = {0};
-    if (tiles == 1) run_other_jobs(a, me, &u); // as in linear_rows
-    EACH_TASK(task, me, blocks * panels) {
-        const long block = task / panels;
-        multiply_tiles(i, me, &u, task % panels, tiles * block / blocks, tiles * (block + 1) / blocks, tiles);
-    }
+    if (is_thin(&t, tile_rows(a->w.coding->codes))) run_other_jobs(a, me, &u);
+    EACH_TASK(task, me, t.total) multiply_tiles(i, &t, seek(&t, task), me, &u);
     add_lora(a, me, &u);
 }

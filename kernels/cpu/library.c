@@ -1,5 +1,6 @@
 // The C back end, as one translation unit. kernels/interface.py has the contract of each op.
 #include "attention.h"
+#include "delta_net.h"
 #include "exchange.h"
 #include "experts.h"
 #include "integer.h"

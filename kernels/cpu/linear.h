@@ -6,13 +6,67 @@
 
 enum { INPUT_BYTES_IN_CACHE = 256 << 10, MAX_INPUT_ROWS = 96, MAX_CLAIMED = 8 };
 
+// Without experts, all of this is null, and one weight serves every row.
+typedef struct {
+    const int32_t *bounds; // expert e has rows bounds[e] to bounds[e + 1]
+    const weight *weights;
+    long count;
+} expert_stack;
+
 typedef struct {
     weight w;
     float *out;
     const float *x, *bias; // the bias is followed by a panel of padding
-    long count, width, first_column; // w makes the columns of out from first_column on. LoRA is added to all of them
+    long first_row, count;
+    long width, first_column; // w makes the columns of out from first_column on. LoRA is added to all of them
+    expert_stack experts;
     routing lora;
 } linear_arguments;
+
+// Walks over the tasks of all experts. They form one list, so that no expert waits for the one before it.
+typedef struct {
+    const linear_arguments *all;
+    long (*tasks_of)(const linear_arguments *);
+    linear_arguments own; // the current expert's weight, bias and rows
+    const char *after;    // the weights that are read after this expert's
+    long expert, first_task, end_task, total, active;
+} task_list;
+
+// Returns the next expert that has rows, or the number of experts.
+INLINE long next_expert(const expert_stack *s, long expert) {
+    while (++expert < s->count && s->bounds[expert] == s->bounds[expert + 1]) {}
+    return expert;
+}
+
+static void advance(task_list *t) {
+    const expert_stack *s = &t->all->experts;
+    const long expert = t->expert = next_expert(s, t->expert), next = next_expert(s, expert);
+    t->own.w = s->weights[expert], t->after = s->weights[next < s->count ? next : expert].data;
+    t->own.first_row = s->bounds[expert], t->own.count = s->bounds[expert + 1] - s->bounds[expert];
+    if (t->all->bias) t->own.bias = t->all->bias + expert * t->all->width;
+    t->first_task = t->end_task, t->end_task += t->tasks_of(&t->own);
+}
+
+static task_list list_tasks(const linear_arguments *a, long (*tasks_of)(const linear_arguments *)) {
+    task_list t = {.all = a, .tasks_of = tasks_of, .own = *a, .after = a->w.data, .expert = -1};
+    if (!a->experts.count) t.end_task = tasks_of(a), t.active = 1;
+    for (; next_expert(&a->experts, t.expert) < a->experts.count; t.active++) advance(&t);
+    t.total = t.end_task;
+    return t;
+}
+
+// Moves to the expert that has this task, and returns the task's number among that expert's.
+static long seek(task_list *t, long task) {
+    if (task < t->first_task) t->expert = -1, t->end_task = 0;
+    while (task >= t->end_task) advance(t);
+    return task - t->first_task;
+}
+
+// Whether each weight serves only one tile of `rows`. The GEMM is then bound by memory too, and cannot hide LoRA's reads.
+INLINE bool is_thin(const task_list *t, long rows) {
+    const expert_stack *s = &t->all->experts;
+    return (s->count ? s->bounds[s->count] : t->all->count) <= rows * t->active;
+}
 
 // The LoRA jobs that a member has claimed and not yet run. [next, end) is what is left to prefetch of the last A and B.
 typedef struct {
@@ -24,8 +78,8 @@ typedef struct {
 static bool claim_job(const linear_arguments *a, member *me, upcoming *u) {
     lora_job *job = &u->jobs[u->count];
     long index;
-    do index = next_task(me, ADAPTER_QUEUE, a->lora.chunk_count * a->lora.parts);
-    while (index >= 0 && !find_job(&a->lora, index, job));
+    do index = next_task(me, ADAPTER_QUEUE, job_count(&a->lora));
+    while (index >= 0 && !find_job(&a->lora, index, a->w.depth, a->w.type, job));
     if (index < 0) return false;
     long bytes = job->rank * size_of(a->w.type);
     u->next[0] = job->a, u->end[0] = job->a + bytes * round_up(a->w.depth, ROW_ALIGNMENT);
@@ -140,47 +194,68 @@ static void multiply_codes(const linear_arguments *a, member *me, upcoming *u, c
 
 // Finishes the LoRA jobs, waits for the whole base product, and adds their results to it.
 static void add_lora(const linear_arguments *a, member *me, upcoming *u) {
-    if (!a->lora.chunk_count) return;
+    if (!job_count(&a->lora)) return;
     run_other_jobs(a, me, u);
     barrier(me);
     lora_job job;
-    EACH_TASK(index, me, a->lora.chunk_count * a->lora.parts)
-        if (find_job(&a->lora, index, &job)) add_deltas(&job, a->out, a->width, a->bias, a->lora.delta_stride);
+    EACH_TASK(index, me, job_count(&a->lora))
+        if (find_job(&a->lora, index, a->w.depth, a->w.type, &job))
+            add_deltas(&job, a->out, a->width, a->bias, a->lora.delta_stride);
 }
 
-// Computes rows [first_row, end_row) of out. The LoRA chunks must name only those rows.
-static void linear_rows(const linear_arguments *a, member *me, long first_row, long end_row) {
-    const weight *w = &a->w;
-    const long count = end_row - first_row, places = places_of(w);
-    // Blocks of the input that stay in the second-level cache while the weights stream past.
-    long depth = round_up(ceil_div(places, ceil_div(places, MAX_DEPTH)), QUAD);
-    long blocks = ceil_div(count, min(MAX_INPUT_ROWS, INPUT_BYTES_IN_CACHE / sizeof(float) / depth));
-    const long at_once = w->coding && count == 1 ? 2 : 1;
-    long panels = ceil_div(w->rows, PANEL), panels_per_task = depth < places ? 4 : at_once;
-    long tasks_per_block = ceil_div(panels, panels_per_task), step = PANEL * size_of(w->type);
+// How one weight's product is cut into tasks. A block of the input stays in the second-level cache while the weights
+// stream past.
+typedef struct {
+    long places, depth, blocks, panels, at_once, panels_per_task, tasks_per_block;
+} cutting;
 
+static cutting cut(const linear_arguments *a) {
+    cutting c = {.places = places_of(&a->w), .panels = ceil_div(a->w.rows, PANEL)};
+    c.depth = round_up(ceil_div(c.places, ceil_div(c.places, MAX_DEPTH)), QUAD);
+    c.blocks = ceil_div(a->count, min(MAX_INPUT_ROWS, INPUT_BYTES_IN_CACHE / sizeof(float) / c.depth));
+    c.at_once = a->w.coding && a->count == 1 ? 2 : 1;
+    c.panels_per_task = c.depth < c.places ? 4 : c.at_once;
+    c.tasks_per_block = ceil_div(c.panels, c.panels_per_task);
+    return c;
+}
+
+static long product_tasks(const linear_arguments *a) {
+    const cutting c = cut(a);
+    return c.blocks * c.tasks_per_block;
+}
+
+static void run_product_task(const task_list *t, const cutting *c, long task, member *me, upcoming *u, input_block *x) {
+    const linear_arguments *a = &t->own;
+    const weight *w = &a->w;
+    const long block = task / c->tasks_per_block, first = task % c->tasks_per_block * c->panels_per_task;
+    const long end = min(first + c->panels_per_task, c->panels), step = PANEL * size_of(w->type);
+    const char *after = end < c->panels ? panel_of(w, end) : block + 1 < c->blocks ? w->data : t->after;
+    for (long k = 0; k < c->places; k += c->depth) {
+        hold_inputs(a, x, a->first_row + a->count * block / c->blocks, a->first_row + a->count * (block + 1) / c->blocks,
+                    k, min(c->depth, c->places - k));
+        for (long panel = first; panel < end; panel += c->at_once) {
+            const char *next = panel + 1 < end            ? panel_of(w, panel + 1) + k * step
+                               : k + c->depth < c->places ? panel_of(w, first) + (k + c->depth) * step
+                                                          : after;
+            const slab floats = {panel_of(w, panel) + k * step, next, w->type, panel, k, x->depth};
+            if (c->at_once == 2) multiply_one_row(a, x, panel);
+            else if (w->coding) multiply_codes(a, me, u, x, panel);
+            else multiply_rows(a, me, u, x, floats);
+        }
+    }
+}
+
+void linear(const linear_arguments *a, member *me) {
+    task_list t = list_tasks(a, product_tasks);
     upcoming u = {0};
     input_block x = {0};
-    if (count <= TILE_ROWS) // the GEMM is then bound by memory too: do LoRA first, while others steal panels
-        run_other_jobs(a, me, &u);
-    EACH_TASK(task, me, blocks * tasks_per_block) {
-        long block = task / tasks_per_block, first = task % tasks_per_block * panels_per_task;
-        long end = min(first + panels_per_task, panels);
-        for (long k = 0; k < places; k += depth) {
-            hold_inputs(a, &x, first_row + count * block / blocks, first_row + count * (block + 1) / blocks, k,
-                        min(depth, places - k));
-            for (long panel = first; panel < end; panel += at_once) {
-                const char *next = panel + 1 < end      ? panel_of(w, panel + 1) + k * step
-                                   : k + depth < places ? panel_of(w, first) + (k + depth) * step
-                                                        : panel_of(w, end % panels);
-                const slab floats = {panel_of(w, panel) + k * step, next, w->type, panel, k, x.depth};
-                if (at_once == 2) multiply_one_row(a, &x, panel);
-                else if (w->coding) multiply_codes(a, me, &u, &x, panel);
-                else multiply_rows(a, me, &u, &x, floats);
-            }
-        }
+    cutting c;
+    long cut_expert = -2;
+    if (is_thin(&t, TILE_ROWS)) run_other_jobs(a, me, &u); // LoRA goes first, while others steal panels
+    EACH_TASK(task, me, t.total) {
+        const long own_task = seek(&t, task);
+        if (cut_expert != t.expert) c = cut(&t.own), cut_expert = t.expert;
+        run_product_task(&t, &c, own_task, me, &u, &x);
     }
     add_lora(a, me, &u);
 }
-
-void linear(const linear_arguments *a, member *me) { linear_rows(a, me, 0, a->count); }

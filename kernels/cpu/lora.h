@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     cells tables;
     const int32_t *order, (*chunks)[4]; // a chunk is (start in order, length, slot, expert)
-    long chunk_count;
+    const int32_t *chunk_count;         // null in a batch with no adapters
     float *deltas; // [position in order][delta_stride], unscaled; parts lie ROW_ALIGNMENT apart, for whole vectors
     long delta_stride;
     long parts, bounds[MAX_PARTS + 1];
@@ -27,21 +27,32 @@ typedef struct {
     const float *gain, *offset, *weights, *inner_bias; // only a bottleneck has an inner bias
     const int32_t *rows;
     float *deltas, scale;
-    long rank, row_count, column, width;
+    long rank, row_count, column, width, expert;
 } lora_job;
 
-// Fills in a job. Returns false for a padding chunk, and for an adapter that leaves this module alone.
-static bool find_job(const routing *r, long index, lora_job *job) {
+INLINE long job_count(const routing *r) { return r->chunk_count ? *r->chunk_count * r->parts : 0; }
+
+// Returns an expert's part of a stack of vectors, or null if there is no such stack.
+INLINE const float *vector_of(const void *stack, long expert, long length) {
+    return stack ? (const float *)stack + expert * round_up(length, ROW_ALIGNMENT) : 0;
+}
+
+// Fills in a job on `depth` inputs. Returns false for a padding chunk, and for an adapter that leaves this module alone.
+static bool find_job(const routing *r, long index, long depth, long type, lora_job *job) {
     const cells *t = &r->tables;
     const int32_t *chunk = r->chunks[index / r->parts];
-    long part = index % r->parts, cell = (chunk[3] * r->parts + part) * t->module_stride + chunk[2];
+    const long part = index % r->parts, cell = part * t->module_stride + chunk[2], expert = chunk[3];
     if (!chunk[1] || !(t->ranks[cell] || t->extras[cell][0])) return false;
+    const long rank = t->ranks[cell], width = r->bounds[part + 1] - r->bounds[part];
+    const long skipped = expert * rank * size_of(type); // the bytes in a column of the earlier experts' factors
     *job = (lora_job){
-        .a = t->pointers[cell][0], .b = t->pointers[cell][1], .gain = (const float *)t->pointers[cell][2],
-        .offset = t->extras[cell][0], .weights = t->extras[cell][1],
-        .rows = r->order + chunk[0], .row_count = chunk[1], .scale = t->scales[cell], .rank = t->ranks[cell],
+        .a = t->pointers[cell][0] + skipped * round_up(depth, ROW_ALIGNMENT),
+        .b = t->pointers[cell][1] + skipped * round_up(width, ROW_ALIGNMENT),
+        .gain = vector_of(t->pointers[cell][2], expert, width), .offset = vector_of(t->extras[cell][0], expert, width),
+        .weights = vector_of(t->extras[cell][1], expert, rank),
+        .rows = r->order + chunk[0], .row_count = chunk[1], .scale = t->scales[cell], .rank = rank,
         .deltas = r->deltas + chunk[0] * r->delta_stride + r->bounds[part] + part * ROW_ALIGNMENT,
-        .column = r->bounds[part], .width = r->bounds[part + 1] - r->bounds[part],
+        .column = r->bounds[part], .width = width, .expert = expert,
     };
     return true;
 }
@@ -107,6 +118,7 @@ static void run_job(const lora_job *job, const float *x, long depth, long type, 
 
 // Adds a job's deltas to `out`, which holds W x + bias. DoRA's gain does not scale the bias.
 static void add_deltas(const lora_job *job, float *out, long out_stride, const float *bias, long delta_stride) {
+    if (bias) bias += job->expert * out_stride;
     for (long row = 0; row < job->row_count; row++) {
         float *y = out + job->rows[row] * out_stride + job->column;
         const float *delta = job->deltas + row * delta_stride;
@@ -133,8 +145,8 @@ typedef struct {
 // `out` may be x: a job reads all its rows before it writes any, and no other job has those rows.
 void bottleneck(const bottleneck_arguments *a, member *me) {
     lora_job job;
-    EACH_TASK(index, me, a->lora.chunk_count) {
-        if (!find_job(&a->lora, index, &job)) continue;
+    EACH_TASK(index, me, job_count(&a->lora)) {
+        if (!find_job(&a->lora, index, a->lora.bounds[1], a->type, &job)) continue;
         job.inner_bias = job.weights, job.weights = 0;
         run_job(&job, a->x, job.width, a->type, a->lora.delta_stride);
         add_deltas(&job, a->out, job.width, 0, a->lora.delta_stride);

@@ -93,12 +93,13 @@ void soft_cap(const soft_cap_arguments *a, member *me) {
         }
 }
 
-enum { SILU, GELU, GELU_TANH, RELU, RELU_SQUARED }; // in the order of spec.ACTIVATIONS
+enum { SILU, GELU, GELU_TANH, RELU, RELU_SQUARED, SIGMOID, CLAMPED_SWIGLU }; // in the order of spec.ACTIVATIONS
 
 INLINE vec activation_of(long kind, vec x) {
     switch (kind) {
     case SILU: return x * sigmoid_of(x);
     case GELU_TANH: return x * sigmoid_of(1.59576912f * (x + 0.044715f * x * x * x)); // 2 sqrt(2 / pi)
+    case SIGMOID: return sigmoid_of(x);
     case RELU: return choose(x < 0.0f, splat(0), x);
     case RELU_SQUARED: return choose(x < 0.0f, splat(0), x * x);
     }
@@ -108,6 +109,13 @@ INLINE vec activation_of(long kind, vec x) {
     UNROLLED for (int i = 0; i < 5; i++) series = mul_add(series, t, splat(terms[i]));
     vec tail = 0.5f * series * exp_of(-z * z);
     return x * choose(x < 0.0f, tail, 1.0f - tail);
+}
+
+INLINE vec gated_activation_of(long kind, vec x, vec up) {
+    if (kind != CLAMPED_SWIGLU) return activation_of(kind, x) * up;
+    x = choose(x > 7.0f, splat(7), x);
+    up = choose(up > 7.0f, splat(7), choose(up < -7.0f, splat(-7), up));
+    return x * sigmoid_of(1.702f * x) * (up + 1.0f);
 }
 
 typedef struct {
@@ -122,8 +130,27 @@ void activate(const activate_arguments *a, member *me) {
         const float *x = a->x + row * width * (1 + gated);
         float *out = a->out + row * width;
         for (long i = 0, left; (left = width - i) > 0; i += LANES) {
-            vec y = activation_of(kind, load_some(x + i, left, 0));
-            store_some(out + i, left, gated ? y * load_some(x + width + i, left, 0) : y);
+            vec y = load_some(x + i, left, 0);
+            y = gated ? gated_activation_of(kind, y, load_some(x + width + i, left, 0)) : activation_of(kind, y);
+            store_some(out + i, left, y);
+        }
+    }
+}
+
+typedef struct {
+    float *x;
+    const float *gates;
+    long count, width, gates_width, kind;
+} gate_arguments;
+
+void gate(const gate_arguments *a, member *me) {
+    EACH_TASK(row, me, a->count) {
+        const float *gates = a->gates + row * a->gates_width;
+        float *x = a->x + row * a->width;
+        const vec whole_row = activation_of(a->kind, splat(gates[0]));
+        for (long i = 0, left; (left = a->width - i) > 0; i += LANES) {
+            vec factor = a->gates_width == 1 ? whole_row : activation_of(a->kind, load_some(gates + i, left, 0));
+            store_some(x + i, left, load_some(x + i, left, 0) * factor);
         }
     }
 }

@@ -7,7 +7,7 @@
 
 #include "simd.h"
 
-enum { MAX_THREADS = 256, CALL_WORDS = 32 };
+enum { MAX_THREADS = 256, CALL_WORDS = 36 };
 enum { MAIN_QUEUE, ADAPTER_QUEUE, QUEUES };
 
 typedef struct {

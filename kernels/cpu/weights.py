@@ -1,6 +1,7 @@
 """Weights in the C library's panels, as weights.h and codes.h lay them out."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import get_args
 
@@ -18,6 +19,10 @@ _QUAD = 4
 
 Argument = Tensor | int | float | None
 Call = Callable[..., None]  # CpuKernels.call
+
+
+def words_of(arguments: tuple[Argument, ...]) -> list[int | float]:
+    return [a.data_ptr() if isinstance(a, Tensor) else 0 if a is None else a for a in arguments]
 
 
 class PackedFloats(FloatWeight):
@@ -97,3 +102,13 @@ class PackedCodes(QuantisedWeight):
 def fields_of(weight: Weight) -> tuple[Argument, ...]:
     assert isinstance(weight, PackedFloats | PackedCodes)
     return weight.fields
+
+
+_TABLES = weakref.WeakKeyDictionary[Weight, Tensor]()  # by the first expert's weight
+
+
+def table_of(experts: tuple[Weight, ...]) -> Tensor:
+    """Returns the experts' weights as an array of the struct `weight`."""
+    if experts[0] not in _TABLES:
+        _TABLES[experts[0]] = torch.tensor([words_of(fields_of(weight)) for weight in experts], dtype=torch.int64)
+    return _TABLES[experts[0]]
