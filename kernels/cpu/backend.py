@@ -188,9 +188,8 @@ class CpuKernels(Kernels):
             weights = (weight,) if bounds is None else linear.experts[part]
             experts = (None, None, 0) if bounds is None else (bounds, table_of(weights), len(weights))
             fields = (*fields_of(weight), out, x, linear.bias, 0, *out.shape, first, *experts)
-            if (
-                routing and first + weight.shape[0] == out.shape[1]
-            ):  # LoRA is added once the whole base product is there
+            is_last = first + weight.shape[0] == out.shape[1]  # LoRA is added once the whole base product is there
+            if routing and is_last:
                 fields += self._routing_fields(x, linear.cell, linear.bounds, routing)
             if isinstance(weight, PackedCodes) and weight.rounds_inputs:
                 runs = max(each.coding.num_runs for each in weights if isinstance(each, PackedCodes))

@@ -104,7 +104,8 @@ static void recur(const delta_net_arguments *a, const int32_t *run, long head) {
             const token_inputs t = {q, q + keys, qkv + 2 * keys + value, out, decays[i], strengths[i]};
             if (width == STRIP) update_strip(STRIP_VECTORS, STRIP, strip, rows, &t);
             else update_strip(1, width, strip, rows, &t);
-            if (a->saves[token] >= 0) memcpy(a->states + a->saves[token] * a->state_floats + value * rows, strip, bytes);
+            if (a->saves[token] >= 0)
+                memcpy(a->states + a->saves[token] * a->state_floats + value * rows, strip, bytes);
         }
     }
 }

@@ -164,8 +164,6 @@ typedef struct {
 
 static long tile_count(const linear_arguments *a) { return ceil_div(a->count, tile_rows(a->w.coding->codes)); }
 
-INLINE long first_row_of(const linear_arguments *a, long tile, long tiles) { return a->first_row + a->count * tile / tiles; }
-
 // A task is a panel, and a block of tiles that stays in the second-level cache while the weights stream past.
 static long integer_tasks(const linear_arguments *a) {
     const long tile_bytes = tile_rows(a->w.coding->codes) * a->w.coding->run_count * sizeof(rounded_run);

@@ -62,7 +62,7 @@ static long seek(task_list *t, long task) {
     return task - t->first_task;
 }
 
-// Whether each weight serves only one tile of `rows`. The GEMM is then bound by memory too, and cannot hide LoRA's reads.
+// Whether each weight serves only one tile of `rows`. The GEMM is then bound by memory, and cannot hide LoRA's reads.
 INLINE bool is_thin(const task_list *t, long rows) {
     const expert_stack *s = &t->all->experts;
     return (s->count ? s->bounds[s->count] : t->all->count) <= rows * t->active;
@@ -203,6 +203,11 @@ static void add_lora(const linear_arguments *a, member *me, upcoming *u) {
             add_deltas(&job, a->out, a->width, a->bias, a->lora.delta_stride);
 }
 
+// Returns where one of `shares` equal shares of the rows starts.
+INLINE long first_row_of(const linear_arguments *a, long share, long shares) {
+    return a->first_row + a->count * share / shares;
+}
+
 // How one weight's product is cut into tasks. A block of the input stays in the second-level cache while the weights
 // stream past.
 typedef struct {
@@ -230,9 +235,9 @@ static void run_product_task(const task_list *t, const cutting *c, long task, me
     const long block = task / c->tasks_per_block, first = task % c->tasks_per_block * c->panels_per_task;
     const long end = min(first + c->panels_per_task, c->panels), step = PANEL * size_of(w->type);
     const char *after = end < c->panels ? panel_of(w, end) : block + 1 < c->blocks ? w->data : t->after;
+    const long first_row = first_row_of(a, block, c->blocks), end_row = first_row_of(a, block + 1, c->blocks);
     for (long k = 0; k < c->places; k += c->depth) {
-        hold_inputs(a, x, a->first_row + a->count * block / c->blocks, a->first_row + a->count * (block + 1) / c->blocks,
-                    k, min(c->depth, c->places - k));
+        hold_inputs(a, x, first_row, end_row, k, min(c->depth, c->places - k));
         for (long panel = first; panel < end; panel += c->at_once) {
             const char *next = panel + 1 < end            ? panel_of(w, panel + 1) + k * step
                                : k + c->depth < c->places ? panel_of(w, first) + (k + c->depth) * step

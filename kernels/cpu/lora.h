@@ -37,7 +37,7 @@ INLINE const float *vector_of(const void *stack, long expert, long length) {
     return stack ? (const float *)stack + expert * round_up(length, ROW_ALIGNMENT) : 0;
 }
 
-// Fills in a job on `depth` inputs. Returns false for a padding chunk, and for an adapter that leaves this module alone.
+// Fills in a job on `depth` inputs. Returns false for a padding chunk, and if the adapter leaves this module alone.
 static bool find_job(const routing *r, long index, long depth, long type, lora_job *job) {
     const cells *t = &r->tables;
     const int32_t *chunk = r->chunks[index / r->parts];
