@@ -17,7 +17,7 @@ LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 QUANTIZATIONS = ("w8a16", "w8a8", "w4a16", "w4a8", "fp8")
 TOOL_CALL_PARSERS = ("hermes", "llama3_json", "mistral", "qwen3_xml", "qwen3_coder")
 REASONING_PARSERS = ("auto", "deepseek_r1", "qwen3", "mistral")
-MAX_RANKS = 1024
+MAX_RANKS, MAX_REPLICAS = 1024, 256
 _ADDRESS = re.compile(r"auto|local|([\w.-]+|\[[0-9a-fA-F:.]+\]):(?P<port>\d{1,5})", re.ASCII)
 
 _Check = Callable[[str, Any], object]  # takes a name and a value, and returns the value as plain Python
@@ -71,6 +71,8 @@ class Options:
     backend: str = _option("auto", "auto, cpu, triton or reference.", _auto_or(*BACKENDS))
     max_batch_size: int = _option(256, "The most answers computed at once.", partial(integer, high=2**16))
     _: KW_ONLY
+    dp: int = _option(1, "Replicas, each of tp x pp ranks.", partial(integer, high=MAX_REPLICAS))
+    fully_sharded_loras: bool = _option(False, "Cut both factors of every adapter over the TP ranks.", flag)
     max_model_len: int | None = _option(None, "The most tokens in a prompt and its answer.", _size(2**24))
     max_num_batched_tokens: int | None = _option(None, "The most tokens in one step.", _size(2**20))
     gpu_memory_utilization: float = _option(0.9, "The share of a GPU's memory to use.", _positive(1))
