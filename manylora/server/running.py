@@ -99,6 +99,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             make_app(self.service),
             http=type("Connection", (Connection,), {"all": self.service.connections}),
+            loop="asyncio",  # even where uvloop is installed, as Ray Serve has it: `Connection` relies on asyncio's
             lifespan="off",
             ws="none",
             log_config=None,
