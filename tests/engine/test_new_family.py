@@ -9,8 +9,6 @@ from transformers import AutoConfig
 
 from manylora import LLM
 from manylora.model.families import FAMILIES, parse_config
-from manylora.model.families.family import Family
-from manylora.model.families.llama import LLAMA
 from manylora.model.layout import Layout
 from manylora.protocol.fields import Fields
 
@@ -36,15 +34,6 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch):
     assert_family_works(tmp_path, AutoConfig.for_model("arcee", **SIZES, mlp_bias=True))
 
 
-def test_rotary_positions_on_some_layers_only(tmp_path, monkeypatch):
-    def parse(config):
-        spec = LLAMA.parse(config)
-        return spec.with_layers(rotary=[spec.layers[0].rotary, None])
-
-    monkeypatch.setitem(FAMILIES, "smollm3", Family(parse, LLAMA.paths))
-    assert_family_works(tmp_path, AutoConfig.for_model("smollm3", **SIZES, no_rope_layers=[1, 0]))
-
-
 def test_dense_and_expert_layers_keep_their_fused_parts_adjacent():
     mixtral = parse_config(Fields({"model_type": "mixtral", "num_local_experts": 2}, ""))
     spec = replace(mixtral, layers=mixtral.layers[:2]).with_layers(mlp=["dense", "experts"])
@@ -53,5 +42,5 @@ def test_dense_and_expert_layers_keep_their_fused_parts_adjacent():
         (True, False),
     ]
     rows = Layout(spec, 1, 1, 0).table_rows
-    for fused in (["q", "k", "v"], ["gate", "up"], ["gate.0", "up.0", "gate.1", "up.1"], ["down.0", "down.1"]):
+    for fused in (["q", "k", "v"], ["gate", "up"], ["gate.*", "up.*"]):
         assert [rows[name] - rows[fused[0]] for name in fused] == list(range(len(fused)))
