@@ -67,7 +67,7 @@ def llamacpp(workload, root, options):
     base = gguf_of(model, root, options.pop("quantization", "F16"))
     adapters = [folder / name / "lora.gguf" for name in names]
     for file in [file for file in adapters if not file.exists()]:
-        write_gguf(file, open_adapter(file.parent, model).changes.loras, model.spec, "float16", Progress(1, None))
+        write_gguf(file, open_adapter(file.parent, model).changes.all_loras(), model.spec, "float16", Progress(1, None))
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))
         port = spare.getsockname()[1]

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from manylora.errors import ManyLoraError, show
-from manylora.formats.canonical import Adapter, Changes, Lora, Term
+from manylora.formats.canonical import Adapter, Changes, Lora, StackedLora, Term
 from manylora.model.spec import Module
 
 
 def mix(parts: Sequence[tuple[str, Adapter, float]], vocab_size: int) -> Adapter:
     """Returns the weighted sum of plain LoRAs, which is one LoRA with all their factors side by side."""
     terms: dict[Module, list[Term]] = {}
+    stacks: list[StackedLora] = []
     for name, adapter, weight in parts:
         changes = adapter.changes
         unmixable = {
@@ -24,9 +25,10 @@ def mix(parts: Sequence[tuple[str, Adapter, float]], vocab_size: int) -> Adapter
             raise ManyLoraError(f"adapter {show(name)} has {' and '.join(found)}; only plain LoRAs can be mixed")
         for lora in changes.loras:
             terms.setdefault(lora.module, []).extend(replace(term, scale=term.scale * weight) for term in lora.terms)
+        stacks += [replace(each, scale=each.scale * weight) for each in changes.stacks]
     loras = tuple(Lora(module, tuple(own)) for module, own in terms.items())
     used = tuple((name, adapter) for name, adapter, weight in parts if weight)
-    return Adapter(changes=Changes(vocab_size=vocab_size, loras=loras), parts=used)
+    return Adapter(changes=Changes(vocab_size=vocab_size, loras=loras, stacks=tuple(stacks)), parts=used)
 
 
 def stack(parts: list[tuple[str, Adapter]]) -> Adapter:

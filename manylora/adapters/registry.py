@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from manylora.adapters.experts import with_stacks
 from manylora.adapters.folder import AdapterFolder, Entry
 from manylora.adapters.mixing import mix, stack
 from manylora.adapters.rechecks import Rechecks
@@ -147,6 +148,7 @@ class Registry:
     def _open(self, name: str, source: Source | Adapter, copy: Copy | None) -> Registration:
         with _about(name, copy):
             contents = source if isinstance(source, Adapter) else self._binder.open(source)
+            contents = replace(contents, changes=with_stacks(contents.changes, self._model.spec.num_experts))
             version = version_of(contents)
         if contents.base_name and (base := _short_name(contents.base_name)) not in self._known_bases:
             warn(

@@ -14,11 +14,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from manylora.adapters.experts import ExpertChanges, by_stack, is_expert
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Bottleneck, Changes, Lora, Offset, Replacement, Rows
 from manylora.kernels.interface import ROW_ALIGNMENT, Cell
 from manylora.model.layout import Layout
-from manylora.model.spec import ACTIVATIONS, ModelSpec, Module, modules_of
+from manylora.model.spec import ACTIVATIONS, ModelSpec, Module
+from manylora.storage.stacks import Stack
 from manylora.storage.tensors import Computed, LazyTensor, bands
 
 
@@ -39,7 +41,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedTensor:
-    """A matrix's place in the slice's memory, and how to read its values."""
+    """A matrix's place in the slice's memory, and how to read its values. Experts' lie one below the other."""
 
     start: int  # in bytes
     shape: tuple[int, int]
@@ -60,6 +62,19 @@ class TableEntry:
     rank: int = 0
     scale: float = 0
     tensors: dict[TableField, PackedTensor] = field(default_factory=dict)
+
+
+class Dora(NamedTuple):
+    """A module with DoRA. Its magnitudes are a row of its entry's gains."""
+
+    module: Module
+    entry: TableEntry
+    row: int  # for an expert, its place among this rank's
+    is_sharded: bool  # its inputs are, so that a row's norm is a sum over the TP ranks
+
+    @property
+    def outputs(self) -> int:
+        return self.entry.tensors[TableField.GAIN].shape[1]
 
 
 def is_finite_in(dtype: torch.dtype, values: Tensor) -> bool:
@@ -84,6 +99,37 @@ def _read_blocks(blocks: list[Block], dtype: torch.dtype) -> Tensor:
     return torch.cat([part.T if block.is_transposed else part for block, part in zip(blocks, parts, strict=True)])
 
 
+def _read_offset(offset: Offset, span: range) -> Tensor:
+    return torch.stack([_read_floats(values, span) * scale for values, scale in offset.terms]).sum(0)
+
+
+def _read_stack(stack: Stack, dtype: torch.dtype, experts: range, *spans: range | None) -> Tensor:
+    values = stack.read(experts, *spans)
+    if not is_finite_in(dtype, values):
+        for expert in experts:  # to name the tensor at fault
+            read_checked(stack.item(expert), dtype, *spans)
+    return values
+
+
+def _read_experts(own: ExpertChanges, experts: range, dtype: torch.dtype, which: TableField, span: range) -> Tensor:
+    """Returns A or the transposed B as [expert, rank, span]: the stacks' rows, each expert's own, and then zeros."""
+    is_b = which == TableField.B
+    spans = (span, None) if is_b else (None, span)
+    parts = [_read_stack(stack.b if is_b else stack.a, dtype, experts, *spans) for stack in own.stacks]
+    parts = [part.mT if is_b else part for part in parts]
+    if own.loras:
+        parts.append(torch.zeros(len(experts), _highest_rank(own), len(span), dtype=dtype))
+        for expert in own.loras.keys() & experts:
+            blocks = [Block(term.b if is_b else term.a, *spans, is_b) for term in own.loras[expert].terms]
+            values = _read_blocks(blocks, dtype)
+            parts[-1][expert - experts.start, : len(values)] = values
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+
+def _highest_rank(own: ExpertChanges) -> int:
+    return max((sum(term.rank for term in lora.terms) for lora in own.loras.values()), default=0)
+
+
 def _identity(tensor: LazyTensor) -> object:
     """Returns a key that only equal tensors share. A computed tensor has no offset in a file to tell it by."""
     if isinstance(tensor.source, Computed):
@@ -97,17 +143,22 @@ class SlicePacking:
     def __init__(self, changes: Changes, layout: Layout, dtype: torch.dtype) -> None:
         self._layout = layout
         self._dtype = dtype
-        self._modules = modules_of(layout.spec)
         self.vocab = layout.vocab_share(changes.vocab_size)
         self._axes = layout.axes | {"vocab": self.vocab}
         self.entries: dict[Cell, TableEntry] = {}
         self.tensors: list[PackedTensor] = []
         self.size = 0  # in bytes, of the block of memory that holds all the tensors
         self._shared_a: dict[tuple[object, ...], PackedTensor] = {}
+        self.doras: list[Dora] = []
         for lora in changes.loras:
-            self._add_lora(lora)
+            if not is_expert(lora.module):
+                self._add_lora(lora)
         for offset in changes.offsets:
-            self._add_offset(offset)
+            if not is_expert(offset.module):
+                self._add_offset(offset)
+        for module, own in by_stack(changes).items():
+            self._add_expert_loras(module, own)
+            self._add_expert_offsets(module, own.offsets)
         for replacement in changes.replacements:
             self._add_replacement(replacement)
         for bottleneck in changes.bottlenecks:
@@ -122,15 +173,9 @@ class SlicePacking:
         return max((entry.rank for entry in self.entries.values()), default=0)
 
     @property
-    def sharded_doras(self) -> list[TableEntry]:
-        """The modules with DoRA whose inputs are sharded, so that a row's norm is a sum over the TP ranks."""
-        doras = (entry for entry in self.entries.values() if self._layout.tp > 1 and TableField.GAIN in entry.tensors)
-        return [each for each in doras if each.module[1] == "embedding" or self._modules[each.module][1] != "hidden"]
-
-    @property
     def total_bytes(self) -> int:
         row_bytes = self._layout.spec.hidden_size * self._dtype.itemsize
-        partial_norms = sum(4 * entry.tensors[TableField.GAIN].shape[1] for entry in self.sharded_doras)
+        partial_norms = sum(4 * dora.outputs for dora in self.doras if dora.is_sharded)
         return self.size + sum(len(span) for _, span in self.rows) * row_bytes + partial_norms
 
     def _span(self, rows: Rows) -> range:
@@ -138,6 +183,9 @@ class SlicePacking:
         if rows.tokens is None:
             return self.vocab
         return range(bisect_left(rows.tokens, self.vocab.start), bisect_left(rows.tokens, self.vocab.stop))
+
+    def _spans(self, module: Module) -> list[range]:
+        return [self._axes[axis] for axis in self._layout.spec.axes_of(module)]
 
     def _entry(self, module: Module) -> TableEntry | None:
         cell = self._layout.cell(module)
@@ -170,7 +218,7 @@ class SlicePacking:
             return
         is_embedding = lora.module[1] == "embedding"
         terms, dtype = lora.terms, self._dtype
-        outputs, inputs = (self._axes[axis] for axis in self._modules[lora.module][:: -1 if is_embedding else 1])
+        outputs, inputs = self._spans(lora.module)[:: -1 if is_embedding else 1]
         entry.rank = sum(term.rank for term in terms)
         entry.scale = max((term.scale for term in terms), key=abs)
         a = [Block(term.a, None, inputs, is_transposed=False) for term in terms]
@@ -189,6 +237,60 @@ class SlicePacking:
             entry.tensors[TableField.WEIGHTS] = self._vector(entry.rank, lambda: torch.FloatTensor(weights))
         if lora.magnitude:  # DoRA; AdapterSlice.finish divides the magnitude by the row norms
             entry.tensors[TableField.GAIN] = self._vector(len(outputs), partial(_read_floats, lora.magnitude, outputs))
+            is_sharded = self._layout.tp > 1 if is_embedding else self._layout.has_partial_sums(lora.module)
+            self.doras.append(Dora(lora.module, entry, 0, is_sharded))
+
+    def _expert_vectors(self, size: int, default: float, reads: dict[int, Callable[[], Tensor]]) -> PackedTensor:
+        """Reserves room for a vector per expert on this rank. Those that `reads` lacks are filled with `default`."""
+        experts, filler = self._layout.experts, partial(torch.full, (size,), default, dtype=torch.float32)
+        return self._tensor(
+            (len(experts), size), torch.float32, lambda: torch.stack([reads.get(each, filler)() for each in experts])
+        )
+
+    def _add_expert_loras(self, module: Module, own: ExpertChanges) -> None:
+        """A stack has one rank and one scale. Zeros pad an expert's factors, and weights make up for its scale."""
+        if not (own.stacks or own.loras) or (entry := self._entry(module)) is None:
+            return
+        experts, dtype, (outputs, inputs) = self._layout.experts, self._dtype, self._spans(module)
+        terms = {expert: lora.terms for expert, lora in own.loras.items()}
+        scales = [stack.scale for stack in own.stacks] + [term.scale for each in terms.values() for term in each]
+        entry.rank = rank = sum(stack.rank for stack in own.stacks) + _highest_rank(own)
+        entry.scale = scale = max(scales, key=abs)
+
+        def factor(which: TableField, span: range) -> PackedTensor:
+            read = partial(_read_experts, own, experts, dtype, which, span)
+            return self._tensor((len(experts) * rank, len(span)), dtype, read)
+
+        def weights(expert: int) -> Tensor:
+            rows = [each.scale / scale for each in (*own.stacks, *terms.get(expert, ())) for _ in range(each.rank)]
+            return torch.FloatTensor(rows + [0] * (rank - len(rows)))
+
+        key = (  # gate and up have one A if they were fused in training
+            inputs,
+            *((_identity(stack.a.first), stack.a.offsets) for stack in own.stacks),
+            *((expert, _identity(term.a)) for expert, each in terms.items() for term in each),
+        )
+        if key not in self._shared_a:
+            self._shared_a[key] = factor(TableField.A, inputs)
+        entry.tensors |= {TableField.A: self._shared_a[key], TableField.B: factor(TableField.B, outputs)}
+        if len(set(scales)) > 1:
+            entry.tensors[TableField.WEIGHTS] = self._expert_vectors(rank, 0, {e: partial(weights, e) for e in experts})
+        magnitudes: dict[int, Callable[[], Tensor]] = {}
+        for expert, lora in sorted(own.loras.items()):
+            if lora.magnitude and expert in experts:
+                magnitudes[expert] = partial(_read_floats, lora.magnitude, outputs)
+                self.doras.append(
+                    Dora(lora.module, entry, expert - experts.start, self._layout.has_partial_sums(module))
+                )
+        if magnitudes:
+            entry.tensors[TableField.GAIN] = self._expert_vectors(len(outputs), 1, magnitudes)
+
+    def _add_expert_offsets(self, module: Module, offsets: dict[int, Offset]) -> None:
+        if offsets and self._layout.adds_bias(module) and (entry := self._entry(module)):
+            span = self._spans(module)[0]
+            entry.tensors[TableField.OFFSET] = self._expert_vectors(
+                len(span), 0, {expert: partial(_read_offset, offset, span) for expert, offset in offsets.items()}
+            )
 
     def _add_bottleneck(self, own: Bottleneck) -> None:
         if (entry := self._entry(own.module)) is None:
@@ -205,14 +307,9 @@ class SlicePacking:
         }
 
     def _add_offset(self, offset: Offset) -> None:
-        axis = self._modules[offset.module][0]
         if self._layout.adds_bias(offset.module) and (entry := self._entry(offset.module)):
-            span = self._axes[axis]
-
-            def read() -> Tensor:
-                return torch.stack([_read_floats(values, span) * scale for values, scale in offset.terms]).sum(0)
-
-            entry.tensors[TableField.OFFSET] = self._vector(len(span), read)
+            span = self._spans(offset.module)[0]
+            entry.tensors[TableField.OFFSET] = self._vector(len(span), partial(_read_offset, offset, span))
 
     def _add_replacement(self, replacement: Replacement) -> None:
         (layer, name, kind), values = replacement.key, replacement.values

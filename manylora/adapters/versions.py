@@ -3,10 +3,11 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from itertools import groupby
 
 import torch
 
-from manylora.formats.canonical import Adapter
+from manylora.formats.canonical import Adapter, StackedLora
 from manylora.storage.identity import File, holding_what_is_read
 from manylora.storage.tensors import LazyTensor
 
@@ -19,7 +20,7 @@ def digest_of(*parts: object) -> str:
 
 def version_of(adapter: Adapter) -> str:
     """Digests every tensor of the adapter. Holds their files, so that only these bytes can be read again."""
-    changes, tensors, digest = adapter.changes, list[LazyTensor](), hashlib.sha256()
+    changes, tensors, digest = adapter.changes, list[LazyTensor | StackedLora](), hashlib.sha256()
 
     def outline(value: object) -> object:
         if isinstance(value, LazyTensor):
@@ -29,17 +30,43 @@ def version_of(adapter: Adapter) -> str:
             return [outline(each) for each in value]
         return [outline(each) for each in vars(value).values()] if hasattr(value, "__dict__") else value
 
-    kinds = (changes.loras, changes.offsets, changes.replacements, changes.bottlenecks)
+    def outlines(change: object) -> list[object]:
+        """A stack counts as its experts' LoRAs, so that the layout of the file makes no difference."""
+        if not isinstance(change, StackedLora):
+            return [outline(change)]
+        tensors.append(change)
+        term = [*((factor.first.dtype, factor.first.shape) for factor in (change.a, change.b)), change.scale]
+        return [[list(change.module_of(expert)), [term], None] for expert in _experts(change)]
+
+    kinds = ((*changes.loras, *changes.stacks), changes.offsets, changes.replacements, changes.bottlenecks)
     by_module = [sorted(kind, key=lambda change: repr(next(iter(vars(change).values())))) for kind in kinds]
-    shape = outline((*map(tuple, by_module), changes.rows, changes.vocab_size))
+    shape: list[object] = [[each for change in kind for each in outlines(change)] for kind in by_module]
+    shape += [outline(changes.rows), changes.vocab_size]
     with holding_what_is_read():
-        for data in _values(tensors):
-            digest.update(data)
+        for _, run in groupby(tensors, type):
+            alike = list(run)
+            for data in _values([each for each in alike if isinstance(each, LazyTensor)]):
+                digest.update(data)
+            for data in _stacked_values([each for each in alike if isinstance(each, StackedLora)]):
+                digest.update(data)
     for _, contents in sorted(adapter.tokenizer.contents.items()) if adapter.tokenizer else ():
         digest.update(contents)
     if adapter.end_tokens:  # only then, so that the versions that earlier releases gave stay the same
         digest.update(repr(adapter.end_tokens).encode())
     return digest_of(shape, adapter.chat_template, digest.digest())
+
+
+def _experts(stack: StackedLora) -> list[int]:
+    """Returns the experts in the order of their modules' names."""
+    return sorted(range(len(stack.a.offsets)), key=str)
+
+
+def _stacked_values(stacks: list[StackedLora]) -> Iterator[memoryview]:
+    """Yields the bytes of each expert's A and B, row-major."""
+    for stack in stacks:
+        a, b = (each.read().flatten(1).contiguous().view(torch.uint8).numpy() for each in (stack.a, stack.b))
+        for expert in _experts(stack):
+            yield from (a[expert].data, b[expert].data)
 
 
 def _values(tensors: list[LazyTensor]) -> Iterator[memoryview]:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from manylora.formats.tokenizer_files import TokenizerFiles, read_tokenizer_files
-from manylora.model.spec import ModelSpec, Module, TensorKey
+from manylora.model.spec import EVERY_EXPERT, ModelSpec, Module, TensorKey
 from manylora.params import SamplingParams
 from manylora.protocol.wire import record
 from manylora.storage import packed, random_codes, rounding, scaled  # noqa: F401 (a rank unpacks only known records)
+from manylora.storage.stacks import Stack
 from manylora.storage.tensors import LazyTensor
 
 
@@ -70,6 +71,23 @@ class Lora:
 
 
 @record()
+class StackedLora:
+    """A term for one module, such as "up.*", of every expert in a layer. Each stack has a matrix per expert."""
+
+    module: Module
+    a: Stack
+    b: Stack
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.a.first.shape[0]
+
+    def module_of(self, expert: int) -> Module:
+        return self.module[0], f"{self.module[1].removesuffix(EVERY_EXPERT)}.{expert}"
+
+
+@record()
 class Offset:
     """A change of bias: each (values, scale) pair adds scale * values to a linear's output."""
 
@@ -112,11 +130,22 @@ class Changes:
     """All that an adapter does to the model."""
 
     vocab_size: int
-    loras: tuple[Lora, ...] = ()
+    loras: tuple[Lora, ...] = ()  # those that are not in `stacks`; `all_loras` gives both
+    stacks: tuple[StackedLora, ...] = ()
     offsets: tuple[Offset, ...] = ()
     replacements: tuple[Replacement, ...] = ()
     rows: tuple[Rows, ...] = ()  # where two give the same token, the later one wins
     bottlenecks: tuple[Bottleneck, ...] = ()
+
+    def all_loras(self) -> tuple[Lora, ...]:
+        """Returns one LoRA for each adapted module, with the stacks taken apart by expert."""
+        loras = {lora.module: lora for lora in self.loras}
+        for stack in self.stacks:
+            for expert in range(len(stack.a.offsets)):
+                own = loras.get(module := stack.module_of(expert)) or Lora(module, ())
+                term = Term(stack.a.item(expert), stack.b.item(expert), stack.scale)
+                loras[module] = Lora(module, (*own.terms, term), own.magnitude)
+        return tuple(loras.values())
 
 
 @dataclass(frozen=True, kw_only=True)

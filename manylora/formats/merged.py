@@ -22,7 +22,7 @@ class Merged:
                 "weight matrix; serve the adapter as it is"
             )
         self.model, self._dtype = model, dtype
-        self._loras = {lora.module: lora for lora in changes.loras}
+        self._loras = {lora.module: lora for lora in changes.all_loras()}
         self._offsets = {offset.module: offset.terms for offset in changes.offsets}
         self._patches = [rows for rows in changes.rows if rows.tokens is not None]
         self._sources = model.tensors | {each.key: each.values for each in changes.replacements}

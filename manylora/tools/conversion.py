@@ -144,7 +144,7 @@ def _to_peft(state: PeftState, changes: Changes | None, model: Checkpoint | None
                 differences.add_close(found, exact.float(), name)
                 progress.advance(found.numel())
         if model and changes:  # binding the result also checks its config
-            compare_loras(changes.loras, stored.bind(model).changes.loras, progress)
+            compare_loras(changes.all_loras(), stored.bind(model).changes.all_loras(), progress)
         return differences
 
     return _Export(write, compare, sum(math.prod(tensor.shape) for tensor in state.tensors.values()))
@@ -162,29 +162,29 @@ def _to_factors(
     lost = [(rows.values, paths[None, rows.module].rpartition(".")[2]) for rows in changes.rows]
     lost += [(each.values, paths[each.key[:2]].rpartition(".")[2]) for each in changes.replacements]
     lost += [(offset.terms[0][0], "bias") for offset in changes.offsets]
-    for lora in changes.loras:
+    for lora in changes.all_loras():
         if not (gguf_writer.can_hold(lora.module, spec) if to == "gguf" else trtllm_writer.can_hold(lora.module)):
             lost.append((lora.terms[0].a, paths[lora.module].rpartition(".")[2]))
         elif lora.magnitude and to == "gguf":
             lost.append((lora.magnitude, "lora_magnitude_vector"))
-    _refuse_loss(to, lost, changes.loras)
-    if any(lora.magnitude for lora in changes.loras):  # DoRA's gains are worked out from the base's weights
+    _refuse_loss(to, lost, changes.all_loras())
+    if any(lora.magnitude for lora in changes.all_loras()):  # DoRA's gains are worked out from the base's weights
         Binder(model).check(base_name, "Give the model that the adapter was trained on as --base")
     if changes.vocab_size != spec.vocab_size:
         raise ManyLoraError(f"{to} cannot hold the adapter's smaller vocabulary; give --drop embed_tokens,lm_head")
 
     def write(place: Path, progress: Progress) -> None:
         if to == "gguf":
-            gguf_writer.write_gguf(place, changes.loras, spec, dtype, progress)
+            gguf_writer.write_gguf(place, changes.all_loras(), spec, dtype, progress)
         else:
-            rows = trtllm_writer.rows_with_base(changes.loras, model, qkv_order)
+            rows = trtllm_writer.rows_with_base(changes.all_loras(), model, qkv_order)
             trtllm_writer.write_trtllm(place, rows, dtype, progress)
 
     def compare(place: Path, progress: Progress) -> Differences:
         stored = open_stored(Described(place, qkv_order=qkv_order, dora_values="normalized"))
-        return compare_loras(changes.loras, stored.bind(model).changes.loras, progress)
+        return compare_loras(changes.all_loras(), stored.bind(model).changes.all_loras(), progress)
 
-    return _Export(write, compare, sum(map(count_values, changes.loras)))
+    return _Export(write, compare, sum(map(count_values, changes.all_loras())))
 
 
 def _to_trtllm_without_base(state: PeftState, dtype: str) -> _Export:

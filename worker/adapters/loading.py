@@ -9,7 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.adapters.slices import PackedTensor, SlicePacking, TableEntry, TableField, is_finite_in, read_checked
+from manylora.adapters.slices import (
+    Dora,
+    PackedTensor,
+    SlicePacking,
+    TableEntry,
+    TableField,
+    is_finite_in,
+    read_checked,
+)
 from manylora.formats.canonical import Changes, Rows
 from manylora.kernels.interface import Cell, Kernels, Weight
 from manylora.model.budgets import LoraScratch
@@ -77,7 +85,7 @@ def read_slice(
         else:
             for alike in _in_groups(packing.tensors):
                 for tensor, values in zip(alike, _read_alike(alike), strict=True):
-                    tensor.within(host).copy_(values)
+                    tensor.within(host).view(values.shape).copy_(values)
                 report()
             cache.keep(adapter_id, host)
     for rows, span in packing.rows:
@@ -123,36 +131,32 @@ def _read_patch(rows: Rows, span: range, kernels: Kernels, report: Callable[[], 
 
 def _apply_row_norms(adapter: AdapterSlice, packing: SlicePacking, kernels: Kernels, base: Weights) -> None:
     """Divides DoRA's magnitudes by the row norms, but leaves for `finish` those that are sums over the TP ranks."""
-    sizes = [entry.tensors[TableField.GAIN].shape[1] for entry in packing.sharded_doras]
+    sizes = [dora.outputs for dora in packing.doras if dora.is_sharded]
     partial = _PartialNorms(torch.empty(sum(sizes), dtype=torch.float32, device=kernels.device), [])
-    places = {
-        entry.module: place for entry, place in zip(packing.sharded_doras, partial.squares.split(sizes), strict=True)
-    }
-    for entry in packing.entries.values():
-        if TableField.GAIN in entry.tensors:
-            gains, squares = (
-                entry.tensors[TableField.GAIN].within(adapter.memory)[0],
-                _squares(adapter, entry, kernels, base),
-            )
-            if entry.module in places:
-                places[entry.module].copy_(squares)
-                partial.gains.append(gains)
-            else:
-                gains /= squares.sqrt_()
+    places = iter(partial.squares.split(sizes))
+    for dora in packing.doras:
+        gains = dora.entry.tensors[TableField.GAIN].within(adapter.memory)[dora.row]
+        squares = _squares(adapter, dora, kernels, base)
+        if dora.is_sharded:
+            next(places).copy_(squares)
+            partial.gains.append(gains)
+        else:
+            gains /= squares.sqrt_()
     adapter.norms = partial if sizes else None
 
 
-def _squares(adapter: AdapterSlice, entry: TableEntry, kernels: Kernels, base: Weights) -> Tensor:
+def _squares(adapter: AdapterSlice, dora: Dora, kernels: Kernels, base: Weights) -> Tensor:
     """Returns the squared row norms of W + scale * B A in float32, from the resident (rounded) weights.
 
     It converts a band of each matrix at a time, so that its temporaries fit in budgets.LOADING_BYTES at any rank.
     """
-    values = {which: tensor.within(adapter.memory) for which, tensor in entry.tensors.items()}
+    entry, count = dora.entry, dora.entry.tensors[TableField.GAIN].shape[0]
+    values = {which: each.within(adapter.memory).chunk(count)[dora.row] for which, each in entry.tensors.items()}
     a, b = values[TableField.A], values[TableField.B]
     scales = entry.scale * values.get(TableField.WEIGHTS, b.new_ones(1, len(b), dtype=torch.float32))[0]
     is_embedding = entry.module[1] == "embedding"
     own_table = adapter.patches.get(entry.module[1])
-    weight, first_row = (own_table[0].weight, 0) if own_table else base.places[entry.module]
+    weight, first_row = (own_table[0].weight, 0) if own_table else base.places[dora.module]
     left, right = (a, b) if is_embedding else (b.T, a)
     squares = scales.new_zeros(b.shape[1])
     for band in bands(weight, len(left)):

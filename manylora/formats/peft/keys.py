@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from manylora.errors import ManyLoraError, show, some, warn
 from manylora.formats.peft.config import LoraConfig
+from manylora.formats.peft.experts import STACKED, StackedPair
 from manylora.formats.sites import Site, model_path, sites_of, unwrapped
-from manylora.formats.stored import FOR_THIS_MODEL
 from manylora.model.spec import ModelSpec
 from manylora.storage.tensors import LazyTensor
 
@@ -28,7 +28,6 @@ _ROLES = {
     "original_module.weight": "untrained weight",
 }
 _KEY = re.compile(rf"(?P<path>.+?)\.(?P<role>{'|'.join(map(re.escape, _ROLES))})")
-_STACKED = re.compile(r"(?P<layer>layers\.\d+)\.mlp\.experts(\.base_layer)?")
 _TEXT_MODEL = re.compile(r"(model\.)*(language|text)_model\.(model\.)?")
 # The parts of transformers' multimodal classes that a prompt of only text never reaches.
 _TOWER = re.compile(
@@ -67,18 +66,22 @@ def text_model_of(names: Iterable[str]) -> str:
     return ""
 
 
-def sort_tensors(tensors: dict[str, LazyTensor], spec: ModelSpec, config: LoraConfig) -> list[SiteTensors]:
-    """Groups the tensors by module. Also tells `config` where the text model was in the class that was trained."""
+def sort_tensors(
+    tensors: dict[str, LazyTensor], spec: ModelSpec, config: LoraConfig
+) -> tuple[list[SiteTensors], list[StackedPair]]:
+    """Groups the tensors by module, or by stack of experts.
+
+    Also tells `config` where the text model was in the class that was trained.
+    """
     config.text_model = text_model_of(tensors)
     sites, found = sites_of(spec), dict[str, SiteTensors]()
-    stacks: dict[str, dict[str, LazyTensor]] = {}
+    stacks: dict[tuple[str, int], dict[str, LazyTensor]] = {}
+    sparse = {number for number, layer in enumerate(spec.layers) if layer.mlp == "experts"}
 
     def add(path: str, role: str, tensor: LazyTensor, parameter: str | None = None) -> None:
         if path not in sites:
             raise ManyLoraError(f"{tensor.label} {_why_not_a_site(path, spec)}")
-        own = found.setdefault(path, SiteTensors(sites[path], parameter=parameter)).tensors
-        if own.setdefault(role, tensor) is not tensor:
-            raise ManyLoraError(f"{tensor.label} and {show(own[role].name)} name the same tensor")
+        _put(found.setdefault(path, SiteTensors(sites[path], parameter=parameter)).tensors, role, tensor)
 
     for name, tensor in _for_text(tensors).items():
         path, role = split_key(unwrapped(name))
@@ -88,22 +91,19 @@ def sort_tensors(tensors: dict[str, LazyTensor], spec: ModelSpec, config: LoraCo
             raise ManyLoraError(f"{tensor.label} is not a tensor of LoRA or DoRA, so manylora cannot apply it")
         if role == "magnitude" and not config.is_dora:
             raise ManyLoraError(f"{tensor.label} is DoRA's magnitude, but {config.fields.origin} does not set use_dora")
-        if spec.num_experts and _STACKED.fullmatch(path) and role in ("A", "B"):
-            stacks.setdefault(path, {})[role] = tensor
-        elif spec.num_experts and path.endswith(".mlp.gate"):
+        if role in ("A", "B") and (stack := STACKED.fullmatch(path)) and int(stack["layer"]) in sparse:
+            _put(stacks.setdefault((path, int(stack["layer"])), {}), role, tensor)
+        elif spec.family == "mixtral" and path.endswith(".mlp.gate"):  # its router's name in transformers 5
             add(path.replace(".mlp.", ".block_sparse_moe."), role, tensor, f"model.{path}.weight")
         else:
             parameter = f"{sites[path].path}.weight" if path in sites else ""
             add(path, role, tensor, parameter if config.targets_parameter(parameter) else None)
-    for path, pair in stacks.items():
-        layer = path.partition(".mlp.")[0]
-        is_only = sum(other.startswith(f"{layer}.") for other in stacks) == 1
-        parameter, experts = _unstack(path, pair, spec, config, is_only=is_only)
-        for expert, modules in enumerate(experts):
-            for module, factors in modules.items():
-                for role, tensor in zip("AB", factors, strict=True):
-                    add(f"{layer}.block_sparse_moe.experts.{expert}.{module}", role, tensor, parameter)
-    return list(found.values())
+    return list(found.values()), [StackedPair(*place, *require_pair(pair)) for place, pair in stacks.items()]
+
+
+def _put(by_role: dict[str, LazyTensor], role: str, tensor: LazyTensor) -> None:
+    if by_role.setdefault(role, tensor) is not tensor:
+        raise ManyLoraError(f"{tensor.label} and {show(by_role[role].name)} name the same tensor")
 
 
 def _for_text(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
@@ -150,28 +150,3 @@ def require_pair(tensors: dict[str, LazyTensor]) -> tuple[LazyTensor, LazyTensor
             f"is only a part, {_UNGATHERED}"
         )
     return a, b
-
-
-def _unstack(
-    path: str, pair: dict[str, LazyTensor], spec: ModelSpec, config: LoraConfig, *, is_only: bool
-) -> tuple[str, list[dict[str, tuple[LazyTensor, LazyTensor]]]]:
-    """Returns the path of the stacked experts' parameter that a LoRA adapts, and each expert's own factors."""
-    (a, b), count, stem = require_pair(pair), spec.num_experts, f"model.{path.removesuffix('.base_layer')}"
-    # transformers 5 holds a layer's experts in two parameters, and PEFT's keys do not say which one they adapt.
-    is_down = config.targets_parameter(f"{stem}.down_proj") if is_only else not path.endswith(".base_layer")
-    outputs, inputs = (spec.hidden_size, spec.ffn_size) if is_down else (2 * spec.ffn_size, spec.hidden_size)
-    rank = max(a.shape[0] // count, 1) if a.shape else 1
-    # PEFT 0.17 and 0.18 assumed that the parameters were [expert, in, out], and so trained the transposed update.
-    is_swapped = config.is_before(0, 19) if outputs == inputs else a.shape[1:] == (outputs,)
-    a.require((count * rank, outputs if is_swapped else inputs), FOR_THIS_MODEL)
-    b.require((inputs if is_swapped else outputs, count * rank), FOR_THIS_MODEL)
-    parameter, experts = f"{'down' if is_down else 'gate_up'}_proj", []
-    first, every = (rank, 1) if config.groups_b_by_expert(parameter) else (1, count)
-    for expert in range(count):
-        own_a, own_b = a.rows(expert * rank, rank), b.transposed().rows(expert * first, rank, every=every).transposed()
-        if is_swapped:
-            own_a, own_b = own_b.transposed(), own_a.transposed()
-        names = ["w2"] if is_down else ["w1", "w3"]
-        parts = own_b.unfuse([outputs // len(names)] * len(names), 1)
-        experts.append({name: (own_a, part) for name, part in zip(names, parts, strict=True)})
-    return f"{stem}.{parameter}", experts

@@ -1,5 +1,7 @@
 """Reads a PEFT adapter. Every tensor in the file ends up in a change, or in an error that names it."""
 
+from dataclasses import replace
+
 import torch
 
 from manylora.errors import ManyLoraError, show, some, warn
@@ -7,11 +9,13 @@ from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Adapter, Changes, Checkpoint, Lora, Offset, Replacement, Rows, Term
 from manylora.formats.derived import changed_rows, initial_factors
 from manylora.formats.peft.config import LoraConfig
+from manylora.formats.peft.experts import read_stacks
 from manylora.formats.peft.keys import SiteTensors, require_pair, sort_tensors
 from manylora.formats.peft.survey import entries_of, survey
 from manylora.formats.sites import Site, sites_of
 from manylora.formats.stored import FOR_THIS_MODEL, PeftState, Stored
 from manylora.model.families.family import MAX_VOCAB_SIZE
+from manylora.model.spec import stack_of
 from manylora.protocol.fields import Fields
 from manylora.storage.containers import open_tensors
 from manylora.storage.files import read_json
@@ -62,8 +66,12 @@ def make_adapter(tensors: dict[str, LazyTensor], fields: Fields, model: Checkpoi
     if not tensors:
         raise ManyLoraError(f"{fields.origin} comes with no tensors, so the adapter would do nothing")
     config = LoraConfig(fields)
-    found = sort_tensors(tensors, model.spec, config)
-    changes = _Reader(model, config, found).read()
+    found, pairs = sort_tensors(tensors, model.spec, config)
+    changes = replace(_Reader(model, config, found).read(), stacks=tuple(read_stacks(pairs, model.spec, config)))
+    stacked = {stack.module: stack for stack in changes.stacks}
+    for lora in changes.loras if stacked else ():
+        if stack := stacked.get((lora.module[0], stack_of(lora.module[1]))):
+            raise ManyLoraError(f"{lora.terms[0].a.label} and {show(stack.a.first.name)} name the same tensor")
     _report_absent(next(iter(tensors.values())).source.path, model, config, found)
     return Adapter(changes=changes, base_name=config.base_name)
 
@@ -78,6 +86,10 @@ def _report_absent(file: str, model: Checkpoint, config: LoraConfig, found: list
     if unsaved := [site.path for site in sites if config.saves_whole(site.path)]:
         raise ManyLoraError(f"{file} lacks {some(unsaved)}, which modules_to_save says were trained; save it again")
     adaptable = [site for site in sites_of(model.spec).values() if site.columns and "A" not in roles.get(site.path, ())]
+    # In transformers 5, routers and experts are not linears, so a name such as up_proj may select only the dense MLPs.
+    for kinds in ({"router"}, {"gate.*", "up.*", "down.*"}):
+        if not any(stack_of(each.site.name) in kinds for each in found):
+            adaptable = [site for site in adaptable if stack_of(site.name) not in kinds]
     if absent := [site for site in adaptable if config.targets(site) and not config.saves_whole(site.path)]:
         layers = sorted({site.layer for site in absent if site.layer is not None})
         warn(
