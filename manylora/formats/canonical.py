@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from manylora.formats.tokenizer_files import TokenizerFiles, read_tokenizer_files
+from manylora.formats.tokenizer_files import TokenizerFiles, read_model_tokenizer
 from manylora.model.spec import EVERY_EXPERT, ModelSpec, Module, TensorKey
 from manylora.params import SamplingParams
 from manylora.protocol.wire import record
@@ -43,9 +43,10 @@ class Checkpoint:
     rescaling: Rescaling | None = None
     format: str = "hf"
     notes: tuple[str, ...] = ()  # what was assumed where the files are silent
+    unserved: Mapping[str, list[LazyTensor]] = field(default_factory=dict)  # parts such as a vision tower, by name
 
     def tokenizer_files(self) -> TokenizerFiles | None:
-        return self.tokenizer or read_tokenizer_files(self.folder)
+        return self.tokenizer or read_model_tokenizer(self.folder)
 
 
 @record()

@@ -2,12 +2,21 @@
 
 import math
 from contextlib import suppress
+from typing import Any
 
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Changes, Checkpoint
+from manylora.formats.quantised.choice import without_quantisation
 from manylora.formats.stored import Stored
-from manylora.model.families import parse_config
+from manylora.model.families import MULTIMODAL, parse_config, text_config
 from manylora.protocol.fields import Fields
+
+
+def _of_text_model(config: Fields) -> dict[str, Any]:
+    """Returns the text model's fields, but for those that say how the base was stored during training."""
+    is_known = str(config.get("model_type")) in MULTIMODAL
+    text = text_config(config) if is_known else config.section("text_config")
+    return without_quantisation(text if text.values else config)
 
 
 def config_differences(own: Fields, model: Checkpoint, changes: Changes | None) -> list[str]:
@@ -15,9 +24,7 @@ def config_differences(own: Fields, model: Checkpoint, changes: Changes | None) 
 
     Without `changes`, any difference that an adapter could account for is allowed.
     """
-    base = model.config or {}
-    values = dict(own.section("text_config").values or own.values)
-    values.pop("quantization_config", None)  # it says how the base was stored during training
+    base, values = _of_text_model(Fields(model.config or {}, "config.json")), _of_text_model(own)
     if "model_type" not in values:  # some overrides, or a trainer's own settings under this name
         values = {**base, **values} if base else {}
     if not values or values == base:

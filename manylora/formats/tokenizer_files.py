@@ -96,6 +96,15 @@ def read_tokenizer_files(folder: Path | None) -> TokenizerFiles | None:
     return _shared(folder, {name: _read(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()})
 
 
+def read_model_tokenizer(folder: Path | None) -> TokenizerFiles | None:
+    """Like `read_tokenizer_files`. If those have no chat template, a multimodal model's processor may have one."""
+    files = read_tokenizer_files(folder)
+    if not folder or not files or not (file := folder / "chat_template.json").exists() or files.chat_template:
+        return files
+    template = templates_in(parse_json(_read(file), str(file)).values).get("default")
+    return _shared(folder, files.contents | {TEMPLATE_FILE: template.encode()}) if template else files
+
+
 def with_settings_from(folder: Path, base: TokenizerFiles) -> TokenizerFiles:
     """Returns the base's vocabulary, with the settings that `folder` holds in place of the base's."""
 

@@ -1,5 +1,7 @@
 """A tiny model of each decoder family, with a LoRA on all its linear modules."""
 
+import copy
+
 from tiny import VOCAB, make_adapter, save_model
 from transformers import AutoConfig
 
@@ -63,6 +65,9 @@ VARIANTS = {
     "ministral3": GROUPED | {"head_dim": 12, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}},
     "granite": GROUPED
     | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 0.7},
+    "granitemoehybrid": GROUPED
+    | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 44, "mamba_n_heads": 4}
+    | {"position_embedding_type": "rope", "attention_multiplier": 0.2, "residual_multiplier": 0.6},
     "smollm3": GROUPED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 7},
     # Phi-4-mini's shape: a tied head, and three quarters of a head turn. Phi-4 itself is a plain phi3.
     "phi3 4 mini": GROUPED
@@ -79,8 +84,27 @@ VARIANTS = {
 }
 
 
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_TOWER |= {"image_size": 8, "patch_size": 4}
+_QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "patch_size": 2}
+_QWEN_TOWER |= {"num_position_embeddings": 4, "out_hidden_size": 48}
+# By class: the variant that is its text model, and the rest of its config.
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", {"vision_config": _TOWER, "mm_tokens_per_image": 4}),
+    "mistral3": ("ministral3", {"vision_config": _TOWER | {"model_type": "pixtral"}, "image_token_index": VOCAB}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_TOWER}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _QWEN_TOWER}),
+}
+
+
+def config_of(variant, **changes):
+    """Returns the config of a variant or of a multimodal class. `changes` are to the text model."""
+    if variant in MULTIMODAL:
+        text, rest = MULTIMODAL[variant]
+        return AutoConfig.for_model(variant, text_config=config_of(text, **changes).to_dict(), **copy.deepcopy(rest))
+    return AutoConfig.for_model(variant.split()[0], **copy.deepcopy(COMMON | VARIANTS[variant] | changes))
+
+
 def build(root, variant, **options):
-    model = save_model(
-        root / "model", AutoConfig.for_model(variant.split()[0], **COMMON | VARIANTS[variant]), **options
-    )
+    model = save_model(root / "model", config_of(variant), **options)
     return model, make_adapter(root / "all", model, target_modules="all-linear", fan_in_fan_out=variant == "gpt2")

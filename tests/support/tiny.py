@@ -12,7 +12,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from manylora import LLM, SamplingParams
 
@@ -55,9 +55,13 @@ def make_model(folder, dtype=torch.float32, shard_size="1GB", **changes):
     return save_model(folder, AutoConfig.for_model("llama", **SHAPE | changes), dtype, max_shard_size=shard_size)
 
 
+def _auto_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
 def save_model(folder, config, dtype=torch.float32, **options):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = _auto_class(config).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() > 1:
@@ -81,7 +85,7 @@ def make_tokenizer(folder, template=CHAT_TEMPLATE, shift=0):
 
 
 def load_base(model, vocab_size=None, dtype=torch.float32):
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    base = _auto_class(AutoConfig.from_pretrained(model)).from_pretrained(model, dtype=dtype)
     if vocab_size:
         base.resize_token_embeddings(vocab_size, mean_resizing=False)
     return base

@@ -6,6 +6,7 @@ from manylora.errors import ManyLoraError, some, warn
 from manylora.formats.candidate import Candidate
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.hf.generation import parse_generation_config
+from manylora.formats.hf.multimodal import split_off
 from manylora.formats.hf.tensor_names import name_tensors
 from manylora.formats.quantised.assembly import assemble
 from manylora.formats.quantised.choice import method_of, without_quantisation
@@ -61,7 +62,7 @@ def open_hf(candidate: Candidate) -> Checkpoint:
     config = read_json(folder / CONFIG_FILE)
     method = method_of(folder, config)
     spec = parse_config(config)
-    stored = _open_weights(folder)
+    stored, unserved = split_off(config, spec, _open_weights(folder))
     stored, kv_scales = assemble(folder, spec, method, stored) if method else (stored, {})
     tensors = name_tensors(folder, spec, stored)
     floats = [tensor for tensor in tensors.values() if len(tensor.shape) == 2 and not source_of(tensor)]
@@ -80,17 +81,25 @@ def open_hf(candidate: Candidate) -> Checkpoint:
         generation=generation.values,
         eos_token_ids=ends,
         defaults=parse_generation_config(generation),
+        unserved=unserved,
     )
 
 
+def _flattened(config: Fields) -> Fields:
+    """Returns the config, with a multimodal one's gaps filled from its text model's."""
+    stated = {key: value for key, value in config.values.items() if value is not None}
+    return Fields({**config.section("text_config").values, **stated}, config.origin)
+
+
 def stated_dtype(config: Fields) -> str:
+    config = _flattened(config)
     dtype = config.get("dtype") or config.get("torch_dtype")
     return dtype if dtype in FLOAT_TYPES[1:] else "float32"
 
 
 def read_generation(folder: Path, config: Fields) -> tuple[Fields, tuple[int, ...]]:
     """Returns a model's generation config, for which its config may stand in, and its end tokens."""
-    file = folder / "generation_config.json"
+    config, file = _flattened(config), folder / "generation_config.json"
     generation = read_json(file) if file.exists() else config
     eos = generation if generation.get("eos_token_id") is not None else config
     return generation, tuple(integer(eos.label("eos_token_id"), token, -1) for token in eos.listed("eos_token_id"))

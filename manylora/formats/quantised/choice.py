@@ -29,7 +29,8 @@ SETTINGS_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "g
 
 def method_of(folder: Path, config: Fields) -> Method | None:
     """Returns the model's method, or None if it is not quantised. Call this before `parse_config`, which checks it."""
-    found: list[tuple[Fields, str | None]] = [(config.section(key), None) for key in _KEYS if config.get(key)]
+    levels = (config, config.section("text_config"))
+    found: list[tuple[Fields, str | None]] = [(at.section(key), None) for at in levels for key in _KEYS if at.get(key)]
     found = found or [
         (read_json(folder / name), own) for name, own in SETTINGS_FILES.items() if (folder / name).exists()
     ]
@@ -43,4 +44,6 @@ def method_of(folder: Path, config: Fields) -> Method | None:
 
 def without_quantisation(config: Fields) -> dict[str, Any]:
     """Returns the config of the dequantised model."""
-    return {key: value for key, value in config.values.items() if key not in _KEYS}
+    values = {key: value for key, value in config.values.items() if key not in _KEYS}
+    text = config.section("text_config")
+    return values | {"text_config": without_quantisation(text)} if text.values else values

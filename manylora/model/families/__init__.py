@@ -16,6 +16,7 @@ FAMILIES: dict[str, Family] = {
     "gpt_bigcode": gpt.GPT_BIGCODE,
     "gpt_oss": gpt_oss.GPT_OSS,
     "granite": llama.GRANITE,
+    "granitemoehybrid": llama.GRANITE4,
     "llama": llama.LLAMA,
     "m2m_100": bart.BART,
     "marian": bart.BART,
@@ -47,6 +48,16 @@ MULTIMODAL = {
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
 
+# Types that are easily taken for one of the above, with what sets them apart.
+_REFUSED = {
+    "gemma3n": "Gemma 3n's per-layer embeddings, parallel residual streams and shared KV",
+    "gemma4": "Gemma 4's per-layer embeddings, shared KV and two sizes of head",
+    "granitemoe": "Granite's experts",
+    "granitemoeshared": "Granite's experts",
+    "phimoe": "Phi's experts",
+    "phi4_multimodal": "Phi-4-multimodal",
+}
+
 # Options that change the arithmetic. A config that sets one is refused, unless its family has read that option.
 _SHARED_OPTIONS = (
     *("quantization_config", "sliding_window", "rope_interleaved", "rope_scaling", "alibi", "add_cross_attention"),
@@ -57,14 +68,20 @@ _SHARED_OPTIONS = (
 
 def text_config(config: Fields) -> Fields:
     """Returns the config of a multimodal checkpoint's text model. Any other config is returned as it is."""
+    if reason := _REFUSED.get(str(config.get("model_type")).removesuffix("_text")):
+        raise config.refuse("model_type", f"manylora does not compute {reason}")
     name = config.choice("model_type", None, [*FAMILIES, *MULTIMODAL])
     if name not in MULTIMODAL:
         return config
-    if "quantization_config" not in config.keys_read and config.get("quantization_config"):
-        raise config.refuse("quantization_config", f"manylora does not apply this option to {name} models")
-    text = config.section("text_config")
-    is_tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings"))
-    return Fields({"model_type": MULTIMODAL[name], **text.values, "tie_word_embeddings": is_tied}, text.origin)
+    if not (text := config.section("text_config")).values:
+        raise config.refuse("text_config", "expected the config of the text model")
+    if text.get("final_logit_softcapping"):
+        raise text.refuse("final_logit_softcapping", "transformers applies it in the text-only class, but not here")
+    values = {"model_type": MULTIMODAL[name], **text.values}
+    # transformers 4 reads the inner tie flag, and 5 the outer. A head that the files hold is used in either case.
+    for key in ("tie_word_embeddings", "quantization_config"):
+        values[key] = config.values.get(key) or text.get(key, config.values.get(key))
+    return Fields(values, text.origin, keys_read=config.keys_read)
 
 
 def parse_config(config: Fields) -> ModelSpec:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from manylora.model.families.family import ATTENTION, MLP, Family, Sizes, activation, biases, sizes
+from manylora.model.families.family import ATTENTION, MLP, Family, Sizes, activation, biases, optional, sizes
 from manylora.model.families.layers import with_rotary, with_windows
 from manylora.model.spec import ModelSpec
 from manylora.protocol.fields import Fields
@@ -47,6 +47,19 @@ def _granite(config: Fields) -> ModelSpec:
         branch_scale=config.positive("residual_multiplier", 1),
         logit_scale=1 / config.positive("logits_scaling", 1),
     )
+
+
+def _granite4(config: Fields) -> ModelSpec:
+    """Reads the dense models among Granite's hybrids. Their only MLP is the one that would be the shared expert."""
+    kinds = config.listed("layer_types")
+    if not kinds or any(kind not in ("attention", "full_attention") for kind in kinds):
+        raise config.refuse("layer_types", "manylora does not compute Mamba layers, so all must be attention")
+    if optional(config, "num_local_experts", 8):
+        raise config.refuse("num_local_experts", "manylora does not compute Granite's experts; expected 0")
+    spec = replace(_granite(config), biased=biases(config, "attention_bias", ATTENTION))
+    spec = replace(spec, ffn_size=config.integer("shared_intermediate_size", 1024))
+    has_rotary = config.choice("position_embedding_type", "nope", ["rope", "nope"]) == "rope"
+    return spec if has_rotary else spec.with_layers(rotary=None)
 
 
 def _smollm3(config: Fields) -> ModelSpec:
@@ -98,9 +111,14 @@ _FUSED = {
     **dict.fromkeys(("q", "k", "v"), f"{LAYER}.self_attn.qkv_proj"),
     **dict.fromkeys(("gate", "up"), f"{LAYER}.mlp.gate_up_proj"),
 }
+_SHARED_MLP = {
+    **dict.fromkeys(("gate", "up"), f"{LAYER}.shared_mlp.input_linear"),
+    "down": f"{LAYER}.shared_mlp.output_linear",
+}
 
 LLAMA = Family(_llama, lambda _: PATHS)
 GRANITE = Family(_granite, lambda _: PATHS)
+GRANITE4 = Family(_granite4, lambda _: PATHS | _SHARED_MLP)
 SMOLLM3 = Family(_smollm3, lambda _: PATHS)
 PHI3 = Family(_phi3, lambda _: PATHS | _FUSED)
 NEMOTRON = Family(_nemotron, lambda _: PATHS)

@@ -65,6 +65,10 @@ def _hybrid(config: Fields, default: Sizes, *, is_interleaved: bool = False) -> 
     spec = _with_head_norms(config, with_rotary(config, llama_like(config, default), fraction=0.25))
     if spec.activation != "silu":
         raise config.refuse("hidden_act", "a gated delta net's convolution is followed by silu")
+    # transformers ignores these two fields of the published configs, but other engines apply them.
+    config.choice("output_gate_type", "silu", ["silu", "swish"])
+    if not config.flag("attn_output_gate", True):
+        raise config.refuse("attn_output_gate", "this family's attention always has its gate")
     net = DeltaNetSpec(
         key_heads=config.integer("linear_num_key_heads", 16),
         value_heads=config.integer("linear_num_value_heads", 32),
@@ -91,6 +95,8 @@ def _qwen3_5(config: Fields) -> ModelSpec:
 
 
 def _qwen3_5_moe(config: Fields) -> ModelSpec:
+    if not config.flag("norm_topk_prob", True):
+        raise config.refuse("norm_topk_prob", "Qwen3.5 always renormalises the chosen experts' weights")
     return _with_experts(config, _hybrid(config, replace(_HYBRID, vocab=248320, layers=40)), 256, 8, 512, 512)
 
 
