@@ -1,17 +1,24 @@
 """Computes an adapter's version: a digest of what it does, whatever its file's name, format or order of tensors."""
 
+import functools
 import hashlib
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from manylora.formats.canonical import Adapter, StackedLora
 from manylora.storage.identity import File, holding_what_is_read
+from manylora.storage.stacks import Stack
 from manylora.storage.tensors import LazyTensor
 
 _BUFFER_BYTES = 4 << 20
+_PIECES_AHEAD = 2
 
 
 def digest_of(*parts: object) -> str:
@@ -43,11 +50,10 @@ def version_of(adapter: Adapter) -> str:
     shape: list[object] = [[each for change in kind for each in outlines(change)] for kind in by_module]
     shape += [outline(changes.rows), changes.vocab_size]
     with holding_what_is_read():
-        for _, run in groupby(tensors, type):
-            alike = list(run)
-            for data in _values([each for each in alike if isinstance(each, LazyTensor)]):
-                digest.update(data)
-            for data in _stacked_values([each for each in alike if isinstance(each, StackedLora)]):
+        if changes.stacks:
+            _update_beside(digest.update, _with_stacks(tensors))
+        else:
+            for data in _values([each for each in tensors if isinstance(each, LazyTensor)]):
                 digest.update(data)
     for _, contents in sorted(adapter.tokenizer.contents.items()) if adapter.tokenizer else ():
         digest.update(contents)
@@ -61,16 +67,37 @@ def _experts(stack: StackedLora) -> list[int]:
     return sorted(range(len(stack.a.offsets)), key=str)
 
 
-def _stacked_values(stacks: list[StackedLora]) -> Iterator[memoryview]:
-    """Yields the bytes of each expert's A and B, row-major."""
-    for stack in stacks:
-        a, b = (each.read().flatten(1).contiguous().view(torch.uint8).numpy() for each in (stack.a, stack.b))
-        for expert in _experts(stack):
-            yield from (a[expert].data, b[expert].data)
+def _update_beside(update: Callable[[bytes], None], pieces: Iterator[bytes]) -> None:
+    """Hashes on a second thread while this one reads ahead. For an adapter on experts, each is half of the work."""
+    with ThreadPoolExecutor(1, "manylora-digest") as hasher:
+        pending = deque[Future[None]]()
+        for piece in pieces:
+            pending.append(hasher.submit(update, piece))
+            if len(pending) > _PIECES_AHEAD:
+                pending.popleft().result()
+        for each in pending:
+            each.result()
+
+
+def _with_stacks(tensors: list[LazyTensor | StackedLora]) -> Iterator[bytes]:
+    """Yields the tensors' bytes, and for a stack those of each expert's A and B."""
+
+    @functools.lru_cache(2)  # gate and up may have one A
+    def read(stack: Stack) -> NDArray[np.uint8]:
+        return stack.read().flatten(1).contiguous().view(torch.uint8).numpy()
+
+    for _, run in groupby(tensors, type):
+        alike = list(run)
+        yield from map(bytes, _values([each for each in alike if isinstance(each, LazyTensor)]))
+        for stack in (each for each in alike if isinstance(each, StackedLora)):
+            factors = read(stack.a), read(stack.b)
+            yield b"".join(factor[expert].data for expert in _experts(stack) for factor in factors)
 
 
 def _values(tensors: list[LazyTensor]) -> Iterator[memoryview]:
     """Yields the tensors' bytes, row-major. Small contiguous tensors of one file are read together, for speed."""
+    if not tensors:
+        return
     buffer, used = memoryview(bytearray(_BUFFER_BYTES)), 0
     file: File | None = None
     reads: list[tuple[memoryview, int]] = []

@@ -10,21 +10,26 @@ from manylora.storage.tensors import LazyTensor
 
 # These prefixes are ignored, since trainers wrap models to different depths and some checkpoints omit the outermost.
 _WRAPPERS = re.compile(r"((base_model|model|transformer|module|language_model|text_model)\.)*")
+_TRAINING_WRAPPERS = re.compile(r"(?:module\.|base_model\.model\.)*")
 # torch.compile, FSDP and activation checkpointing may wrap any module. A config's patterns may escape the dot.
 _INNER_WRAPPERS = re.compile(r"(?<![^.^(|])_(orig_mod|(fsdp|checkpoint)_wrapped_module)\\?\.(?![*+?{])")
 
 
 def without_inner_wrappers(name: str) -> str:
-    return _INNER_WRAPPERS.sub("", name) if "_mod" in name else name
+    return _INNER_WRAPPERS.sub("", name) if "_orig_mod" in name or "_wrapped_module" in name else name
+
+
+def _without(prefix: re.Pattern[str], name: str) -> str:
+    return name[found.end() :] if (found := prefix.match(name)) else name
 
 
 def unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", without_inner_wrappers(name), count=1)
+    return _without(_WRAPPERS, without_inner_wrappers(name))
 
 
 def model_path(path: str) -> str:
     """Strips the names of the wrappers that training put around transformers' model and its modules."""
-    return re.sub(r"(module\.|base_model\.model\.)*", "", without_inner_wrappers(path), count=1)
+    return _without(_TRAINING_WRAPPERS, without_inner_wrappers(path))
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,9 @@ class Site:
 
     def unfuse(self, tensor: LazyTensor) -> list[tuple[Module, LazyTensor]]:
         """Cuts a weight, a bias, LoRA's B or DoRA's magnitude into each module's rows."""
-        parts = tensor.unfuse(self.sizes, self.groups) if len(self.modules) > 1 else [tensor]
-        return list(zip(self.modules, parts, strict=True))
+        if len(self.modules) == 1:
+            return [(self.modules[0], tensor)]
+        return list(zip(self.modules, tensor.unfuse(self.sizes, self.groups), strict=True))
 
 
 def _number(spec: ModelSpec, layer: int | None) -> int | None:

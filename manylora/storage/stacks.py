@@ -38,7 +38,7 @@ class Stack:
         )
 
     def read(self, items: range | None = None, rows: range | None = None, columns: range | None = None) -> Tensor:
-        """Reads [items, rows, columns]. None means the whole axis. The result has the strides of the stored values."""
+        """Reads [items, rows, columns]. None means the whole axis."""
         first = self.first
         offsets = self.offsets if items is None else self.offsets[items.start : items.stop]
         spans = [range(size) if span is None else span for span, size in zip((rows, columns), first.shape, strict=True)]
@@ -51,4 +51,12 @@ class Stack:
         skipped = sum(span.start * stride for span, stride in zip(spans, first.strides, strict=True))
         start, length = offsets[0] + skipped * first.itemsize, extent + (len(offsets) - 1) * step
         values = replace(first, offset=start, shape=(length,), strides=(1,)).read()
-        return values.as_strided((len(offsets), *map(len, spans)), (step, *first.strides))
+        values = values.as_strided((len(offsets), *map(len, spans)), (step, *first.strides))
+        return values if step >= min(first.strides) else _separated(values)
+
+
+def _separated(values: Tensor) -> Tensor:
+    """Copies matrices whose elements alternate. torch transposes two axes several times faster than it does three."""
+    if values.stride(1) < values.stride(2):
+        return _separated(values.mT).mT
+    return values.flatten(1).contiguous().view(values.shape)

@@ -126,6 +126,12 @@ def _read_block(
         target[:] = data[start : start + len(target)]
 
 
+@functools.lru_cache(256)
+def _row_major(*shape: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns a shape and its strides. Most of a file's tensors share a few."""
+    return shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 Bytes = File | Memory | Noise | Joined | Unpaired | Computed
 
 
@@ -148,8 +154,7 @@ class LazyTensor:
     @classmethod
     def at(cls, name: str, source: Bytes, dtype: str, offset: int, shape: Sequence[int]) -> "LazyTensor":
         """Returns a view of a contiguous row-major tensor that starts at byte `offset`."""
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(name, source, dtype, offset, tuple(shape), strides)
+        return cls(name, source, dtype, offset, *_row_major(*shape))
 
     @classmethod
     def joining(cls, parts: Sequence["LazyTensor"], axis: int) -> "LazyTensor":

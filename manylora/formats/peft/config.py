@@ -60,6 +60,7 @@ class LoraConfig:
         for key in _SELECTIONS:
             if not all(isinstance(entry, str) for entry in fields.listed(key)):
                 raise fields.refuse(key, "expected a regular expression or a list of module names")
+        self._listed = {key: frozenset(fields.listed(key)) for key in _SELECTIONS}  # a list may name every expert
 
     @property
     def base_name(self) -> str | None:
@@ -113,7 +114,7 @@ class LoraConfig:
             return False
         if isinstance(targets, str):
             return site.layer is not None if targets.lower() == "all-linear" else self._selects("target_modules", path)
-        in_layers = self._as_trained(path) in targets or not self._layers or site.number in self._layers
+        in_layers = not self._layers or site.number in self._layers or self._as_trained(path) in self._listed["target_modules"]
         return in_layers and self._selects("target_modules", path)
 
     def may_target(self, site: Site) -> bool:
@@ -125,7 +126,7 @@ class LoraConfig:
 
     def saves_whole(self, path: str) -> bool:
         """Whether modules_to_save names this module, or a module that holds it."""
-        return any(f".{entry}." in f".{self._as_trained(path)}." for entry in self.fields.listed("modules_to_save"))
+        return any(f".{entry}." in f".{self._as_trained(path)}." for entry in self._listed["modules_to_save"])
 
     def trainable_tokens(self, path: str, *, is_input: bool) -> list[int]:
         """Returns the tokens trained in this module. A list applies to the input embedding; a dict names modules."""
@@ -166,7 +167,9 @@ class LoraConfig:
         if isinstance(selection, str):
             with self._matching(key):
                 return bool(regex.fullmatch(selection, path, timeout=_PATTERN_SECONDS))
-        return f".{path}".endswith(tuple(f".{entry}" for entry in selection))
+        while path and path not in self._listed[key]:
+            path = path.partition(".")[2]
+        return bool(path)
 
     def _patterns(self, key: str) -> list[tuple[regex.Pattern[str], Any]]:
         with self._matching(key):

@@ -47,7 +47,10 @@ class SiteTensors:
 
 def split_key(name: str) -> tuple[str, str]:
     """Returns the module's path and the tensor's role. The role is empty if the key is not one of PEFT's."""
-    key = _KEY.fullmatch(name.replace(".default", "").replace("lm_head.0.", "lm_head."))
+    plain = name.replace(".default", "").replace("lm_head.0.", "lm_head.")
+    if plain.endswith((".lora_A.weight", ".lora_B.weight")):  # most keys, of which a file may have 100,000
+        return plain[: -len(".lora_A.weight")], plain[-len("A.weight")]
+    key = _KEY.fullmatch(plain)
     return (key["path"], _ROLES[key["role"]]) if key else (name, "")
 
 
@@ -81,7 +84,10 @@ def sort_tensors(
     def add(path: str, role: str, tensor: LazyTensor, parameter: str | None = None) -> None:
         if path not in sites:
             raise ManyLoraError(f"{tensor.label} {_why_not_a_site(path, spec)}")
-        _put(found.setdefault(path, SiteTensors(sites[path], parameter=parameter)).tensors, role, tensor)
+        if path not in found:
+            own = f"{sites[path].path}.weight"
+            found[path] = SiteTensors(sites[path], parameter=own if config.targets_parameter(own) else parameter)
+        _put(found[path].tensors, role, tensor)
 
     for name, tensor in _for_text(tensors).items():
         path, role = split_key(unwrapped(name))
@@ -96,8 +102,7 @@ def sort_tensors(
         elif spec.family == "mixtral" and path.endswith(".mlp.gate"):  # its router's name in transformers 5
             add(path.replace(".mlp.", ".block_sparse_moe."), role, tensor, f"model.{path}.weight")
         else:
-            parameter = f"{sites[path].path}.weight" if path in sites else ""
-            add(path, role, tensor, parameter if config.targets_parameter(parameter) else None)
+            add(path, role, tensor)
     return list(found.values()), [StackedPair(*place, *require_pair(pair)) for place, pair in stacks.items()]
 
 

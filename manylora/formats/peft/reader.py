@@ -145,9 +145,11 @@ class _Reader:
                 biases.append((self._take(left, "lora bias", found, "lora_bias"), scale))
         if "bias" in left and (site.layer, site.name, "bias") in self._model.tensors:
             biases.append((left.pop("bias"), 1.0))
+        if not biases:
+            return
         size = self._vocab_size if site.name == "head" else site.shape[0]
         parts = [site.unfuse(bias.require((size,), FOR_THIS_MODEL)) for bias, _ in biases]
-        for index, module in enumerate(site.modules if biases else []):
+        for index, module in enumerate(site.modules):
             terms = [(each[index][1], scale) for each, (_, scale) in zip(parts, biases, strict=True)]
             if "bias" in found.tensors:  # a trained bias replaces the base's
                 terms.append((self._model.tensors[*module, "bias"], -1.0))
