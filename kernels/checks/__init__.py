@@ -6,12 +6,12 @@ ends, and returns the tensors that must agree.
 
 import torch
 
-from manylora.kernels.checks import floats, quantised
+from manylora.kernels.checks import delta_net, experts, floats, quantised
 from manylora.kernels.checks.bench import Bench, Case
 from manylora.kernels.interface import Kernels
 from manylora.kernels.reference import ReferenceKernels
 
-CASES: dict[str, Case] = {**floats.CASES, **quantised.CASES}
+CASES: dict[str, Case] = {**floats.CASES, **experts.CASES, **delta_net.CASES, **quantised.CASES}
 
 
 def check(kernels: Kernels, case: Case) -> None:

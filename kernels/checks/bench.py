@@ -48,7 +48,7 @@ class Bench:
         return weights
 
     def routing(
-        self, slots: Sequence[int], depth: int, widths: Sequence[int], *, is_embedding: bool = False
+        self, slots: Sequence[int], depth: int, widths: Sequence[int], experts: int = 1, *, is_embedding: bool = False
     ) -> Routing:
         """Slots cycle through three kinds: plain; with a gain; with an offset and weights, and no first factors."""
         dtype, shape = self.kernels.dtype, (1 + len(widths), 2, len(RANKS) + 2)  # so a row of ranks is 16-byte aligned
@@ -60,9 +60,10 @@ class Bench:
 
         for slot, rank in enumerate(RANKS):
             pieces: list[Tensor] = []
+            rows = experts * rank if slot in slots else rank
             for width in widths:
-                a, b = self.random(rank, depth, scale=depth**-0.5), self.random(rank, width, scale=rank**-0.5)
-                vectors = (self.random(1, size, scale=0.2) + 1 for size in (width, width, rank))
+                a, b = self.random(rows, depth, scale=depth**-0.5), self.random(rows, width, scale=rank**-0.5)
+                vectors = (self.random(experts, size, scale=0.2) + 1 for size in (width, width, rank))
                 pieces += map(padded, [(a.T.reshape(1, -1) if is_embedding else a).to(dtype), b.to(dtype), *vectors])
             memory[slot] = torch.cat(pieces)
             starts = self.ints([0, *map(len, pieces)]).cumsum(0)[:-1].view(-1, 5)
@@ -70,7 +71,9 @@ class Bench:
             addresses[1:, 1, slot] = (memory[slot].data_ptr() + starts) * has
             ranks[1 + (slot == 2) :, 1, slot] = rank
         pointers, extras = (part.contiguous() for part in addresses.split([3, 2], 3))
-        rows = 3 * max(len(slots) * 2, 64)  # so that large steps have room for fewer splits than they would like
+        rows = 3 * max(
+            len(slots) * min(max(2, experts), 10), 64
+        )  # so that large steps have room for fewer splits than they would like
         blocks = [self.unset(rows, width, dtype=torch.float32) for width in (64, 144)]  # the highest rank has its own
         memory |= {-1 - number: block for number, block in enumerate(blocks)}
         own = [blocks[rank > 64] for rank in RANKS]

@@ -1,4 +1,4 @@
-"""The cases of every op but the product with quantised weights."""
+"""The cases of the ops that most models use."""
 
 import itertools
 from functools import partial
@@ -18,6 +18,9 @@ from manylora.kernels.interface import (
     StepShape,
 )
 from manylora.model.spec import ACTIVATIONS
+from manylora.protocol.commands import BLOCK_TOKENS
+
+_PLAIN_ACTIVATIONS = ACTIVATIONS[: ACTIVATIONS.index("clamped_swiglu")]  # those that need no second input
 
 
 def _linear(bench: Bench, depth: int, widths: list[int], slots: list[int]) -> list[Tensor]:
@@ -42,7 +45,7 @@ def _bottleneck(bench: Bench, width: int, slots: list[int]) -> list[Tensor]:
     tables = routing.tables
     for slot, rank in enumerate(RANKS):  # each has an offset and an inner bias, and the activations take turns
         vectors = bench.random(2, 144)
-        vectors[1, rank] = slot % len(ACTIVATIONS)
+        vectors[1, rank] = slot % len(_PLAIN_ACTIVATIONS)
         old = tables.memory[slot]
         tables.memory[slot] = torch.cat([old, vectors.view(torch.uint8).ravel()])
         tables.pointers[1, 1, slot, :2] += tables.memory[slot].data_ptr() - old.data_ptr()
@@ -55,32 +58,24 @@ def _bottleneck(bench: Bench, width: int, slots: list[int]) -> list[Tensor]:
     return [residual, x]
 
 
-def _experts(bench: Bench, count: int, choices: int, slots: list[int]) -> list[Tensor]:
-    kernels, tokens, results = bench.kernels, len(slots), []
-    weights, x, scores = bench.weights(count, 42, 37), bench.activations(tokens, 37), bench.random(tokens, count)
-    scores[:, 1] = -9  # an expert that nobody needs
-    for routing in (bench.routing(slots, 37, [21, 21] * count), None):
-        by_expert, computed = (bench.unset(tokens * choices, width) for width in (37, 42))
-        out = bench.unset(tokens, 42)
-        dispatch = kernels.dispatch(by_expert, x, scores, routing)
-        kernels.expert_linear(computed, by_expert, Linear(weights[0], None, (0, 21, 42), CELL, weights), dispatch)
-        kernels.combine(out, computed, dispatch)
-        results += [out, dispatch.places, dispatch.bounds]
-    return results
-
-
 def _attention(
     bench: Bench, heads: int, kv_heads: int, size: int, pairs: int = 0, reach: int = 0, **options: Any
 ) -> list[Tensor]:
     """Runs three steps: three prefills; then a further chunk of one beside a decode; then three decodes."""
     kernels, outs = bench.kernels, []
     rotary, bias = bench.random(320, 2 * pairs).cos(), bench.random(heads, 2 * reach + 1)
+    for name, length in (("sinks", heads), ("query_scales", 320)):
+        if options.get(name):
+            options[name] = kernels.new_vector(
+                bench.random(length, scale=3) + 3 if name == "sinks" else bench.random(length).cos() + 1
+            )
     attention = Attention(
         heads, kv_heads, size, 0.7 * size**-0.5, rotary if pairs else None, bias=bias if reach else None, **options
     )
     cache = bench.unset(64, *kernels.block_shape(kv_heads, size), dtype=kernels.dtype)
     if "kv_scales" in options:
         cache = torch.full_like(cache, 0x7F, dtype=torch.uint8)  # NaN in FP8
+    unused = cache[-1].clone()
     block_tables, long = bench.ints(torch.randperm(60, generator=bench.generator).view(3, 20)), 300 if heads < 9 else 70
     steps = (
         [(0, 0, long), (1, 0, 1), (2, 0, 17)],
@@ -88,6 +83,8 @@ def _attention(
         [(1, 1, 1), (0, long + 1, 1), (2, 37, 1)],
     )
     for segments in steps:
+        for row, start, _ in segments if attention.window else ():  # as if another sequence had taken those blocks
+            cache[block_tables[row, : max(0, start + 1 - attention.window) // BLOCK_TOKENS]] = unused
         rows, starts, lengths = np.array(segments, np.int32).T
         shape = StepShape(int(lengths.sum()) + 1, 3, bool(lengths.max() > 1), heads, kv_heads, size)
         tiles = cut(lengths, kernels.tile_tokens(shape), starts + lengths, rows)
@@ -128,10 +125,19 @@ def _norms(bench: Bench, width: int, centred: bool) -> list[Tensor]:
 
 
 def _activation(bench: Bench, kind: str) -> list[Tensor]:
-    outs = [bench.unset(3, 91), bench.unset(3, 91)]
-    for out, x in zip(outs, (bench.activations(3, 91, scale=3), bench.activations(3, 182, scale=3)), strict=True):
+    outs = []
+    for width in (91, 182) if kind in _PLAIN_ACTIVATIONS else (182,):
+        out, x = bench.unset(3, 91), bench.activations(3, width, scale=5 if kind == "clamped_swiglu" else 3)
         x[0, :5] = x.new_tensor([0, 2**-12, 100, -100, -8192])
         bench.kernels.activate(out, x, kind)
+        outs.append(out)
+    return outs
+
+
+def _gates(bench: Bench, width: int) -> list[Tensor]:
+    outs = [bench.activations(3, width) for _ in range(3)]
+    for x, (columns, kind) in zip(outs, ((width, "sigmoid"), (width + 6, "silu"), (1, "sigmoid")), strict=True):
+        bench.kernels.gate(x, bench.activations(3, columns, scale=3), kind)
     return outs
 
 
@@ -183,8 +189,6 @@ CASES: dict[str, Case] = {
     "linear, as deep as a real model's": partial(_linear, depth=4096, widths=[1040, 32], slots=[3, 4, 4, -1]),
     "head": _head,
     "bottleneck": partial(_bottleneck, width=54, slots=[4, 2, -1, 0, 5, 1, 3, *[5] * 9]),
-    "experts, few tokens": partial(_experts, count=5, choices=2, slots=[4, 2, -1, 1]),
-    "experts, many tokens": partial(_experts, count=3, choices=2, slots=[1, 1, 1, -1, 5] * 52),
     "attention, grouped": partial(_attention, heads=9, kv_heads=3, size=64, pairs=32),
     "attention, Llama 3's heads": partial(_attention, heads=8, kv_heads=2, size=128, pairs=64),
     # Powers of two, so that every back end rounds alike. The second is so small that some values are clamped.
@@ -195,12 +199,19 @@ CASES: dict[str, Case] = {
     "attention, soft cap": partial(_attention, heads=71, kv_heads=1, size=16, soft_cap=1.5),
     "attention, wide heads": partial(_attention, heads=2, kv_heads=1, size=256, window=270, reach=9),
     "attention, bias by key": partial(_attention, heads=1, kv_heads=1, size=128, reach=320, bias_by_key=True),
+    "attention, sinks": partial(_attention, heads=6, kv_heads=2, size=12, pairs=6, sinks=True),
+    "attention, sinks and FP8": partial(
+        _attention, heads=2, kv_heads=1, size=64, window=40, sinks=True, kv_scales=(4, 2)
+    ),
+    "attention, scaled queries": partial(_attention, heads=9, kv_heads=1, size=20, pairs=5, query_scales=True),
+    "attention, scaled and unturned": partial(_attention, heads=9, kv_heads=1, size=16, query_scales=True),
     "attention, not causal": partial(_attention, heads=2, kv_heads=1, size=80, causal=False, reach=400),
     **{
         f"norms of {width}": partial(_norms, width=width, centred=width in (1, 54, 8192))
         for width in (1, 54, 576, 4096, 8192)
     },
     **{f"activation {kind}": partial(_activation, kind=kind) for kind in ACTIVATIONS},
+    **{f"gates of {width}": partial(_gates, width=width) for width in (1, 91, 1100)},
     "embedding": _embedding,
     "penalties": _penalties,
     **{f"sampling from {width}": partial(_sampling, width=width) for width in (4, 301, 9000)},

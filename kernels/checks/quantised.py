@@ -9,17 +9,15 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.checks.bench import CELL, Bench
-from manylora.kernels.interface import (
-    Linear,
-    Weight,
-)
+from manylora.kernels.checks.experts import mixture
+from manylora.kernels.interface import Gating, Linear, QuantisedWeight, Weight
 from manylora.model.weight_format import WeightFormat
 from manylora.storage.quantised import Block
 
 
-def _groups(depth: int, size: int, offset: int = 0, *, is_shuffled: bool = False) -> Tensor:
+def _groups(depth: int, size: int, offset: int = 0, *, is_shuffled: bool = False, seed: int = 0) -> Tensor:
     """Returns the groups of a rank whose first column is `offset` into a group. Shuffled ones differ in size."""
-    shuffled = torch.randperm(3 * depth, generator=torch.Generator().manual_seed(0))[:depth]
+    shuffled = torch.randperm(3 * depth, generator=torch.Generator().manual_seed(seed))[:depth]
     columns = shuffled if is_shuffled else offset + torch.arange(depth)
     groups: Tensor = (columns // size).unique(return_inverse=True)[1]
     return groups
@@ -30,7 +28,15 @@ def _weight(bench: Bench, format: WeightFormat | None, rows: int, groups: Tensor
     if format is None:
         return bench.weights(1, rows, len(groups))[0]
     weight = bench.kernels.new_quantised(format, rows, groups, rounds_inputs=rounds_inputs)
-    count, largest = int(groups.max()) + 1, {"fp8": 100, "table4": 1}.get(format.codes, format.middle)
+    return _filled(bench, weight, format, groups)
+
+
+def _filled(bench: Bench, weight: QuantisedWeight, format: WeightFormat, groups: Tensor) -> Weight:
+    rows = weight.shape[0]
+    count, largest = (
+        int(groups.max()) + 1,
+        {"fp8": 100, "table4": max(format.table or [1])}.get(format.codes, format.middle),
+    )
 
     def draw(*shape: int) -> Tensor:
         return bench.ints(torch.randint(2**format.bits, shape, generator=bench.generator)).to(torch.uint8)
@@ -61,6 +67,29 @@ def _linear(
     return [adapted[:-1], adapted[-1].isnan(), plain, rows]
 
 
+def _experts(
+    bench: Bench,
+    formats: Sequence[WeightFormat | None],
+    groups: Sequence[Tensor],
+    tokens: int,
+    *,
+    rounds_inputs: bool = False,
+) -> list[Tensor]:
+    """Runs an expert for each of the `groups`, with a stack in each format."""
+    stacks, widths = [], [45, 16, 7][: len(formats)]
+    for format, rows in zip(formats, widths, strict=True):
+        if format is None:
+            stacks.append(bench.weights(len(groups), rows, len(groups[0])))
+        else:
+            empty = bench.kernels.new_quantised_stack(format, rows, groups, rounds_inputs=rounds_inputs)
+            stacks.append(tuple(_filled(bench, each, format, own) for each, own in zip(empty, groups, strict=True)))
+    slots = [token % 4 - 1 for token in range(1, tokens + 1)]
+    results = mixture(bench, stacks, widths, Gating(2, range(1, 1 + len(groups))), 1 + len(groups), slots)
+    rows = bench.unset(2, len(groups[0]), dtype=torch.float32)
+    bench.kernels.embed(rows, stacks[0][-1], bench.ints([44, 0]), 0)
+    return [*results, rows]
+
+
 _INT4, _INT8 = WeightFormat("int4", "float16"), WeightFormat("int8", "float16")
 _TABLE = WeightFormat("table4", table=tuple((code - 7) ** 3 / 400 for code in range(16)))
 _MATRICES: dict[str, tuple[list[WeightFormat | None], Tensor]] = {
@@ -75,11 +104,28 @@ _MATRICES: dict[str, tuple[list[WeightFormat | None], Tensor]] = {
     "a table, in groups of 16": ([replace(_TABLE, scale_type="float16")], _groups(75, 16, 5)),
     "unlike parts": ([_INT4, None, _INT8], _groups(96, 32)),
 }
+_FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_MXFP4 = WeightFormat("table4", "bfloat16", table=(*_FP4, *(-value for value in _FP4)))
+_GPTQ = WeightFormat("int4", "float16", True)
+_STACKS: dict[str, tuple[list[WeightFormat | None], list[Tensor]]] = {
+    "MXFP4": ([_MXFP4], [_groups(288, 32)] * 3),
+    "int8 with zeros, by row": ([WeightFormat("int8", "float32", True)], [_groups(75, 75)] * 3),
+    "fp8 in blocks": ([WeightFormat("fp8", "bfloat16")], [_groups(200, 128, 64)] * 3),
+    "cut inside a group": ([_GPTQ], [_groups(90, 32, 5)] * 3),
+    "each in its own order": ([_GPTQ], [_groups(96, 32).roll(7 * expert) for expert in range(3)]),
+    "each with its own groups": ([_GPTQ], [_groups(71, 32, is_shuffled=e > 0, seed=e) for e in range(3)]),
+    "unlike parts": ([_INT4, None, _INT8], [_groups(96, 32)] * 3),
+}
 CASES: dict[str, partial[list[Tensor]]] = {
     **{
         f"quantised, {name}, {tokens} tokens": partial(_linear, formats=formats, groups=groups, tokens=tokens)
         for name, (formats, groups) in _MATRICES.items()
         for tokens in (1, 38)
+    },
+    **{
+        f"quantised experts, {name}, {size} tokens": partial(_experts, formats=formats, groups=groups, tokens=tokens)
+        for name, (formats, groups) in _STACKS.items()
+        for size, tokens in (("few", 5), ("many", 150))
     },
     "quantised, many tokens": partial(_linear, formats=[_INT4], groups=_groups(320, 32), tokens=531),
 }

@@ -37,6 +37,7 @@ def store_kv(
     rows,
     block_tables,
     rotary,
+    query_scales,
     table_stride,
     key_scale,  # None unless the cache is FP8
     value_scale,
@@ -58,6 +59,7 @@ def store_kv(
     sources = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE
     targets = cache + ((block * 2 * KV_HEADS + heads - HEADS) * _BLOCK + position % _BLOCK) * SIZE
     turns = heads < HEADS + KV_HEADS
+    query_scale = 1.0 if query_scales is None else tl.load(query_scales + position)
     if PAIRS > 0:
         pairs = tl.arange(0, BLOCK_P)[None, :]
         angles, is_pair = rotary + position.to(tl.int64) * 2 * PAIRS + pairs, turns & (pairs < PAIRS)
@@ -65,11 +67,15 @@ def store_kv(
         x = tl.load(sources + pairs, mask=is_pair).to(tl.float32)
         y = tl.load(sources + PAIRS + pairs, mask=is_pair).to(tl.float32)
         x, y = x * cosine - y * sine, y * cosine + x * sine
-        tl.store(sources + pairs, x, mask=is_pair & (heads < HEADS))
-        tl.store(sources + PAIRS + pairs, y, mask=is_pair & (heads < HEADS))
+        tl.store(sources + pairs, x * query_scale, mask=is_pair & (heads < HEADS))
+        tl.store(sources + PAIRS + pairs, y * query_scale, mask=is_pair & (heads < HEADS))
         tl.store(targets + pairs, _for_cache(x, turns, key_scale, value_scale), mask=is_pair & (heads >= HEADS))
         tl.store(targets + PAIRS + pairs, _for_cache(y, turns, key_scale, value_scale), mask=is_pair & (heads >= HEADS))
     features = tl.arange(0, BLOCK_D)[None, :]
+    if query_scales is not None and 2 * PAIRS < SIZE:
+        is_unturned = (heads < HEADS) & (features >= 2 * PAIRS) & (features < SIZE)
+        unturned = tl.load(sources + features, mask=is_unturned).to(tl.float32)
+        tl.store(sources + features, unturned * query_scale, mask=is_unturned)
     as_it_is = (
         (heads >= HEADS) & (heads < HEADS + 2 * KV_HEADS) & (features < SIZE) & (~turns | (features >= 2 * PAIRS))
     )
@@ -83,10 +89,10 @@ def _add_keys(state, queries, context, scoring, first, MASKED: tl.constexpr, BLO
     """Adds BLOCK_N keys to a running softmax in base 2. Without MASKED, every query must see every one of them."""
     gathered, peak, weight = state
     q, position, heads, is_feature = queries
-    cache, table, block_stride, size, end_key = context
+    cache, table, block_stride, size, first_key, end_key = context
     scale, soft_cap, window, last_seen, bias, reach, bias_origin = scoring
     keys = tl.multiple_of(first, BLOCK_N) + tl.arange(0, BLOCK_N)
-    is_key = keys < end_key if MASKED else tl.full((BLOCK_N,), True, tl.int1)
+    is_key = (keys >= first_key) & (keys < end_key) if MASKED else tl.full((BLOCK_N,), True, tl.int1)
     blocks = tl.load(table + keys // _BLOCK, mask=is_key, other=0).to(tl.int64)
     stored = cache + (blocks * block_stride + keys % _BLOCK * size)[:, None] + tl.arange(0, q.shape[1])[None, :]
     k = _from_cache(stored, is_key[:, None] & is_feature, q.dtype)
@@ -116,6 +122,7 @@ def attend(
     tasks,  # from splitting.task_list
     block_tables,
     bias,
+    sinks,
     table_stride,
     window,
     reach,
@@ -146,13 +153,14 @@ def attend(
 
         first_position, last_position = tl.load(positions + first_token), tl.load(positions + first_token + count - 1)
         end_key = last_position + 1 if CAUSAL else tl.load(task + 2)
-        skipped = tl.maximum(first_position + 1 - window, 0) // BLOCK_N
+        first_key = tl.maximum(first_position + 1 - window, 0)  # earlier blocks may hold anything, so are not read
+        skipped = first_key // BLOCK_N
         steps = tl.cdiv(end_key, BLOCK_N) - skipped
         first_step, end_step = skipped + steps * split // splits, skipped + steps * (split + 1) // splits
 
         queries = (q, position, heads, features < SIZE)
         table = block_tables + tl.load(task + 3).to(tl.int64) * table_stride
-        context = (cache + kv_head * _BLOCK * SIZE, table, 2 * KV_HEADS * _BLOCK * SIZE, SIZE, end_key)
+        context = (cache + kv_head * _BLOCK * SIZE, table, 2 * KV_HEADS * _BLOCK * SIZE, SIZE, first_key, end_key)
         last_seen, bias_origin = position if CAUSAL else end_key - 1, 0 if BIAS_BY_KEY else position
         gathered = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
         peak, weight = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
@@ -173,6 +181,12 @@ def attend(
                 (gathered, peak, weight), queries, context, scoring, first, True, BLOCK_N
             )
 
+        if sinks is not None:  # the first split has the sink, so that it counts once
+            sink = tl.load(sinks + kv_head * group + tl.arange(0, BLOCK_M) % group) * _LOG2_E
+            sink = tl.where(split == 0, sink, float("-inf"))
+            new_peak = tl.maximum(peak, sink)
+            shrink = tl.exp2(peak - new_peak)
+            gathered, peak, weight = gathered * shrink[:, None], new_peak, weight * shrink + tl.exp2(sink - new_peak)
         # A split may have no keys. Its low peak then gives it no weight in the merge.
         weight = tl.where(weight == 0, 1.0, weight)
         gathered, is_result = gathered / weight[:, None], is_query & (features < SIZE)

@@ -27,7 +27,7 @@ class AttentionOps(TritonBase):
         self.launch(
             kernels.store_kv,
             (len(qkv), blocks(attention.heads + 2 * attention.kv_heads, 16)),
-            *(qkv, cache, batch.positions, batch.rows, batch.block_tables, attention.rotary),
+            *(qkv, cache, batch.positions, batch.rows, batch.block_tables, attention.rotary, attention.query_scales),
             batch.block_tables.shape[1],
             *_kv_scales(cache, attention),
             HEADS=attention.heads,
@@ -106,7 +106,8 @@ class AttentionOps(TritonBase):
         self.launch(
             kernels.attend,
             (kv_heads, min(programs, 2**15)),
-            *(out, partials, log_sums, qkv, cache, batch.positions, tasks, batch.block_tables, attention.bias),
+            *(out, partials, log_sums, qkv, cache, batch.positions, tasks, batch.block_tables),
+            *(attention.bias, attention.sinks),
             batch.block_tables.shape[1],
             attention.window or 2**30,
             0 if attention.bias is None else attention.bias.shape[1] // 2,

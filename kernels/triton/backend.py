@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import triton.language as tl
 from manylora.kernels.dense import dense
-from manylora.kernels.interface import Cell, Dispatch, Linear, Norm, Routing, Weight
-from manylora.kernels.triton import experts, lora, rowwise
+from manylora.kernels.interface import Cell, DeltaNet, Dispatch, Linear, Norm, Recurrence, Routing, Weight
+from manylora.kernels.triton import delta_net, lora, rowwise
 from manylora.kernels.triton.attention_ops import AttentionOps
 from manylora.kernels.triton.base import blocks, compiler_options, power_of_2
+from manylora.kernels.triton.expert_ops import ExpertOps
 from manylora.kernels.triton.packing import PackedWeight
 from manylora.kernels.triton.quantised_ops import QuantisedOps
 from manylora.kernels.triton.sampling_ops import SamplingOps
@@ -21,15 +21,10 @@ from manylora.model.spec import ACTIVATIONS
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _LARGEST_BUCKET = 2048  # a larger step keeps the GPU busy for longer than Python takes to launch it
 _FEW_TOKENS = 512  # up to here, LoRA's time goes to reading adapters. Beyond, it goes to activations.
-_FEW_TOKENS_PER_EXPERT_STEP = 64
 
 
-class TritonKernels(AttentionOps, QuantisedOps, SamplingOps):
+class TritonKernels(AttentionOps, ExpertOps, QuantisedOps, SamplingOps):
     name = "triton"
-
-    def _by_row(self, kernel: Any, rows: int, width: int, *arguments: object, **constants: object) -> None:
-        block = min(1024, power_of_2(width))
-        self.launch(kernel, (rows, blocks(width, block)), *arguments, WIDTH=width, BLOCK=block, **constants)
 
     def _lora_settings(self, kernel: str, tokens: int) -> dict[str, int]:
         return self.settings[f"{kernel}, {'few' if tokens <= _FEW_TOKENS else 'many'} tokens"]
@@ -123,6 +118,7 @@ class TritonKernels(AttentionOps, QuantisedOps, SamplingOps):
 
     def _adapt(self, out: Tensor, x: Tensor, cell: Cell, linear: Linear | None, routing: Routing, tokens: int) -> None:
         edges, bias = (linear.bounds, linear.bias) if linear else ((0, x.shape[1]), None)
+        is_stack = linear is not None and any(len(stack) > 1 for stack in linear.experts)
         tables, parts, chunks = routing.tables, len(edges) - 1, len(routing.chunks)
         shrink, expand = self._lora_settings("shrink", tokens), self._lora_settings("expand", tokens)
         depth = shrink["depth"] * 2 // self.dtype.itemsize
@@ -136,6 +132,7 @@ class TritonKernels(AttentionOps, QuantisedOps, SamplingOps):
             (programs,),
             *(x, *work, *lookup, tables.ranks.stride(0), splits),
             DEPTH=x.shape[1],
+            IS_STACK=is_stack,
             PARTS=parts,
             BLOCK_M=self.chunk_tokens(tokens),
             BLOCK_R=shrink["ranks"],
@@ -150,6 +147,7 @@ class TritonKernels(AttentionOps, QuantisedOps, SamplingOps):
             *(programs, splits, *(*edges, edges[-1], edges[-1])[1:4]),
             DTYPE=_TYPES[self.dtype],
             IS_BOTTLENECK=linear is None,
+            IS_STACK=is_stack,
             PARTS=parts,
             BLOCK_M=self.chunk_tokens(tokens),
             BLOCK_R=16,
@@ -158,52 +156,53 @@ class TritonKernels(AttentionOps, QuantisedOps, SamplingOps):
             **compiler_options(expand),
         )
 
-    def dispatch(self, out: Tensor, x: Tensor, scores: Tensor, routing: Routing | None) -> Dispatch:
-        (tokens, count), choices = scores.shape, len(out) // len(x)
-        result = self.new_dispatch(tokens, choices, count, routing)
-        chosen, before = torch.empty_like(result.places), self._scratch(count, tokens + 1, dtype=torch.int32)
-        sizes = {"EXPERTS": count, "CHOICES": choices, "BLOCK_E": power_of_2(count, 2)}
-        self.launch(experts.choose, (tokens,), chosen, result.weights, scores, **sizes, num_warps=1)
-        self.launch(
-            experts.sort_by_expert,
-            (count,),
-            *(result.places, result.bounds),
-            *((result.routing.chunks, result.routing.num_chunks) if result.routing else (None, None)),
-            *(before, chosen),
-            *((routing.order, routing.chunks, routing.num_chunks) if routing else (None, None, None)),
-            tokens,
-            CHOICES=choices,
-            BLOCK=256,
-        )
-        self._by_row(experts.scatter, tokens, x.shape[1], out, x, result.places, CHOICES=choices)
-        return result
-
     def expert_linear(self, out: Tensor, x: Tensor, linear: Linear, dispatch: Dispatch) -> None:
-        count, tokens = len(linear.experts), len(dispatch.places)
-        settings = self.settings[f"experts, {'few' if tokens <= _FEW_TOKENS_PER_EXPERT_STEP else 'many'} tokens"]
-        rows, columns, depth = settings["rows"], settings["columns"], settings["depth"]
-        self.launch(
-            experts.multiply,
-            (min(len(x), len(x) // rows + count), blocks(out.shape[1], columns)),
-            *(out, x, dense(linear.weight), dispatch.bounds),
-            EXPERTS=count,
-            WIDTH=out.shape[1],
-            DEPTH=x.shape[1],
-            BLOCK_E=power_of_2(count, 2),
-            BLOCK_M=rows,
-            BLOCK_N=columns,
-            BLOCK_K=depth * 2 // self.dtype.itemsize,
-            **compiler_options(settings),
-        )
+        for first, weight in linear.stack:
+            part, bias = out[:, first : first + weight.shape[0]], None if linear.bias is None else linear.bias[first:]
+            if isinstance(weight, PackedWeight):
+                self._multiply_expert_codes(part, x, weight, bias, dispatch)
+            else:
+                self._multiply_experts(part, x, weight, bias, dispatch)
         if dispatch.routing is not None:
-            self._adapt(out, x, linear.cell, linear, dispatch.routing, tokens)
+            self._adapt(out, x, linear.cell, linear, dispatch.routing, len(dispatch.places))
 
-    def combine(self, out: Tensor, x: Tensor, dispatch: Dispatch) -> None:
-        choices = dispatch.places.shape[1]
-        self._by_row(
-            experts.combine, len(out), out.shape[1], out, x, dispatch.places, dispatch.weights, CHOICES=choices
+    def delta_net(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, states: Tensor, recurrence: Recurrence, net: DeltaNet
+    ) -> None:
+        settings, runs = self.settings["delta net"], (recurrence.runs, recurrence.saves)
+        prepared = (self._scratch(*qkv.shape), self._scratch(len(qkv), net.value_heads, 2))
+        sizes = {
+            "KEY_HEADS": net.key_heads,
+            "VALUE_HEADS": net.value_heads,
+            "KEY_SIZE": net.key_size,
+            "VALUE_SIZE": net.value_size,
+            "CHANNELS": qkv.shape[1],
+            "STATE_FLOATS": states.shape[1],
+        }
+        self.launch(
+            delta_net.convolve,
+            (2 * net.key_heads + net.value_heads, len(recurrence.runs)),
+            *(*prepared, states, qkv, gates, *runs, net.convolution, net.decay_rates, net.decay_biases),
+            **sizes,
+            GATES=gates.shape[1],
+            TAPS=len(net.convolution),
+            BLOCK_T=settings["tokens"],
+            BLOCK_D=power_of_2(max(net.key_size, net.value_size)),
+        )
+        self.launch(
+            delta_net.recur,
+            (net.value_heads * blocks(net.value_size, settings["strip"]), len(recurrence.runs)),
+            *(out, states, *prepared, *runs),
+            **sizes,
+            BLOCK_K=power_of_2(net.key_size),
+            BLOCK_V=settings["strip"],
+            STAGES=settings["stages"],
+            **compiler_options(settings),
         )
 
     def activate(self, out: Tensor, x: Tensor, kind: str) -> None:
         is_gated = x.shape[1] > out.shape[1]
         self._by_row(rowwise.activate, len(out), out.shape[1], out, x, GATED=is_gated, KIND=ACTIVATIONS.index(kind))
+
+    def gate(self, x: Tensor, gates: Tensor, kind: str) -> None:
+        self._by_row(rowwise.gate, len(x), x.shape[1], x, gates, GATES=gates.shape[1], KIND=ACTIVATIONS.index(kind))

@@ -49,5 +49,9 @@ class TritonBase(DenseKernels):
                 stack.enter_context(np.errstate(all="ignore"))  # masked lanes hold anything
             kernel[grid](*arguments, **constants, enable_fp_fusion=True)
 
+    def _by_row(self, kernel: Any, rows: int, width: int, *arguments: object, **constants: object) -> None:
+        block = min(1024, power_of_2(width))
+        self.launch(kernel, (rows, blocks(width, block)), *arguments, WIDTH=width, BLOCK=block, **constants)
+
     def _scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -30,7 +30,7 @@ def vector_or(address, index, mask, default):
 
 @triton.jit
 def activation_of(x, kind):
-    """Applies spec.ACTIVATIONS[kind]. `kind` may be a constant or a run-time value."""
+    """Applies spec.ACTIVATIONS[kind], if that has one input. `kind` may be a constant or a run-time value."""
     if kind == 0:
         x *= tl.sigmoid(x)
     elif kind == 1:
@@ -39,8 +39,10 @@ def activation_of(x, kind):
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif kind == 3:
         x = tl.where(x < 0, 0.0, x)
-    else:
+    elif kind == 4:
         x = tl.where(x < 0, 0.0, x * x)
+    else:
+        x = tl.sigmoid(x)
     return x
 
 
@@ -57,10 +59,16 @@ def _splits_for(jobs, programs, max_splits):
 
 
 @triton.jit
-def _find_job(chunk, part, scratch, module_stride, PARTS: tl.constexpr):
+def _expert_vector(address, expert, size):
+    """Returns the address of one expert's float32 vector in a stack, or 0 if there is no stack."""
+    return tl.where(address != 0, address + 4 * expert * _padded(size), 0)
+
+
+@triton.jit
+def _find_job(chunk, part, scratch, module_stride):
     """Returns a chunk's start and length, its cell in the tables, and its adapter's scratch with that one's stride."""
     slot = tl.load(chunk + 2)
-    cell = (tl.load(chunk + 3) * PARTS + part).to(tl.int64) * module_stride + slot
+    cell = part.to(tl.int64) * module_stride + slot
     stride = tl.multiple_of(tl.load(scratch + 2 * slot + 1).to(tl.int32), 16)
     return tl.load(chunk), tl.load(chunk + 1), cell, pointer_to(tl.load(scratch + 2 * slot), tl.float32), stride
 
@@ -95,6 +103,7 @@ def shrink(
     module_stride,
     max_splits,
     DEPTH: tl.constexpr,
+    IS_STACK: tl.constexpr,
     PARTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -105,8 +114,10 @@ def shrink(
     splits = _splits_for(jobs, tl.num_programs(0), max_splits)
     for task in range(tl.program_id(0), jobs * splits, tl.num_programs(0)):
         chunk, part, split = chunks + task // splits // PARTS * 4, task // splits % PARTS, task % splits
-        start, length, cell, partials, stride = _find_job(chunk, part, scratch, module_stride, PARTS)
+        start, length, cell, partials, stride = _find_job(chunk, part, scratch, module_stride)
         a, rank = pointer_to(tl.load(pointers + cell * 3), x.dtype.element_ty), tl.load(ranks + cell)
+        if IS_STACK:
+            a += tl.load(chunk + 3).to(tl.int64) * rank * ((DEPTH + 15) // 16 * 16)
         partials += ((start.to(tl.int64) * PARTS + part) * splits + split) * stride
         job = (x, order + start, length, a, rank, partials, PARTS * splits * stride, split, splits)
         if BLOCK_M > THIN_ROWS and length > THIN_ROWS:
@@ -144,7 +155,7 @@ def _expand_tiles(
     BLOCK_N: tl.constexpr,
 ):
     """Adds the adapter's term to a span of one part's columns, for a chunk of at most ROWS tokens."""
-    out, width, order, part_start, first_column, end_column, b, stride, scale, gains, offsets = job
+    out, width, order, part_start, first_bias, first_column, end_column, b, stride, scale, gains, offsets = job
     length, rank, rows = sums[4], sums[5], tl.arange(0, ROWS)[:, None]
     outputs = out + tl.load(order + rows, mask=rows < length, other=0).to(tl.int64) * width + part_start
     for column in range(first_column, end_column, BLOCK_N):
@@ -164,7 +175,7 @@ def _expand_tiles(
                 delta = tl.dot(shrunk, factors, delta, input_precision="ieee")
         gain, shift = vector_or(gains, columns, is_column, 1.0), vector_or(offsets, columns, is_column, 0.0)
         if bias is not None:
-            shift += (1 - gain) * tl.load(bias + part_start + columns, mask=is_column, other=0.0).to(tl.float32)
+            shift += (1 - gain) * tl.load(bias + first_bias + columns, mask=is_column, other=0.0).to(tl.float32)
         tl.store(targets, (y.to(tl.float32) + scale * delta) * gain[None, :] + shift[None, :], mask=is_target)
 
 
@@ -188,6 +199,7 @@ def expand(
     width,
     DTYPE: tl.constexpr,
     IS_BOTTLENECK: tl.constexpr,
+    IS_STACK: tl.constexpr,
     PARTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -213,15 +225,20 @@ def expand(
         part, part_start = past_second + past_third, past_second * second + past_third * (third - second)
         size = second + past_second * (third - second) + past_third * (width - third) - part_start
         column = (task % spans - past_second * before_second - past_third * (before_third - before_second)) * span
-        start, length, cell, partials, stride = _find_job(
-            chunks + task // spans * 4, part, scratch, module_stride, PARTS
-        )
+        chunk = chunks + task // spans * 4
+        start, length, cell, partials, stride = _find_job(chunk, part, scratch, module_stride)
         rank, offsets, weights = tl.load(ranks + cell), tl.load(extras + cell * 2), tl.load(extras + cell * 2 + 1)
         b, gains = pointer_to(tl.load(pointers + cell * 3 + 1), DTYPE), tl.load(pointers + cell * 3 + 2)
+        first_bias = part_start
+        if IS_STACK:
+            expert = tl.load(chunk + 3)
+            b, first_bias = b + expert.to(tl.int64) * rank * _padded(size), expert * width + part_start
+            gains, offsets = _expert_vector(gains, expert, size), _expert_vector(offsets, expert, size)
+            weights = _expert_vector(weights, expert, rank)
         partials += (start.to(tl.int64) * PARTS + part) * splits * stride
         sums = (partials, PARTS * splits * stride, stride, splits, length, rank, weights)
         end, scale = tl.minimum(column + span, size), tl.load(scales + cell)
-        job = (out, width, order + start, part_start, column, end, b, _padded(size), scale, gains, offsets)
+        job = (out, width, order + start, part_start, first_bias, column, end, b, _padded(size), scale, gains, offsets)
         if (rank > 0) | (offsets != 0):
             if BLOCK_M > THIN_ROWS and length > THIN_ROWS:
                 _expand_tiles(job, sums, bias, IS_BOTTLENECK, BLOCK_M, BLOCK_R, BLOCK_N)

@@ -6,6 +6,7 @@ run's scale multiplies that sum in float32. So no weight is ever rounded to 16 b
 
 import triton
 import triton.language as tl
+from manylora.kernels.triton.experts import find_tile
 from manylora.kernels.triton.fp8 import LARGEST, rebiased, to_fp8, widened
 
 
@@ -134,6 +135,10 @@ def multiply_codes(
     height,
     count,
     out_stride,
+    bounds,  # None unless the matrix is the first of a stack of experts
+    scales_stride,  # from one expert to the next
+    runs_stride,
+    EXPERTS: tl.constexpr,
     CODES: tl.constexpr,
     DEPTH: tl.constexpr,
     WORDS: tl.constexpr,
@@ -149,14 +154,30 @@ def multiply_codes(
     """out = W x + bias. Grid: (tokens, columns of out, split of the input).
 
     W is the left operand, which may come from registers. With several RUNS at a time, the warps share those out.
+    A stack of experts has the grid of experts.multiply, and no splits.
     """
-    tokens = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    if bounds is None:
+        first, end, span = tl.program_id(0) * BLOCK_M, count, tl.program_id(1)
+    else:
+        spans = tl.cdiv(height, BLOCK_N)
+        expert, first, end = find_tile(bounds, tl.program_id(0) // spans, EXPERTS, BLOCK_M)
+        if first >= end:
+            return
+        span = tl.program_id(0) % spans
+        codes += expert * height * WORDS
+        scales += expert * scales_stride
+        if zeros is not None:
+            zeros += expert * scales_stride
+        if runs is not None:
+            runs += expert * runs_stride
+        if bias is not None:
+            bias += expert * out_stride
+    tokens, columns = first + tl.arange(0, BLOCK_M), span * BLOCK_N + tl.arange(0, BLOCK_N)
     if table is not None:
         unit = tl.load(table + 16)
         table = (tl.load(table + tl.arange(0, 16)) / unit).to(x.dtype.element_ty)
     rows, matrix = tl.minimum(columns, height - 1), (codes, zeros, table, runs, height)
-    inputs, is_token = x + tokens.to(tl.int64)[:, None] * DEPTH, (tokens < count)[:, None]
+    inputs, is_token = x + tokens.to(tl.int64)[:, None] * DEPTH, (tokens < end)[:, None]
     split, splits, steps = tl.program_id(2), tl.num_programs(2), tl.cdiv(DEPTH, RUNS * RUN)
     sums = tl.zeros((RUNS, BLOCK_N, BLOCK_M) if RUNS > 1 else (BLOCK_N, BLOCK_M), tl.float32)
     for step in tl.range(steps * split // splits, steps * (split + 1) // splits, num_stages=STAGES):
@@ -181,7 +202,7 @@ def multiply_codes(
         is_added = columns < tl.where(split == 0, height, 0)
         sums += tl.load(bias + columns, mask=is_added, other=0.0).to(tl.float32)[:, None]
     is_result = is_token & (columns < height)[None, :]
-    if splits == 1:
+    if partials is None or splits == 1:
         tl.store(out + tokens.to(tl.int64)[:, None] * out_stride + columns[None, :], tl.trans(sums), mask=is_result)
     else:
         tl.store(partials + (split * count + tokens)[:, None] * height + columns[None, :], tl.trans(sums), is_result)
@@ -199,9 +220,11 @@ def sum_splits(out, partials, height, out_stride, splits, MOST_SPLITS: tl.conste
 
 
 @triton.jit
-def gather_inputs(out, x, columns, x_stride, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Puts x in the order of a matrix's runs. Grid: (token, columns)."""
+def gather_inputs(out, x, columns, x_stride, bounds, EXPERTS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Puts x in the order of a matrix's runs; with `bounds`, each row in its expert's. Grid: (token, columns)."""
     token, ks = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if bounds is not None:
+        columns += find_tile(bounds, tl.program_id(0), EXPERTS, 1)[0] * DEPTH
     sources = tl.load(columns + ks, mask=ks < DEPTH, other=-1)
     tl.store(
         out + token * DEPTH + ks, tl.load(x + token * x_stride + sources, mask=sources >= 0, other=0.0), ks < DEPTH

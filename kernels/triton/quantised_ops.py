@@ -1,12 +1,15 @@
 """Plans and launches the products with quantised matrices."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from manylora.kernels.interface import QuantisedWeight
+from manylora.kernels.interface import Dispatch, QuantisedWeight
 from manylora.kernels.triton import quantised as kernels
 from manylora.kernels.triton.base import TritonBase, blocks, compiler_options, power_of_2
-from manylora.kernels.triton.packing import PackedWeight
+from manylora.kernels.triton.expert_ops import has_few_rows, most_tiles
+from manylora.kernels.triton.packing import PackedWeight, packed_stack
 from manylora.model.weight_format import WeightFormat
 
 FEW_TOKENS = 16  # up to here, the time goes to reading and unpacking codes
@@ -32,13 +35,38 @@ def _layout(weight: PackedWeight) -> dict[str, object]:
     }
 
 
+def _product_constants(
+    weight: PackedWeight, dtype: torch.dtype, settings: dict[str, int], *, is_thin: bool
+) -> dict[str, object]:
+    depth, warps = settings["depth"], settings["warps"]
+    if dtype == torch.float32:  # with no tensor cores, a longer run would not fit in registers
+        run, runs = min(weight.run, 32), 1
+    elif is_thin:  # each warp takes one run or two
+        run = min(weight.run, max(32, depth // warps))
+        runs = max(1, min(depth // run, 2 * warps))
+    else:
+        run, runs = min(weight.run, max(32, depth)), 1
+    sizes = {"RUN": run, "RUNS": runs, "BLOCK_N": settings["columns"], "STAGES": settings["stages"]}
+    return {**_layout(weight), **sizes, **compiler_options(settings)}
+
+
 class QuantisedOps(TritonBase):
     def new_quantised(self, format: WeightFormat, rows: int, groups: Tensor, *, rounds_inputs: bool) -> QuantisedWeight:
-        weight = PackedWeight(format, rows, groups, self.device, rounds_inputs=rounds_inputs)
+        return self._new_packed(format, rows, [groups], rounds_inputs=rounds_inputs)[0]
+
+    def new_quantised_stack(
+        self, format: WeightFormat, rows: int, groups: Sequence[Tensor], *, rounds_inputs: bool
+    ) -> tuple[QuantisedWeight, ...]:
+        return self._new_packed(format, rows, groups, rounds_inputs=False)
+
+    def _new_packed(
+        self, format: WeightFormat, rows: int, groups: Sequence[Tensor], *, rounds_inputs: bool
+    ) -> tuple[PackedWeight, ...]:
+        weights = packed_stack(format, rows, groups, self.device, rounds_inputs=rounds_inputs)
         # DoRA reads rows whenever such an adapter is loaded. This compiles that kernel now.
         token = torch.zeros(1, dtype=torch.int32, device=self.device)
-        self._embed_codes(self._scratch(1, len(groups)), weight, token, 1)
-        return weight
+        self._embed_codes(self._scratch(1, len(groups[0])), weights[0], token, 1)
+        return weights
 
     def _embed_codes(self, out: Tensor, weight: PackedWeight, tokens: Tensor, first_token: int) -> None:
         self.launch(
@@ -57,21 +85,9 @@ class QuantisedOps(TritonBase):
         if weight.rounds_inputs and self.has_fp8 and is_accepted and count > FEW_TOKENS:
             self._multiply_rounded(out, x, weight, bias)
             return
-        if weight.columns is not None:
-            given, x = x, self._scratch(count, weight.depth, dtype=x.dtype)
-            gathering = (x, given, weight.columns, given.shape[1])
-            grid = (count, blocks(weight.depth, _BLOCK))
-            self.launch(kernels.gather_inputs, grid, *gathering, DEPTH=weight.depth, BLOCK=_BLOCK)
+        x = self._in_run_order(x, weight, None)
         size = "few" if count <= FEW_TOKENS else "some" if count <= SOME_TOKENS else "many"
         settings = self.settings[f"quantised, {size} tokens"]
-        depth, warps = settings["depth"], settings["warps"]
-        if x.dtype == torch.float32:  # with no tensor cores, a longer run would not fit in registers
-            run, runs = min(weight.run, 32), 1
-        elif size == "few":  # each warp takes one run or two
-            run = min(weight.run, max(32, depth // warps))
-            runs = max(1, min(depth // run, 2 * warps))
-        else:
-            run, runs = min(weight.run, max(32, depth)), 1
         tokens = min(settings["tokens"], power_of_2(count, 8))
         tiles = (blocks(count, tokens), blocks(height, settings["columns"]))
         filling = settings["programs"] * self.processors // (tiles[0] * tiles[1])
@@ -80,18 +96,46 @@ class QuantisedOps(TritonBase):
         self.launch(
             kernels.multiply_codes,
             (*tiles, splits),
-            *(out, partials, x, bias, *_matrix(weight), count, out.stride(0)),
-            **_layout(weight),
-            RUN=run,
-            RUNS=runs,
+            *(out, partials, x, bias, *_matrix(weight), count, out.stride(0), None, None, None),
+            EXPERTS=0,
             BLOCK_M=tokens,
-            BLOCK_N=settings["columns"],
-            STAGES=settings["stages"],
-            **compiler_options(settings),
+            **_product_constants(weight, x.dtype, settings, is_thin=size == "few"),
         )
         if splits > 1:
             summing = (out, partials, height, out.stride(0), splits)
             self.launch(kernels.sum_splits, (count, blocks(height, 512)), *summing, MOST_SPLITS=_MOST_SPLITS, BLOCK=512)
+
+    def _multiply_expert_codes(
+        self, out: Tensor, x: Tensor, first: PackedWeight, bias: Tensor | None, dispatch: Dispatch
+    ) -> None:
+        """Multiplies by the stack that starts with `first`. `out` and `bias` may be some columns of wider matrices."""
+        x, is_thin = self._in_run_order(x, first, dispatch.bounds), has_few_rows(dispatch)
+        settings = self.settings[f"quantised, {'few' if is_thin else 'some'} tokens"]
+        tokens = min(settings["tokens"], power_of_2(len(dispatch.places), 8))
+        strides = (first.scales.numel(), first.runs.numel() if first.runs is not None and first.has_own_order else 0)
+        self.launch(
+            kernels.multiply_codes,
+            (most_tiles(dispatch, tokens) * blocks(out.shape[1], settings["columns"]),),
+            *(out, None, x, bias, *_matrix(first), len(x), out.stride(0), dispatch.bounds, *strides),
+            EXPERTS=len(dispatch.bounds) - 1,
+            BLOCK_M=tokens,
+            **_product_constants(first, x.dtype, settings, is_thin=is_thin),
+        )
+
+    def _in_run_order(self, x: Tensor, weight: PackedWeight, bounds: Tensor | None) -> Tensor:
+        """Returns x with its columns in the order of the weight's runs. A stack needs its experts' `bounds`."""
+        if weight.columns is None:
+            return x
+        out, bounds = self._scratch(len(x), weight.depth, dtype=x.dtype), bounds if weight.has_own_order else None
+        self.launch(
+            kernels.gather_inputs,
+            (len(x), blocks(weight.depth, _BLOCK)),
+            *(out, x, weight.columns, x.shape[1], bounds),
+            EXPERTS=0 if bounds is None else len(bounds) - 1,
+            DEPTH=weight.depth,
+            BLOCK=_BLOCK,
+        )
+        return out
 
     def _multiply_rounded(self, out: Tensor, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> None:
         """Multiplies on the FP8 tensor cores, with one scale for each token and one for each row of the weight."""

@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 from manylora.kernels.triton.lora import activation_of, vector_or
+from manylora.model.spec import ACTIVATIONS
+
+_CLAMPED_SWIGLU = tl.constexpr(ACTIVATIONS.index("clamped_swiglu"))
 
 
 @triton.jit(do_not_specialize=["first_token", "rows"])
@@ -59,7 +62,20 @@ def activate(out, x, WIDTH: tl.constexpr, GATED: tl.constexpr, KIND: tl.constexp
     """Grid: (token, columns)."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sources = x + row * (2 * WIDTH if GATED else WIDTH) + columns
-    y = activation_of(tl.load(sources, mask=columns < WIDTH, other=0.0).to(tl.float32), KIND)
-    if GATED:
-        y *= tl.load(sources + WIDTH, mask=columns < WIDTH, other=0.0).to(tl.float32)
+    y = tl.load(sources, mask=columns < WIDTH, other=0.0).to(tl.float32)
+    up = tl.load(sources + WIDTH, mask=columns < WIDTH, other=0.0).to(tl.float32) if GATED else 1.0
+    if KIND == _CLAMPED_SWIGLU:  # by comparisons, which keep a NaN
+        y, up = tl.where(y > 7, 7.0, y), tl.where(up > 7, 7.0, tl.where(up < -7, -7.0, up))
+        y *= tl.sigmoid(1.702 * y) * (up + 1)
+    else:
+        y = activation_of(y, KIND) * up
     tl.store(out + row * WIDTH + columns, y, mask=columns < WIDTH)
+
+
+@triton.jit
+def gate(x, gates, WIDTH: tl.constexpr, GATES: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr):
+    """Grid: (token, columns)."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own = tl.load(gates + row) if GATES == 1 else tl.load(gates + row * GATES + columns, mask=columns < WIDTH)
+    y = tl.load(x + row * WIDTH + columns, mask=columns < WIDTH).to(tl.float32)
+    tl.store(x + row * WIDTH + columns, y * activation_of(own.to(tl.float32), KIND), mask=columns < WIDTH)
