@@ -54,6 +54,7 @@ class Core:
         self._restarts = 0
         self._has_ranks = False
         self._restarts_explained = 0
+        self._adapter_limited_steps = 0
         self._busy_seconds = [0.0] * config.num_stages
 
     def from_front_end(self, message: object) -> None:
@@ -119,6 +120,8 @@ class Core:
                 self._pin_adapters()
             is_waiting = self._questions and now < self._patience_ends
             step = None if is_waiting else self._scheduler.schedule(only)
+            if step and self._queue.is_out_of_room and not self._policy.needing_rows:
+                self._adapter_limited_steps += self._batch.reserved_rows < self._config.max_rows
             has_work = self._requests or self._preloads or self._scheduler.in_flight or self._adapters.loading
             last = step.command if step else None if has_work else self._sleeper.next_command()
             commands = [*self._adapters.commands, *self._traces, *([last] if last else [])]
@@ -159,6 +162,7 @@ class Core:
             adapter_hits=adapters.hits,
             adapter_loads=adapters.loads,
             adapter_evictions=adapters.evictions,
+            adapter_limited_steps=self._adapter_limited_steps,
             busy_seconds=tuple(self._busy_seconds),
         )
 

@@ -2,7 +2,9 @@
 
 import reprlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 
 class ManyLoraError(Exception):
@@ -37,8 +39,22 @@ class ManyLoraWarning(UserWarning):
     """The engine goes on, but perhaps not as the user meant."""
 
 
+_is_muted = ContextVar("is_muted", default=False)
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, ManyLoraWarning, stacklevel=2)
+    if not _is_muted.get():
+        warnings.warn(message, ManyLoraWarning, stacklevel=2)
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Mutes `warn` on this thread alone. Python's own filters would mute every thread."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
 
 
 _short = reprlib.Repr()

@@ -116,7 +116,7 @@ class Rank:
 
     def _load(self, load: commands.Load) -> None:
         options, rank = load.options, self._session.rank
-        self._layout = layout = Layout(load.spec, options.tp, options.pp, rank, options.layer_split)
+        self._layout = layout = Layout.of(load.spec, options, rank)
         device, threads = torch.device(load.devices[rank]), min(load.threads[rank], usable_cores())
         kernels, warnings = select_kernels(options.backend, device, getattr(torch, options.dtype), threads)
         self._kernels, self._stream, self._peers = kernels, kernels.stream, self._connect(load, layout, kernels)

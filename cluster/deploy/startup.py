@@ -14,7 +14,7 @@ from manylora.cluster.deploy.ranks import Ranks
 from manylora.cluster.deploy.shipping import Shipper
 from manylora.errors import ManyLoraError, warn
 from manylora.formats.canonical import Checkpoint
-from manylora.model.budgets import Budgets, compute_budgets, kv_tokens, step_tokens
+from manylora.model.budgets import AdaptersAtHand, Budgets, compute_budgets, step_tokens
 from manylora.model.layout import Layout
 from manylora.protocol.commands import Allocate, Load, Loaded, Progress, Ready
 from manylora.protocol.options import Options
@@ -67,6 +67,7 @@ def deploy(
     layouts: list[Layout],
     on_progress: OnProgress | None,
     previous: Deployment | None = None,
+    at_hand: AdaptersAtHand | None = None,
 ) -> Deployment:
     """Starts the ranks. A restart keeps the `previous` deployment's device and budgets, on which the core relies."""
     if (options.max_model_len or 0) > model.spec.max_positions:
@@ -109,7 +110,7 @@ def deploy(
         budgets = (
             previous.budgets
             if previous
-            else compute_budgets(options, model.spec, device, loaded, launcher.places, hosts)
+            else compute_budgets(options, model.spec, device, loaded, launcher.places, hosts, at_hand)
         )
         sizes = Allocate(
             budgets.num_blocks, budgets.max_model_len, budgets.host_bytes, budgets.num_slots, budgets.num_states
@@ -118,8 +119,8 @@ def deploy(
     except BaseException:
         ranks.close()
         raise
-    tokens = kv_tokens(budgets.num_blocks, budgets.max_model_len, model.spec, batched_tokens)
-    _log.info("the KV cache holds %d tokens; a request may have %d", tokens, budgets.max_model_len)
+    _log.info("the KV cache holds %d tokens; a request may have %d", budgets.kv_tokens, budgets.max_model_len)
+    _log.info("the adapter cache has %s", budgets.describe_adapter_room())
     if budgets.max_rows < options.max_batch_size and not previous:
         warn(
             f"the KV cache has room for the recurrent states of {budgets.max_rows} sequences at once, so "

@@ -20,6 +20,7 @@ class AdapterQueue:
         self._line = policy.needing_adapters
         self._starved: Claim | None = None  # the first blocked claim whose tenant had no adapter at all
         self.has_newcomers = False  # since `pin` last ran
+        self.is_out_of_room = False  # whether `pin` last left a request waiting for room for its adapter
 
     def add(self, claim: Claim) -> None:
         self._policy.join(claim)
@@ -68,6 +69,7 @@ class AdapterQueue:
                 self._starved = self._starved or (None if self._policy.has_adapters(claim) else claim)
             else:
                 hopeless.append(claim)
+        self.is_out_of_room = bool(blocked and blocked.width)
         return hopeless
 
     def _overdue(self) -> Claim | None:

@@ -28,28 +28,28 @@ class Entry:
 
 class AdapterFolder:
     def __init__(self, source: Source) -> None:
-        self.source, self._path = source, Path(os.path.expanduser(source)).absolute()  # noqa: PTH111
-        with reading(self._path):
-            if not self._path.is_dir():
-                raise ManyLoraError(f"the adapters folder {self._path} does not exist")
-        if is_one_adapter(self._path):
-            raise one_adapter_error(self._path)
+        self.source, self.path = source, Path(os.path.expanduser(source)).absolute()  # noqa: PTH111
+        with reading(self.path):
+            if not self.path.is_dir():
+                raise ManyLoraError(f"the adapters folder {self.path} does not exist")
+        if is_one_adapter(self.path):
+            raise one_adapter_error(self.path)
 
     def names(self) -> Iterator[str]:
-        with reading(self._path), os.scandir(self._path) as entries:
+        with reading(self.path), os.scandir(self.path) as entries:
             yield from (e.name for e in entries if e.name[0] != "." and (e.is_dir() or can_be_adapter(e.path)))
 
     def has(self, name: str) -> bool:
         """Whether there is an entry of this name. A name is never a path, so it cannot leave the folder."""
-        return name[:1] not in "." and not {"/", "\0"} & set(name) and can_be_adapter(self._path / name)
+        return name[:1] not in "." and not {"/", "\0"} & set(name) and can_be_adapter(self.path / name)
 
     def is_current(self, name: str, files: object) -> bool:
         """Whether the entry is still in the state `files`."""
-        return state_of(self._path / name) == files
+        return state_of(self.path / name) == files
 
     def get(self, name: str) -> Entry | None:
         """Waits until the entry is complete. Returns None if there is none of this name."""
-        return Entry(self._path / name, wait_until_quiet(self._path / name)) if self.has(name) else None
+        return Entry(self.path / name, wait_until_quiet(self.path / name)) if self.has(name) else None
 
 
 def one_adapter_error(folder: Source) -> ManyLoraError:

@@ -21,13 +21,16 @@ from manylora.adapters.mixing import mix, stack
 from manylora.adapters.rechecks import Rechecks
 from manylora.adapters.remote_folder import RemoteFolder
 from manylora.adapters.slices import SliceSize, largest_slice
+from manylora.adapters.survey import survey
 from manylora.adapters.versions import digest_of, version_of
 from manylora.errors import ChangedError, ManyLoraError, StoreError, UnknownAdapterError, show, some, warn
 from manylora.formats.canonical import Adapter, Changes, Checkpoint
 from manylora.formats.described import described
+from manylora.formats.detect import open_stored
 from manylora.formats.needed_files import adapter_files
 from manylora.formats.peft.in_memory import open_tensors_in_memory
 from manylora.formats.rescaled.binding import Binder
+from manylora.model.budgets import AdaptersAtHand
 from manylora.model.layout import Layout
 from manylora.model.spec import STACK_DEPTH, ModelSpec
 from manylora.protocol.fields import number
@@ -169,6 +172,14 @@ class Registry:
             )
         size = largest_slice(changes, self._layouts, self._dtype)
         return Registration(next(self._ids), name, contents, size, version, copies=copies)
+
+    def at_hand(self, unpublished: list[Registration]) -> AdaptersAtHand:
+        """Counts and sizes these adapters, the named ones, and the folder's."""
+
+        def size_of(source: Source) -> SliceSize:
+            return largest_slice(open_stored(source).bind(self._model).changes, self._layouts, self._dtype)
+
+        return survey(self._folder, [each.size for each in (*unpublished, *self._named.values())], size_of)
 
     def publish(self, adapter: Registration) -> None:
         """Makes its name lead to it, and retires the version before."""

@@ -19,6 +19,7 @@ from manylora.errors import EngineError, ManyLoraError, show
 from manylora.frontend.call import Call, wake
 from manylora.frontend.grammars.client import Grammars
 from manylora.frontend.requests import Generation, Request, Sleeping
+from manylora.frontend.shortage import ShortageLog
 from manylora.model.budgets import LoraScratch
 from manylora.model.kv_spec import table_windows
 from manylora.protocol import messages
@@ -50,6 +51,7 @@ class CoreClient:
         self.pinned_names: set[str] = set()  # no version of these adapters is evicted to make room
         self._calls: set[Call] = set()  # those that the present report has concerned
         self._outbox = queue.SimpleQueue[Any]()
+        self._shortage = ShortageLog()
         self._traces = queue.SimpleQueue[Traced]()
         self._stats = messages.Stats(
             state="ready",
@@ -228,6 +230,7 @@ class CoreClient:
                 self._take_outputs(message)
             case messages.Stats():
                 self._stats = message
+                self._shortage.note(message)
                 self._supervisor.is_paused = message.state == "sleeping"
             case messages.Finished():
                 self.grammars.forget(message.request)

@@ -31,7 +31,7 @@ from manylora.frontend.text import Tokenizer, Tokenizers
 from manylora.frontend.threads import list_off_loop, off_loop
 from manylora.model.layout import Layout
 from manylora.params import Adapters
-from manylora.protocol.commands import BLOCK_TOKENS, Span
+from manylora.protocol.commands import Span
 from manylora.protocol.fields import integer
 from manylora.protocol.messages import Stats
 from manylora.protocol.options import Options
@@ -61,8 +61,8 @@ class Engine(AbstractContextManager["Engine"]):
         if not isinstance(adapters, str | os.PathLike | Mapping | None):
             raise ManyLoraError(f"adapters is {show(adapters)}; expected a folder, or a dict from name to source")
         options = replace(options, dtype=model.dtype if options.dtype == "auto" else options.dtype)
-        spec, split = model.spec, options.layer_split
-        layouts = [Layout(spec, options.tp, options.pp, rank, split) for rank in range(options.world_size)]
+        spec = model.spec
+        layouts = [Layout.of(spec, options, rank) for rank in range(options.world_size)]
         served = as_served(model, options)
         binder = Binder(model, options.original_model, allow_rescaled_base=options.allow_rescaled_base)
         folder = None if isinstance(adapters, Mapping) else adapters
@@ -73,7 +73,7 @@ class Engine(AbstractContextManager["Engine"]):
         for language in model.languages.items():  # loaded on first use, as there may be very many
             self._registry.publish(self._registry.open(*language))
 
-        deployment = deploy(served, options, layouts, on_progress)
+        deployment = deploy(served, options, layouts, on_progress, at_hand=self._registry.at_hand(named))
         try:
             self._core = CoreClient(deployment, in_own_process=core_in_own_process)
         except BaseException:
@@ -84,7 +84,8 @@ class Engine(AbstractContextManager["Engine"]):
         self._registry.retire = self._core.retire
         self.max_batch_size = options.max_batch_size
         self.max_model_len = deployment.budgets.max_model_len
-        self.kv_cache_tokens = deployment.budgets.num_blocks * BLOCK_TOKENS
+        self.kv_cache_tokens = deployment.budgets.kv_tokens
+        self.adapter_room = deployment.budgets.describe_adapter_room()
         self.vocab_size = spec.vocab_size
         self.has_encoder = bool(spec.encoder_layers)
         self._check_values = partial(check_values, spec=spec, dtype=options.dtype)

@@ -1,8 +1,10 @@
 """How the memory that is left after the weights goes to KV and to adapters."""
 
+import math
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 
 from manylora.errors import ManyLoraError, warn
 from manylora.model.kv_spec import table_windows
@@ -13,7 +15,9 @@ from manylora.protocol.options import Options
 
 # Shares of a rank's free memory. A CPU rank shares its machine, and takes memory only as it is used.
 _CPU_KV_SHARE = 0.4  # on a GPU, KV gets all that adapters leave
-_ADAPTER_SHARE = {"cpu": 0.3, "cuda": 0.2}
+_ADAPTER_SHARE = {"cpu": 0.3, "cuda": 0.2}  # the least by default. The adapters at hand may take more, from KV
+_KEPT_TOKENS_PER_ROW = 2048  # of KV, which those adapters leave, unless that is over half of what the two share
+_SPARE_ADAPTERS = 1.125  # room beyond a batch's, to load the next ones; and beyond a replica's part, for shared ones
 _HOST_SHARE = 0.3  # of a GPU node, for the adapters of all its ranks
 _IDLE_PREFIX_BYTES, _IDLE_STATE_BYTES = 64 << 20, 512 << 20
 _STATE_SHARE = 0.5  # the most of the KV's room that recurrent states get
@@ -72,6 +76,23 @@ class LoraScratch:
 
 
 @dataclass(frozen=True)
+class AdaptersAtHand:
+    """The adapters that start-up knows of."""
+
+    count: int = 0
+    sizes: tuple[
+        tuple[int, int], ...
+    ] = ()  # of all of them or of a sample: the bytes on the fullest rank, and the rank
+    all_resident: bool = False  # whether all should fit at once, and not only those of one batch
+
+    def on_a_replica(self, options: Options) -> int:
+        """Returns how many should fit on each replica. The router keeps the replicas' adapters mostly apart."""
+        share = self.count / options.dp
+        needed = share if self.all_resident else min(share, options.max_batch_size)
+        return min(self.count, math.ceil(needed * _SPARE_ADAPTERS))
+
+
+@dataclass(frozen=True)
 class Budgets:
     """The limits that hold on every rank."""
 
@@ -84,6 +105,18 @@ class Budgets:
     max_rows: int = 0  # max_batch_size, or fewer if there are not enough recurrent states
     num_states: int = 0
     max_idle_states: int = 0
+    kv_tokens: int = 0  # in requests of full length. With windows, a token of a short one takes more room
+    usual_adapter_bytes: int = 0  # the mean of the adapters at hand; 0 if there are none
+
+    @property
+    def num_adapters(self) -> int:
+        """How many adapters of the usual size fit at once."""
+        count = self.adapter_bytes // self.usual_adapter_bytes if self.usual_adapter_bytes else 0
+        return min(count, self.num_slots or count)
+
+    def describe_adapter_room(self) -> str:
+        room = f"{self.adapter_bytes / 1e6:,.1f} MB on each rank"
+        return f"{room}, for {self.num_adapters:,} adapters like those at hand" if self.usual_adapter_bytes else room
 
 
 def step_tokens(options: Options, device: str) -> int:
@@ -97,15 +130,61 @@ def _num_slots(options: Options, adapter_bytes: int, ranks: list[Loaded]) -> int
     return slots + -slots % 16  # with another stride, Triton would compile its kernels again
 
 
+def blocks_per_request(options: Options, spec: ModelSpec, device: str, tokens: int) -> int:
+    """Returns the most KV blocks that a request of that length holds. A source may be as long as its answer."""
+    return (2 if spec.encoder_layers else 1) * most_blocks(tokens, table_windows(spec), step_tokens(options, device))
+
+
+def _kept_for_kv(options: Options, spec: ModelSpec, device: str, rank: Loaded, shared: int) -> int:
+    """Returns how much KV keeps of the bytes that it shares with adapters: a usual batch's, and a longest request's."""
+    length, rows = options.max_model_len or spec.max_positions, options.max_batch_size
+    longest, usual = (
+        rank.block_bytes * blocks_per_request(options, spec, device, tokens)
+        for tokens in (length, min(length, _KEPT_TOKENS_PER_ROW))
+    )
+    states = (2 * rows + 2) * rank.state_bytes
+    return max(longest + min(max(longest, 2 * rank.state_bytes), states), min(rows * usual + states, shared // 2))
+
+
+def _adapter_room(
+    options: Options, spec: ModelSpec, device: str, ranks: list[Loaded], free: list[int], wanted: int
+) -> int:
+    """Returns the default room for adapters: their usual share, or as much of `wanted` as KV can spare."""
+    least = int(min(free) * _ADAPTER_SHARE[device])
+    if wanted <= least:
+        return least
+    spare = []
+    for room, rank in zip(free, ranks, strict=True):
+        if device == "cuda":
+            shared = room - _num_slots(options, min(wanted, room), ranks) * rank.slot_bytes
+        else:
+            shared = int(room * (_CPU_KV_SHARE + _ADAPTER_SHARE["cpu"]))
+        spare.append(shared - (options.kv_cache_bytes or _kept_for_kv(options, spec, device, rank, shared)))
+    return max(least, min(wanted, *spare))
+
+
 def compute_budgets(
-    options: Options, spec: ModelSpec, device: str, ranks: list[Loaded], places: list[str], hosts: list[str]
+    options: Options,
+    spec: ModelSpec,
+    device: str,
+    ranks: list[Loaded],
+    places: list[str],
+    hosts: list[str],
+    at_hand: AdaptersAtHand | None = None,
 ) -> Budgets:
     """Divides the ranks' free memory. Ranks with equal `places` share a device's, and with equal `hosts` a node's."""
     sharers = Counter(places)
     free = [rank.free_bytes // sharers[place] for rank, place in zip(ranks, places, strict=True)]
     free = [max(0, room - LOADING_BYTES) for room in free] if device == "cuda" else free
+    usual = wanted = 0
+    if at_hand and at_hand.sizes:
+        scratch = LoraScratch.of(ranks[0].backend, options, spec)
+        sizes = [size + scratch.own_bytes(rank) for size, rank in at_hand.sizes]
+        usual = math.ceil(sum(sizes) / len(sizes))
+        wanted = max(usual * at_hand.on_a_replica(options), *sizes)
+    default = _adapter_room(options, spec, device, ranks, free, wanted)
     limits = [options.adapter_cache_bytes, options.host_cache_bytes if device == "cpu" else None]  # one tier on a CPU
-    adapter_bytes = min((limit for limit in limits if limit), default=int(min(free) * _ADAPTER_SHARE[device]))
+    adapter_bytes = min((limit for limit in limits if limit), default=default)
     num_slots = _num_slots(options, adapter_bytes, ranks) if device == "cuda" else 0
     free = [max(0, room - num_slots * rank.slot_bytes) for room, rank in zip(free, ranks, strict=True)]
     if device == "cuda" and options.kv_cache_bytes:
@@ -115,14 +194,19 @@ def compute_budgets(
                 f"KV and adapters are to get {options.kv_cache_bytes} and {adapter_bytes} bytes, but {min(free)} bytes "
                 "are free on a GPU; lower them, or raise gpu_memory_utilization"
             )
-    shares = [room - adapter_bytes if device == "cuda" else int(room * _CPU_KV_SHARE) for room in free]
+    shares = [room - adapter_bytes for room in free]
+    if device == "cpu":
+        taken = min(adapter_bytes, default)
+        shares = [int(room * _CPU_KV_SHARE) - max(0, taken - int(room * _ADAPTER_SHARE["cpu"])) for room in free]
     budgets = _divide_kv(options, spec, device, ranks, [options.kv_cache_bytes or share for share in shares])
     host_bytes = 0
     if device == "cuda":
         on_host = Counter(hosts)
         spare = min(rank.free_host_bytes // on_host[host] for rank, host in zip(ranks, hosts, strict=True))
         host_bytes = options.host_cache_bytes or int(spare * _HOST_SHARE)
-    return replace(budgets, adapter_bytes=adapter_bytes, host_bytes=host_bytes, num_slots=num_slots)
+    return replace(
+        budgets, adapter_bytes=adapter_bytes, host_bytes=host_bytes, num_slots=num_slots, usual_adapter_bytes=usual
+    )
 
 
 def _num_states(options: Options, ranks: list[Loaded], rooms: list[int]) -> tuple[int, int]:
@@ -144,11 +228,7 @@ def _divide_kv(options: Options, spec: ModelSpec, device: str, ranks: list[Loade
         (room - states * rank.state_bytes) // rank.block_bytes for room, rank in zip(rooms, ranks, strict=True)
     )
     length, block_bytes = options.max_model_len or spec.max_positions, max(rank.block_bytes for rank in ranks)
-    sides, windows = 2 if spec.encoder_layers else 1, table_windows(spec)  # a source may be as long as its answer
-
-    def needed(tokens: int) -> int:
-        return sides * most_blocks(tokens, windows, step_tokens(options, device))
-
+    sides, needed = 2 if spec.encoder_layers else 1, partial(blocks_per_request, options, spec, device)
     if blocks < needed(length):
         longest = bisect_right(range(1, length), blocks, key=needed)
         problem = (
@@ -174,9 +254,5 @@ def _divide_kv(options: Options, spec: ModelSpec, device: str, ranks: list[Loade
         max_rows=rows,
         num_states=states,
         max_idle_states=idle_states,
+        kv_tokens=blocks * sides * blocks_for(length) * BLOCK_TOKENS // needed(length),
     )
-
-
-def kv_tokens(num_blocks: int, length: int, spec: ModelSpec, tokens_per_step: int) -> int:
-    """Returns how many tokens the blocks hold in requests of this length. With windows, long ones need less a token."""
-    return num_blocks * blocks_for(length) * BLOCK_TOKENS // most_blocks(length, table_windows(spec), tokens_per_step)

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 
 from manylora.errors import ManyLoraError
 from manylora.model.spec import ENCODER, LayerSpec, ModelSpec, Module, stack_of, stacked_modules_of
+from manylora.protocol.options import Options
 
 # Guesses that balance the stages.
 _DECODES_PER_ENCODE = 2  # an encoder layer runs once per source, and a decoder layer once per token and beam
@@ -69,6 +70,11 @@ class Layout:
     pp: int
     rank: int
     split: tuple[int, ...] | None = None  # layers per stage; None for the balanced split
+    fully_sharded_loras: bool = False
+
+    @classmethod
+    def of(cls, spec: ModelSpec, options: Options, rank: int) -> "Layout":
+        return cls(spec, options.tp, options.pp, rank, options.layer_split, options.fully_sharded_loras)
 
     def __post_init__(self) -> None:
         spec = self.spec
@@ -167,6 +173,22 @@ class Layout:
         """Whether each TP rank has only some of a linear's inputs, so that its outputs are summed over the ranks."""
         axes = self.spec.axes_of(module)
         return self.tp > 1 and axes[0] == "hidden" and not (self.deals_experts and axes[-1] == "expert_ffn")
+
+    def cuts_both_factors(self, module: Module) -> bool:
+        """Whether a module's LoRA is cut along the hidden axis too, so that A x is a sum over the TP ranks.
+
+        That holds for the layers' linears that TP cuts. A router is small, and a dealt expert is on one rank anyway.
+        """
+        if not self.fully_sharded_loras or self.tp == 1 or module[0] is None:
+            return False
+        whole = {"hidden", "experts", "one", *(["expert_ffn"] if self.deals_experts else [])}
+        axes = self.spec.axes_of(module)
+        return len(axes) == 2 and not whole.issuperset(axes)
+
+    @cached_property
+    def hidden_share(self) -> range:
+        """This rank's range of the hidden axis, in the factors of such a LoRA."""
+        return self._aligned_share(self.spec.hidden_size)
 
     def adds_bias(self, module: Module) -> bool:
         """Whether this rank adds a linear's bias. Only one rank may, where the outputs are partial sums."""

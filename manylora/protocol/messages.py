@@ -272,4 +272,5 @@ class Stats:
     adapter_hits: int = 0
     adapter_loads: int = 0
     adapter_evictions: int = 0
+    adapter_limited_steps: int = 0  # a total: steps with rows to spare, while requests waited for room for adapters
     busy_seconds: tuple[float, ...]  # by stage

@@ -124,6 +124,7 @@ class Metrics(Collector):
             ("adapter_hits", "Requests whose adapter was resident", stats.adapter_hits),
             ("adapter_loads", "Adapters read into the ranks", stats.adapter_loads),
             ("adapter_evictions", "Adapters that left to make room", stats.adapter_evictions),
+            ("adapter_limited_steps", "Steps that the room for adapters kept small", stats.adapter_limited_steps),
             ("preemptions", "Requests that gave up their room to others", stats.preemptions),
             ("connections_dropped", "Closed for not sending or not reading", self._connections.num_dropped),
             ("restarts", "Restarts of the ranks", stats.restarts),

@@ -131,6 +131,12 @@ class Place:
                 raise ManyLoraError(f"{self.url} holds over {MAX_FOLDERS:,} folders; expected one adapter")
         return files
 
+    def first_bytes(self, count: int) -> bytes:
+        """Reads the start of this file. A web server is not asked, since it may ignore the range and send it all."""
+        if self._protocol in _HTTP:
+            raise StoreError(f"cannot read a part of {self.url}")
+        return bytes(self._call("cat_file", self._path, start=0, end=count))
+
     def download(self, target: Path, size: int) -> bool:
         """Returns False if the file does not have that size."""
         from fsspec.callbacks import Callback

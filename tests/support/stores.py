@@ -48,7 +48,7 @@ class Server:
 
     def _answer(self, environ, start):
         request = Request(environ)
-        self.log.append((request.method, unquote(request.full_path).rstrip("?")))
+        self.log.append(("PART" if request.range else request.method, unquote(request.full_path).rstrip("?")))
         return (self.interfere(request) or self._application)(environ, start)
 
 
@@ -84,7 +84,7 @@ class S3(Server):
             self._objects.delete_object(self.bucket, key)
 
     def downloads(self):
-        """The keys that have been read."""
+        """The keys that have been read whole."""
         paths = [path for method, path in self.log if method == "GET" and "?" not in path]
         return sorted(path.removeprefix(f"/{self.bucket}/") for path in paths)
 
