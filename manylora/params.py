@@ -128,6 +128,8 @@ class SamplingParams:
     add_special_tokens: bool | None = _checked(flag)
     skip_special_tokens: bool | None = _checked(flag)
     include_stop_str_in_output: bool | None = _checked(flag)
+    source_language: str | None = _checked(_text)
+    target_language: str | None = _checked(_text)
 
     def __post_init__(self) -> None:
         for each in fields(SamplingParams):
@@ -137,6 +139,8 @@ class SamplingParams:
             raise ManyLoraError(f"min_tokens is {self.min_tokens}; expected at most max_tokens, {self.max_tokens}")
         if self.structured_outputs and self.response_format and self.response_format["type"] != "text":
             raise ManyLoraError("structured_outputs and response_format both constrain the answer; give one of them")
+        if self.source_language and self.add_special_tokens is False:
+            raise ManyLoraError("source_language is marked by a special token; leave out add_special_tokens")
         if self.allowed_token_ids == () or self.truncate_prompt_tokens == 0:
             name = "allowed_token_ids is empty" if self.allowed_token_ids == () else "truncate_prompt_tokens is 0"
             raise ManyLoraError(f"{name}, which leaves no token; leave it out")
@@ -173,6 +177,8 @@ class ModelDefaults(SamplingParams):
     min_length: int = 0
     max_length: int | None = None
     decoder_start_token_id: int | None = None
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    renormalize_logits: bool = False
 
 
 def with_defaults(

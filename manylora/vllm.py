@@ -445,4 +445,5 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
-        return self.generate(as_conversations(messages, options), sampling_params, lora_request=lora_request)
+        conversations = as_conversations(messages, replace(options, is_parsed=False))
+        return self.generate(conversations, sampling_params, lora_request=lora_request)

@@ -59,6 +59,8 @@ def batch(
     length_penalty: Annotated[float | None, _default("A beam's score is over its length to this power.")] = None,
     logprobs: Annotated[int | None, _default("0 gives each token's log-probability; k adds the top k.")] = None,
     stop: Annotated[list[str] | None, _default("End an answer at this text. Repeatable.")] = None,
+    source_language: Annotated[str | None, _default("A translation model's code for the prompts' language.")] = None,
+    target_language: Annotated[str | None, _default("Its code for the language to translate into.")] = None,
 ) -> None:
     """Answer a file of requests. After a stop or a kill, the same command goes on where it left off."""
     sampling = {k: v for k, v in locals().items() if k in SamplingParams.__dataclass_fields__ and v is not None}

@@ -36,6 +36,8 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End an answer at this text. Repeatable.")] = None,
     num_beams: Annotated[int | None, typer.Option(help="Search with this many beams.")] = None,
+    source_language: Annotated[str | None, typer.Option(help="A translation model's code for the prompts.")] = None,
+    target_language: Annotated[str | None, typer.Option(help="Its code for the language to translate into.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON per answer, not a table.")] = False,
 ) -> None:
     """Try prompts on the base model and its adapters, side by side, in one batch."""
@@ -47,6 +49,8 @@ def generate(
         seed=seed,
         stop=stop,
         num_beams=num_beams,
+        source_language=source_language,
+        target_language=target_language,
     )
     adapters, sources = engine.adapters, engine.sources
     if not all(prompts):

@@ -18,7 +18,8 @@ TEMPLATE_FILE, SETTINGS_FILE = "chat_template.jinja", "tokenizer_config.json"
 _ADDED_FILE, _SPECIAL_FILE = "added_tokens.json", "special_tokens_map.json"
 SETTINGS_FILES = (SETTINGS_FILE, _ADDED_FILE, _SPECIAL_FILE)
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model")
-TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", *SETTINGS_FILES, TEMPLATE_FILE)
+_FOR_TRANSLATION = ("sentencepiece.bpe.model", "source.spm", "target.spm", "target_vocab.json")
+TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", *_FOR_TRANSLATION, *SETTINGS_FILES, TEMPLATE_FILE)
 TOKENIZER_PATTERNS = ["config.json", *TOKENIZER_FILES]
 _NOT_FOR_ENCODING = ("chat_template", "padding_side", "truncation_side", "model_max_length")
 

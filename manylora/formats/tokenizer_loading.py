@@ -6,8 +6,10 @@ import functools
 import hashlib
 import json
 import tempfile
+import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Checkpoint
@@ -36,6 +38,7 @@ def load_tokenizer(files: TokenizerFiles, model_config: bytes) -> Any:
 def _load(folder: Path) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig
 
+    warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")  # Marian's tokenizer never calls it
     load = functools.partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=False, local_files_only=True)
     # A model's own config class takes seconds to import, and matters only where the tokenizer names no class.
     with contextlib.suppress(Exception):
@@ -43,6 +46,29 @@ def _load(folder: Path) -> Any:
         if settings.get("tokenizer_class") and not settings.get("auto_map"):
             return load(config=PreTrainedConfig(**{key: model.get(key, "") for key in ("model_type", "model_name")}))
     return load()
+
+
+def for_targets(tokenizer: Any) -> Any:
+    """Returns the tokenizer for a decoder's texts, which Marian cuts with a second SentencePiece model."""
+    if not hasattr(tokenizer, "spm_target"):
+        return tokenizer
+    twin = object.__new__(type(tokenizer))  # `copy` would read the files again, and they are gone
+    vars(twin).update(vars(tokenizer))
+    twin._switch_to_target_mode()
+    return twin
+
+
+def decoder_of(tokenizer: Any) -> Callable[..., str]:
+    """Returns a `decode` that skips unknown ids, and leaves spaces alone, since a stream cannot take one back."""
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        return cast("Callable[..., str]", backend.decode)  # without the slow wrapper
+    size = max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
+
+    def decode(tokens: list[int], *, skip_special_tokens: bool) -> str:
+        known = [token for token in tokens if token < size]
+        return str(tokenizer.decode(known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False))
+
+    return decode
 
 
 def _around(tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -1,7 +1,8 @@
 """Checks what callers pass, tokenises it, and makes requests. Nothing reaches the core that it could trip over."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeVar, cast
 
@@ -9,8 +10,9 @@ from manylora.adapters.registry import MAX_MIXED, Registration, Registry
 from manylora.errors import ManyLoraError, TooLongError, show
 from manylora.formats.canonical import Checkpoint
 from manylora.frontend import limits
-from manylora.frontend.chat.options import PLAIN, checked_messages
-from manylora.frontend.chat.plans import plan_for
+from manylora.frontend.chat.harmony import is_harmony
+from manylora.frontend.chat.options import PLAIN, ChatOptions, checked_messages
+from manylora.frontend.chat.plans import Plan, harmony_plan, plan_for
 from manylora.frontend.chat.rendering import render
 from manylora.frontend.grammars.client import Grammars
 from manylora.frontend.grammars.schemas import constraint_of
@@ -18,6 +20,7 @@ from manylora.frontend.prompts import Conversation, about_prompt, as_plain, as_p
 from manylora.frontend.requests import Generation, Scoring
 from manylora.frontend.tenant import OWNER, Tenant
 from manylora.frontend.text import Tokenizer, Tokenizers
+from manylora.model.spec import ModelSpec
 from manylora.params import Adapters, ModelDefaults, SamplingParams, with_defaults
 from manylora.protocol.fields import integer
 from manylora.protocol.options import Options
@@ -45,7 +48,20 @@ def _start_token(model: Checkpoint) -> int | None:
         return None
     own = model.defaults.decoder_start_token_id if isinstance(model.defaults, ModelDefaults) else None
     token = model.spec.start_token if own is None else own
+    _check_positioned(model.spec, "the model's decoder_start_token_id", [token])
     return integer("the model's decoder_start_token_id", token, 0, model.spec.vocab_size - 1)
+
+
+def _check_positioned(spec: ModelSpec, what: str, tokens: Sequence[int | None]) -> None:
+    if spec.sinusoids and (pad := spec.sinusoids.skipped_token) is not None and pad in tokens:
+        raise ManyLoraError(f"{what} holds the pad token, {pad}, which has no position in this model; remove it")
+
+
+def _banned(model: Checkpoint) -> tuple[tuple[int, ...], ...]:
+    """The runs of tokens that no answer may hold."""
+    own = model.defaults.bad_words_ids if isinstance(model.defaults, ModelDefaults) else ()
+    pad = model.spec.sinusoids.skipped_token if model.spec.sinusoids else None
+    return own if pad is None else (*own, (pad,))
 
 
 def _check_token_ids(params: SamplingParams, vocab_size: int) -> None:
@@ -64,7 +80,7 @@ def _bad_words(params: SamplingParams, tokenizer: object, vocab_size: int) -> tu
         return ()
     limits.BAD_WORD_CHARACTERS.check(sum(map(len, params.bad_words)))
     texts = (space + word.lstrip() for word in params.bad_words for space in ("", " "))
-    runs = (tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts)
+    runs = (tuple(tokenizer.encode(text, add_special_tokens=False, is_target=True)) for text in texts)
     return tuple(dict.fromkeys(run for run in runs if run and max(run) < vocab_size))
 
 
@@ -98,6 +114,7 @@ class RequestMaker:
         self._grammars = grammars
         self._max_length = max_model_len
         self._start_token = _start_token(model)
+        self._banned = _banned(model)
 
     def _language(self, uid: object) -> str:
         """The name of the adapter at this position among the model's own."""
@@ -167,25 +184,24 @@ class RequestMaker:
         vocab_size, has_encoder = self._vocab_size(adapter), self._start_token is not None
         longest, adds_special = self._max_length if has_encoder else self._max_length - 1, given.add_special_tokens
         if isinstance(prompt, Conversation):
-            chat, adds_special = prompt.options or PLAIN, bool(adds_special)
-            prompt, messages = self.render(prompt, adapter), prompt.messages
-            if chat.callable or self._options.reasoning_parser:
-                template = self._tokenizers.response_template(adapter.contents if adapter else None)
-                begun = (messages[-1].get("content") or "") if chat.continue_final_message else ""
-                plan = plan_for(
-                    prompt, begun, chat, template, self._options, self.require_tokenizer(adapter).added_tokens
-                )
+            adds_special = bool(adds_special)
+            conversation, prompt = prompt, self.render(prompt, adapter)
+            plan = self._plan(conversation, prompt, adapter)
         kept = given.truncate_prompt_tokens
         if kept == -1:  # as much as leaves room for the answer, if its length is given
             answer = given.max_tokens
             kept = self._max_length - answer if answer and answer <= longest and not has_encoder else longest
-        tokens = self._tokens(prompt, adapter, longest, adds_special=adds_special is not False, kept=kept)
+        tokens = self._tokens(prompt, adapter, longest, adds_special=adds_special is not False, kept=kept, params=given)
         params = with_defaults(given, self._model.defaults, 1 if has_encoder else len(tokens), has_encoder=has_encoder)
+        params, start_token = self._with_target_language(params, given, adapter)
         _check_token_ids(params, vocab_size)
+        _check_positioned(self._model.spec, "forced_bos_token_id", [params.forced_bos_token_id])
         if params.prompt_logprobs is not None and (has_encoder or stream_as is not None):
             raise ManyLoraError("prompt_logprobs is not supported in a stream, or for an encoder-decoder model")
         tokenizer = self.require_tokenizer(adapter) if params.stop or params.bad_words else self._tokenizer(adapter)
         ends, grammar = self._tokenizers.end_tokens(adapter.contents if adapter else None), None
+        if plan and plan.end_tokens:
+            ends = tuple(dict.fromkeys((*ends, *plan.end_tokens)))
         constraint = shared.once((id(given), "constraint"), lambda: constraint_of(params))
         if constraint := plan.constrain(constraint) if plan else constraint:
             if params.ignore_eos:
@@ -200,14 +216,66 @@ class RequestMaker:
             params,
             adapter,
             tokenizer=tokenizer if isinstance(tokenizer, Tokenizer) else None,
-            start_token=self._start_token,
+            start_token=start_token,
             stop_token_ids=frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else ends))),
             max_tokens=min(params.max_tokens, self._max_length - (0 if has_encoder else len(tokens))),
             grammar=grammar,
             stream_as=stream_as,
             plan=plan,
-            bad_words=shared.once((id(given), tokenizer), lambda: _bad_words(params, tokenizer, vocab_size)),
+            bad_words=shared.once((id(given), tokenizer), lambda: _bad_words(params, tokenizer, vocab_size))
+            + self._banned,
         )
+
+    def _plan(self, conversation: Conversation, prompt: str, adapter: Registration | None) -> Plan | None:
+        """How a chat's answers are read, unless they are plain text."""
+        chat, added_tokens = conversation.options or PLAIN, self.require_tokenizer(adapter).added_tokens
+        if not chat.is_parsed:
+            return None
+        if is_harmony(self._chat_template(chat, adapter)):
+            return harmony_plan(prompt, chat, added_tokens)
+        if not (chat.callable or self._options.reasoning_parser):
+            return None
+        template = self._tokenizers.response_template(adapter.contents if adapter else None)
+        begun = (conversation.messages[-1].get("content") or "") if chat.continue_final_message else ""
+        return plan_for(prompt, begun, chat, template, self._options, added_tokens)
+
+    def _with_target_language(
+        self, params: SamplingParams, given: SamplingParams, adapter: Registration | None
+    ) -> tuple[SamplingParams, int | None]:
+        """Returns the parameters and the start token that make the decoder write the language that was asked for."""
+        if params.target_language is None:
+            return params, self._start_token
+        languages = self.require_tokenizer(adapter).languages
+        if (token := languages.first_token(params.target_language)) is None:
+            return params, self._start_token
+        integer(f"the token of the language {params.target_language}", token, 0, self._vocab_size(adapter) - 1)
+        if self._model.spec.family == "mbart" and languages.mark_comes_last:  # the mBART of 25 languages
+            return params, token
+        if given.forced_bos_token_id not in (None, token):
+            raise ManyLoraError("target_language and forced_bos_token_id both choose the first token; give one of them")
+        return replace(params, forced_bos_token_id=token), self._start_token
+
+    def _with_languages(
+        self, tokens: list[int], text: str | None, adapter: Registration | None, params: SamplingParams
+    ) -> list[int]:
+        """Returns a prompt with the marks of the request's languages. `text` is None if it was given as ids."""
+        is_asked = params.source_language or params.target_language
+        if is_asked and self._start_token is None:
+            raise ManyLoraError("source_language and target_language are for translation models; leave them out")
+        if self._start_token is None or (text is None and not is_asked) or not tokens:
+            return tokens
+        if params.source_language and text is None:
+            raise ManyLoraError("source_language is for a text; token ids must hold their language's token themselves")
+        languages = self.require_tokenizer(adapter).languages
+        languages.check_written_code(text or "")
+        return languages.directed(languages.marked(tokens, "source", params.source_language), params.target_language)
+
+    def _last(self, tokens: list[int], count: int, adapter: Registration | None) -> list[int]:
+        """Returns so many of a prompt's last tokens. A source keeps the language's mark at its start."""
+        tokenizer = None if self._start_token is None else self._tokenizer(adapter)
+        if isinstance(tokenizer, Tokenizer) and 1 < count < len(tokens) and tokens[0] in tokenizer.languages.ids:
+            return [tokens[0], *tokens[1 - count :]]
+        return tokens[-count:]
 
     def _tokens(
         self,
@@ -218,8 +286,9 @@ class RequestMaker:
         *,
         adds_special: bool = True,
         kept: int | None = None,  # so many of its last tokens
+        params: SamplingParams = _DEFAULTS,  # for the languages
     ) -> list[int]:
-        prompt = as_plain(prompt)
+        prompt, text, is_target = as_plain(prompt), None, what == "target"
         if isinstance(prompt, str):
             if len(prompt) > MAX_CHARACTERS_PER_TOKEN * self._max_length and not kept:
                 raise TooLongError(
@@ -227,33 +296,42 @@ class RequestMaker:
                 )
             tokenizer = self.require_tokenizer(adapter)
             text = tokenizer.tail(prompt, min(kept, longest + 1)) if kept else prompt
-            prompt = (
-                tokenizer.encode(text, add_special_tokens=adds_special, longest=None if kept else longest)
-                if text
-                else []
+            limit = None if kept else longest
+            prompt = text and tokenizer.encode(
+                text, add_special_tokens=adds_special, longest=limit, is_target=is_target
             )
+            if prompt and is_target:
+                prompt = tokenizer.languages.marked(prompt, "target", tokenizer.languages.usual_target)
         elif not is_list(prompt):
             raise ManyLoraError(f"the {what} is {show(prompt)}; expected a string or a list of token ids")
         if not prompt:
             raise ManyLoraError(f"the {what} is empty; it needs at least one token")
-        if len(prompt := prompt[-kept:] if kept else prompt) > longest:
-            raise TooLongError(
-                f"the {what} has {len(prompt)} tokens, but max_model_len is {self._max_length}, which leaves room for "
-                f"{longest}; shorten it"
-            )
+        if kept and len(prompt) > kept:  # a source's first token may be a language's mark
+            prompt = prompt[-kept:] if self._start_token is None else [prompt[0], *prompt[-kept:]]
         highest = self._vocab_size(adapter) - 1
-        if all(type(token) is int and 0 <= token <= highest for token in prompt):  # far quicker than `integer`
-            return list(prompt)
-        return [integer(f"the token id at position {at}", token, 0, highest) for at, token in enumerate(prompt)]
+        if len(prompt) <= longest + 1:  # a longer one is refused below, without this work
+            if not all(type(token) is int and 0 <= token <= highest for token in prompt):  # far quicker than `integer`
+                prompt = [integer(f"the token id at position {at}", each, 0, highest) for at, each in enumerate(prompt)]
+            prompt = list(prompt) if is_target else self._with_languages(list(prompt), text, adapter, params)
+            prompt = self._last(prompt, kept, adapter) if kept else prompt
+        if len(prompt) > longest:
+            raise TooLongError(
+                f"the {what} has {min(len(prompt), kept or len(prompt))} tokens, but max_model_len is "
+                f"{self._max_length}, which leaves room for {longest}; shorten it"
+            )
+        _check_positioned(self._model.spec, f"the {what}", prompt)
+        return list(prompt)
 
     def render(self, conversation: Conversation, adapter: Registration | None) -> str:
         """A conversation's text, by the adapter's chat template."""
         messages, chat = checked_messages(conversation.messages), conversation.options or PLAIN
-        tokenizer, tokenizers = self.require_tokenizer(adapter), self._tokenizers
-        find = tokenizers.template_for_tools if chat.listed else tokenizers.chat_template
+        return render(self.require_tokenizer(adapter), self._chat_template(chat, adapter), messages, chat)
+
+    def _chat_template(self, chat: ChatOptions, adapter: Registration | None) -> str:
+        find = self._tokenizers.template_for_tools if chat.listed else self._tokenizers.chat_template
         if not (template := find(adapter.contents if adapter else None)):
             raise ManyLoraError("the tokenizer has no chat template; give one with chat_template=..., or use generate")
-        return render(tokenizer, template, messages, chat)
+        return template
 
     def _tokenizer(self, adapter: Registration | None) -> Tokenizer | ManyLoraError:
         return self._tokenizers.find(adapter.contents if adapter else None)

@@ -15,13 +15,14 @@ import numpy as np
 from manylora.adapters.registry import Registration
 from manylora.errors import EngineError, ManyLoraError
 from manylora.frontend.text import CONTEXT_TOKENS, TextStream, Tokenizer
-from manylora.params import SamplingParams
+from manylora.params import ModelDefaults, SamplingParams
 from manylora.protocol import messages
 from manylora.protocol.commands import Sampling
 from manylora.results import Output, Piece, Result
 
 if TYPE_CHECKING:
     from manylora.frontend.call import Call
+    from manylora.frontend.chat.harmony import ChannelReader
     from manylora.frontend.chat.plans import Plan
     from manylora.frontend.chat.reading import Reader
     from manylora.frontend.grammars.client import Grammar
@@ -138,7 +139,7 @@ class Answer:
     score: float | None = None
     first_token_at: float = 0  # by time.monotonic
     last_token_at: float = 0
-    reader: "Reader | None" = None  # of a stream's calls and thinking, from its first token on
+    reader: "Reader | ChannelReader | None" = None  # of a stream's calls and thinking, from its first token on
 
 
 def _as_mask(tokens: Sequence[int]) -> bytes:
@@ -290,6 +291,7 @@ class Generation(Request):
             min_tokens=params.min_tokens or 0,
             stop_token_ids=tuple(self._stop_token_ids),
             no_repeat_ngram_size=params.no_repeat_ngram_size or 0,
+            renormalises=isinstance(params, ModelDefaults) and params.renormalize_logits,
         )
 
     def _beam_options(self) -> messages.BeamOptions | None:

@@ -10,8 +10,9 @@ from typing import Any
 from manylora.errors import ManyLoraError, TooLongError, show, some, warn
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.tokenizer_files import TokenizerFiles, read_chat_template
-from manylora.formats.tokenizer_loading import appends_end, behaviour_of, load_tokenizer
+from manylora.formats.tokenizer_loading import appends_end, behaviour_of, decoder_of, for_targets, load_tokenizer
 from manylora.formats.vocabularies import holds_tokenizer, open_tokenizer
+from manylora.frontend.languages import Languages
 from manylora.storage.files import Source, read_json
 
 _UNFINISHED = "\ufffd"  # what a decoder makes of the first bytes of a character
@@ -28,8 +29,9 @@ class Tokenizer:
         Without `keeps_end`, a text gets no end token, even if the tokenizer was saved to add one for training.
         """
         self._inner = load_tokenizer(files, model_config)
-        backend = getattr(self._inner, "backend_tokenizer", self._inner)  # without the slow wrapper
-        self._decode = backend.decode
+        self._for_targets = for_targets(self._inner)
+        self._decode = decoder_of(self._inner)
+        backend = getattr(self._inner, "backend_tokenizer", None)
         # Whether a text is just its tokens' bytes, one after another. Other decoders add or drop spaces.
         self.is_byte_level = type(getattr(backend, "decoder", None)).__name__ == "ByteLevel"
         self._texts: dict[int, str] = {}
@@ -42,7 +44,9 @@ class Tokenizer:
         self._keeps_end = keeps_end
         self._inner.encode("")  # the first call may change the library's settings; later ones can run side by side
 
-    def encode(self, text: str, *, add_special_tokens: bool = True, longest: int | None = None) -> list[int]:
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, longest: int | None = None, is_target: bool = False
+    ) -> list[int]:
         """A text that has far more than `longest` tokens is refused after the work for only that many."""
         try:
             text.encode()
@@ -50,7 +54,8 @@ class Tokenizer:
             raise ManyLoraError(f"the text is not valid Unicode at character {error.start}") from None
         if longest is not None and len(text) > max(_PIECE_CHARACTERS, _USUAL_CHARACTERS_PER_TOKEN * longest):
             self._check_length(text, longest)
-        tokens = list(self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        inner = self._for_targets if is_target else self._inner
+        tokens = list(inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
         return tokens[:-1] if add_special_tokens and self.drops_end else tokens
 
     def tail(self, text: str, count: int) -> str:
@@ -90,8 +95,12 @@ class Tokenizer:
         return behaviour_of(self._inner, keeps_end=self._keeps_end)
 
     @functools.cached_property
-    def added_tokens(self) -> frozenset[str]:
-        return frozenset(map(str, self._inner.added_tokens_decoder.values()))
+    def added_tokens(self) -> Mapping[str, int]:
+        return {str(text): token for token, text in self._inner.added_tokens_decoder.items()}
+
+    @functools.cached_property
+    def languages(self) -> Languages:
+        return Languages(self._inner)
 
     def decoder(self, shown: Collection[int]) -> tuple[Callable[[list[int]], str], Mapping[int, str]]:
         """A `decode` that spells out these special tokens, and the `special_texts` that it still skips."""

@@ -58,6 +58,7 @@ class Sinusoids:
 
     steps: float
     first_position: int = 0
+    skipped_token: int | None = None  # transformers gives this token no position, so no sequence may hold it
 
 
 @record(kw_only=True)
@@ -116,7 +117,7 @@ class ModelSpec:
 
     learned_positions: bool = False
     position_offset: int = 0  # rows of the learned table that come before position 0
-    sinusoids: Sinusoids | None = None
+    sinusoids: Sinusoids | None = None  # with learned_positions, they stand in for a table that was not saved
     alibi: bool = False
     position_buckets: int = 0  # of T5's relative position bias
     position_reach: int = 0  # distances of this much or more all fall in the last bucket

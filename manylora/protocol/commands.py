@@ -197,6 +197,7 @@ class Sampling:
     bad_words: tuple[tuple[int, ...], ...] = ()  # a word's last token is banned where the answer ends with the others
     allowed_tokens: bytes = b""  # a bit per token, as in a grammar's mask; empty allows all
     candidates: int = 0  # a beam's output also lists so many of its best continuations
+    renormalises: bool = False  # the candidates' scores are log-probabilities among the edited logits
 
     @property
     def is_penalised(self) -> bool:

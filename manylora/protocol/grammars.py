@@ -42,6 +42,7 @@ class Constraint:
     is_parallel: bool = True
     thinking: tuple[str, str] | None = None  # the markers around free text that may come first
     is_thinking: bool = False  # the first of those markers has been passed
+    has_channels: bool = False  # the answer is gpt-oss's messages, and `syntax` and `thinking` do not apply
 
 
 @record()

@@ -15,8 +15,8 @@ DTYPES = ("float32", "float16", "bfloat16")
 BACKENDS = ("cpu", "triton", "reference")
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 QUANTIZATIONS = ("w8a16", "w8a8", "w4a16", "w4a8", "fp8")
-TOOL_CALL_PARSERS = ("hermes", "llama3_json", "mistral", "qwen3_xml", "qwen3_coder")
-REASONING_PARSERS = ("auto", "deepseek_r1", "qwen3", "mistral")
+TOOL_CALL_PARSERS = ("hermes", "llama3_json", "mistral", "openai", "qwen3_xml", "qwen3_coder")
+REASONING_PARSERS = ("auto", "deepseek_r1", "qwen3", "mistral", "openai_gptoss")
 MAX_RANKS, MAX_REPLICAS = 1024, 256
 _ADDRESS = re.compile(r"auto|local|([\w.-]+|\[[0-9a-fA-F:.]+\]):(?P<port>\d{1,5})", re.ASCII)
 

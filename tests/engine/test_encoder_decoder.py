@@ -2,7 +2,7 @@
 
 import pytest
 import seq2seq
-from seq2seq import assert_generates, expected_scores, params_of, reference
+from seq2seq import assert_generates, expected_scores, params_of, reference, unpadded
 from tiny import TOLERANCE, edit_json, prompts, sampled
 
 from manylora import LLM, ManyLoraError, SamplingParams
@@ -15,7 +15,7 @@ REQUESTS = [
     ("dora", {"max_tokens": 7, "num_beams": 2, "forced_bos_token_id": 5, "forced_eos_token_id": 2}),
     ("late", {"max_tokens": 6, "repetition_penalty": 1.5}),
 ]
-SOURCES = prompts(33, 5, 70, 1, 17)
+SOURCES = [unpadded(each) for each in prompts(33, 5, 70, 1, 17)]
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def make(tmp_path_factory):
     def make(name):
         if name not in made:
             root = tmp_path_factory.mktemp(name)
-            model, is_t5 = seq2seq.make_model(root / name, name), "bart" not in name
+            model, is_t5 = seq2seq.make_model(root / name, name), "t5" in seq2seq.CONFIGS[name][0]
             kinds = {
                 "all": {"target_modules": "all-linear"},
                 "cross": {"target_modules": r".*(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)|lm_head", "r": 17},
@@ -49,12 +49,14 @@ def generate(llm, requests=REQUESTS):
 
 
 @pytest.mark.filterwarnings("ignore:Model has `tie_word")
-@pytest.mark.parametrize("name", seq2seq.CONFIGS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.thorough] * ("marian" in each)) for each in seq2seq.CONFIGS]
+)
 def test_mixed_adapters_and_widths_at_one_rank_and_at_tp_2_and_pp_3(make, name):
     model, adapters = make(name)
     with LLM(model, adapters) as llm:
         results = generate(llm)
-        target = prompts(40, seed=1)[0]
+        target = unpadded(prompts(40, seed=1)[0])
         (scores,) = llm.score([SOURCES[0]], "all", targets=[target])
     assert scores == pytest.approx(
         expected_scores(reference(model, adapters["all"]), SOURCES[0], target), abs=TOLERANCE

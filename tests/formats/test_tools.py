@@ -190,7 +190,7 @@ def test_merging_other_layouts(tmp_path, family, fields, modules):
     assert_close(distributions(merge(model, adapter, tmp_path / "out").path), distributions(model, adapter))
 
 
-@pytest.mark.parametrize("name", ["flan", "bart", "mbart"])
+@pytest.mark.parametrize("name", ["flan", "bart", "mbart", "m2m100", "marian", "marian apart"])
 def test_merging_into_an_encoder_decoder_model(tmp_path, name):
     model = seq2seq.make_model(tmp_path / name, name)
     adapter = seq2seq.make_adapter(tmp_path / "adapter", model, target_modules="all-linear")

@@ -15,12 +15,17 @@ _T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 
 _BART = {"d_model": 30, "max_position_embeddings": 96, "encoder_layers": 2, "decoder_layers": 3}
 for _side in ("encoder", "decoder"):
     _BART |= {f"{_side}_attention_heads": 3, f"{_side}_ffn_dim": 41}
+_MARIAN = _BART | {"pad_token_id": VOCAB - 1, "decoder_start_token_id": VOCAB - 1, "scale_embedding": True}
+_MARIAN |= {"activation_function": "swish"}
 CONFIGS = {
     "t5": ("t5", _T5),
     "flan": ("t5", _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "mt5": ("mt5", _T5),
     "bart": ("bart", _BART),
     "mbart": ("mbart", _BART | {"scale_embedding": True, "decoder_start_token_id": 7, "tie_word_embeddings": False}),
+    "m2m100": ("m2m_100", _BART),
+    "marian": ("marian", _MARIAN),
+    "marian apart": ("marian", _MARIAN | {"share_encoder_decoder_embeddings": False}),
 }
 
 
@@ -36,6 +41,8 @@ def make_model(folder, name, **changes):
                 tensor.normal_(0, 0.5 if "bias" in key else 1.2 / tensor.shape[-1] ** 0.5)
             else:
                 tensor.add_(0.2 * torch.randn_like(tensor))
+        if family == "m2m_100":  # like a trained one, it never predicts the pad token
+            model.model.shared.weight[model.config.pad_token_id] = 0
     model.save_pretrained(folder)
     return folder
 
@@ -58,14 +65,19 @@ def reference(model, adapter=None):
     return (PeftModel.from_pretrained(base, adapter) if adapter else base).eval()
 
 
-def expected_scores(network, source, target):
-    start = torch.tensor([[network.generation_config.decoder_start_token_id, *target[:-1]]])
+def expected_scores(network, source, target, first=None):
+    start = torch.tensor([[first or network.generation_config.decoder_start_token_id, *target[:-1]]])
     with torch.no_grad():
         logits = network(input_ids=torch.tensor([source]), decoder_input_ids=start).logits[0]
     return logits.log_softmax(-1)[range(len(target)), target].tolist()
 
 
 _THEIR_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "n": "num_return_sequences"}
+
+
+def unpadded(tokens):
+    """Replaces M2M100's pad token, which is refused."""
+    return [3 if token == 1 else token for token in tokens]
 
 
 def params_of(options):
@@ -94,4 +106,5 @@ def assert_generates(result, network, options):
         assert scores == pytest.approx(expected.sequences_scores.tolist(), abs=TOLERANCE)
     assert [output.token_ids for output in result.outputs] == answers
     for output in result.outputs if has_encoder else ():
-        assert output.logprobs == pytest.approx(expected_scores(network, prompt, output.token_ids), abs=TOLERANCE)
+        scores = expected_scores(network, prompt, output.token_ids, options.get("decoder_start_token_id"))
+        assert output.logprobs == pytest.approx(scores, abs=TOLERANCE)

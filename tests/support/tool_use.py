@@ -50,6 +50,23 @@ OWN = {  # a response template that no named parser reads
 }
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "<|python_tag|>", "<other>"]
 
+CHANNEL_MARKERS = [f"<|{name}|>" for name in ("start", "end", "message", "channel", "constrain", "call", "return")]
+# It has the limits of gpt-oss's: instructions only come first, a message has one call and beside it one text, a
+# result is named after the call before it, and a tool needs a description.
+CHANNELS_TEMPLATE = (
+    "{% set last = namespace() %}<|start|>system<|message|>{{ reasoning_effort or 'medium' }}"
+    "{% for tool in tools or [] %}{{ '(' + tool.function.name + tool.function.description + ')' }}{% endfor %}"
+    "{{ messages[0].content if messages[0].role == 'system' }}<|end|>{% for m in messages %}"
+    "{% if m.role == 'user' %}<|start|>user<|message|>{{ m.content }}<|end|>"
+    "{% elif 'tool_calls' in m %}{% set call = m.tool_calls[0].function %}{% set last.name = call.name %}"
+    "{{ raise_exception('both') if m.content and m.thinking }}"
+    "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "<|start|>assistant to=functions.{{ call.name }}<|channel|>commentary json<|message|>{{ call.arguments|tojson }}"
+    "<|call|>{% elif m.role == 'tool' %}<|start|>functions.{{ last.name }}<|message|>{{ m.content }}<|end|>"
+    "{% elif m.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+
 
 def make_tool_tokenizer(folder, markers=(), *, special=True, **settings):
     """A token per byte, end-of-text, and then these markers as added tokens."""

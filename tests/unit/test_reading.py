@@ -8,7 +8,7 @@ from tool_use import OWN, TOOLS
 
 from manylora import ManyLoraError
 from manylora.frontend.chat.options import chat_options
-from manylora.frontend.chat.plans import plan_for
+from manylora.frontend.chat.plans import harmony_plan, plan_for
 from manylora.protocol.options import Options
 
 OSLO, NOW = ("weather", {"city": "Oslo", "days": 3}), ("now", {})
@@ -26,6 +26,10 @@ def hermes(call):
 
 XML = "<tool_call>\n<function=weather>\n<parameter=city>\n 12\nx\n</parameter>\n<parameter=days>\n3\n</parameter>\n"
 XML += '<parameter=at>\n{"x": true}\n</parameter>\n</function>\n</tool_call>'
+NEXT, FINAL = "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+THOUGHT = f"<|channel|>analysis<|message|>hm <|e{NEXT}"
+TO_NOW = "<|channel|>commentary to=functions.now<|message|>"
+QUOTED = ("weather", {"city": f'\\"{NEXT}{FINAL}'})
 # By parser: a text, its content (None for the whole text), its reasoning, and its calls.
 CASES = {
     "hermes": [
@@ -58,6 +62,30 @@ CASES = {
         ("<tool_call>\n<function=now>\n</function>\n</tool_call>", "", "", [NOW]),
         (XML[:80], None, "", []),
     ],
+    "openai": [
+        (f"{THOUGHT}{FINAL} Hi <|end|> there\n<|return|>", " Hi <|end|> there\n", "hm <|e", []),
+        (f"{THOUGHT}{THOUGHT}<|channel|>final <|constrain|>json<|message|>{{}}", "{}", "hm <|e\nhm <|e", []),
+        (
+            f"{THOUGHT}<|channel|>commentary<|message|>Plan{NEXT}<|channel|>commentary to=functions.weather "
+            f"<|constrain|>json<|message|>{json.dumps(OSLO[1])}<|call|>",
+            "Plan",
+            "hm <|e",
+            [OSLO],
+        ),
+        (f" to=functions.weather<|channel|>commentary json<|message|>{json.dumps(QUOTED[1])}", "", "", [QUOTED]),
+        (
+            f"{TO_NOW}{{}}<|call|><|start|>assistant<|channel|>analysis to=functions.now<|message|>{{}}",
+            "",
+            "",
+            [NOW] * 2,
+        ),
+        (f"{TO_NOW}{{oops", None, "", []),
+        (f"{TO_NOW}[]{NEXT}{FINAL}Hi", f"{TO_NOW}[]\nHi", "", []),
+        ("<|channel|>analysis to=python<|message|>1 + 1<|call|>", "", "1 + 1", []),
+        (f"{THOUGHT}<|channel|>fin", "", "hm <|e", []),
+        ("No channel", None, "", []),
+        ("No channel. " * 40 + FINAL, None, "", []),
+    ],
     "own": [
         (f"<hm>a</hm> b <call name=weather>{json.dumps(OSLO[1])}</call>", "b", "a", [OSLO]),
         (hermes(NOW), None, "", []),
@@ -66,6 +94,8 @@ CASES = {
 
 
 def plan(parser="hermes", prompt="", reasoning="qwen3", template=None, begun="", **fields):
+    if parser == "openai":
+        return harmony_plan(prompt or "<|start|>assistant", chat_options(tools=TOOLS, **fields), {})
     options = Options(tool_call_parser="hermes" if parser == "own" else parser, reasoning_parser=reasoning)
     return plan_for(
         prompt, begun, chat_options(tools=TOOLS, **fields), OWN if parser == "own" else template, options, ()
@@ -130,6 +160,19 @@ def test_only_the_message_that_is_continued_can_have_opened_the_thinking(prompt,
 
 def test_without_parallel_calls_only_the_first_counts():
     assert read(plan(parallel_tool_calls=False), [hermes(OSLO) + hermes(NOW)]) == ("", "", [OSLO])
+    assert read(plan("openai", parallel_tool_calls=False), [f"{TO_NOW}{{}}{NEXT}" * 2]) == ("", "", [NOW])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [
+        (f"<|start|>user<|message|>a{NEXT}{FINAL}It is", " so", (" so", "")),
+        ("<|start|>assistant<|channel|>analysis<|message|>", f"a{NEXT}{FINAL}b", ("b", "a")),
+        ("<|start|>user<|message|>a<|end|>", f"<|start|>assistant{THOUGHT}{FINAL}b", ("b", "hm <|e")),
+    ],
+)
+def test_an_answer_begins_in_the_channel_that_the_prompt_has_opened(prompt, text, expected):
+    assert read(plan("openai", prompt), list(text))[:2] == expected
 
 
 @pytest.mark.parametrize(

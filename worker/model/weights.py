@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from manylora.errors import ManyLoraError
+from manylora.formats.sinusoids import sinusoid_table
 from manylora.kernels.interface import DeltaNet, FloatWeight, Kernels, Linear, Norm, QuantisedWeight, Weight
 from manylora.model.layout import Layout
 from manylora.model.spec import ENCODER, Module, Sinusoids, TensorKey
@@ -117,7 +118,7 @@ class WeightReader:
             else:
                 embeddings[name] = self._table(name, embeddings)
         for side in ("", ENCODER):
-            if layout.spec.sinusoids and f"{side}embedding" in embeddings:
+            if layout.spec.sinusoids and f"{side}embedding" in embeddings and f"{side}positions" not in embeddings:
                 embeddings[f"{side}positions"] = self._sinusoids(layout.spec.sinusoids)
         if weight := embeddings.pop("head", None):
             has_bias = (None, "head", "bias") in self._axes
@@ -135,11 +136,9 @@ class WeightReader:
 
     def _sinusoids(self, sinusoids: Sinusoids) -> Weight:
         spec = self._layout.spec
-        frequencies = 10000 ** (-torch.arange(spec.hidden_size // 2, dtype=torch.float64) / sinusoids.steps)
-        weight = self._kernels.new_weight(spec.max_positions, spec.hidden_size)
+        weight, table = self._kernels.new_weight(spec.max_positions, spec.hidden_size), sinusoid_table(sinusoids, spec)
         for band in bands(weight):
-            angles = (torch.arange(band.start, band.stop) + sinusoids.first_position)[:, None] * frequencies
-            weight.write(band.start, torch.cat([angles.sin(), angles.cos()], 1).float())
+            weight.write(band.start, table[band.start : band.stop])
         return weight
 
     def _layer(self, layer: int) -> LayerWeights:

@@ -18,6 +18,7 @@ RULES = np.dtype(
         ("first_stop", np.int64),  # the first position that a stop token may follow
         ("top_logprobs", np.int32),
         ("candidates", np.int32),
+        ("renormalises", bool),
         ("follows_logprobs_mode", bool),
     ]
 )
@@ -36,6 +37,7 @@ def rules_of(sampling: Sampling) -> tuple[object, ...]:
         sampling.prompt_length + sampling.min_tokens - 1,
         sampling.top_logprobs,
         sampling.candidates,
+        sampling.renormalises,
         sampling.follows_logprobs_mode,
     )
 

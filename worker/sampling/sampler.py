@@ -65,6 +65,9 @@ class Sampler:
             likeliest = summary[-1].shape[1]
         if rules["candidates"].any():
             best, tokens = self._best(edited, rules["candidates"])
+            if rules["renormalises"].any():  # `combine` subtracts the sum of the logits before the edits
+                before, after = self._group.all_gather(torch.stack([log_sums, edited.logsumexp(1)])).logsumexp(0)
+                best += (before - after).where(self._upload(rules["renormalises"].copy()), 0)[:, None]
             summary += [best, logits.gather(1, (tokens - vocab.start).clamp(min=0).long()), tokens]
         summaries = self._group.all_gather(torch.cat(summary, 1))
         if kernels.stream.is_asynchronous:  # the next step is queued before the host knows these tokens

@@ -5,7 +5,7 @@ from typing import Any
 
 from manylora.errors import ManyLoraError, some, warn
 from manylora.params import ModelDefaults
-from manylora.protocol.fields import Fields
+from manylora.protocol.fields import Fields, integer
 
 _OURS = {
     "max_new_tokens": "max_tokens",
@@ -19,12 +19,10 @@ _NOT_APPLIED: dict[str, object] = {
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "num_beam_groups": 1,
-    "renormalize_logits": False,
     "exponential_decay_length_penalty": None,
     "typical_p": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
-    "bad_words_ids": [],
     "suppress_tokens": [],
     "begin_suppress_tokens": [],
     "sequence_bias": [],
@@ -36,6 +34,8 @@ _DEFAULTS: dict[str, object] = {
     **dict.fromkeys(("do_sample", "early_stopping", "min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
     "top_k": 50,
     "max_length": 20,
+    "renormalize_logits": False,
+    "bad_words_ids": [],
     **_NOT_APPLIED,
 }
 
@@ -52,6 +52,15 @@ def differing_options(own: Mapping[str, Any], base: Mapping[str, Any], *, has_en
     return [key for key, value in generation_options(own).items() if value != known[key] and key not in unused]
 
 
+def _bad_words(config: Fields) -> tuple[tuple[int, ...], ...]:
+    """Returns the banned runs of tokens. As in transformers, an end token by itself is never banned."""
+    runs, ends = config.listed("bad_words_ids"), [[token] for token in config.listed("eos_token_id")]
+    if not all(isinstance(run, list) and run for run in runs):
+        raise config.refuse("bad_words_ids", "expected lists of token ids")
+    label = f"a token id in {config.label('bad_words_ids')}"
+    return tuple(tuple(integer(label, token, 0) for token in run) for run in runs if run not in ends)
+
+
 def parse_generation_config(config: Fields) -> ModelDefaults:
     if ignored := [key for key, neutral in _NOT_APPLIED.items() if config.get(key, neutral) != neutral]:
         warn(f"{config.origin} sets {some(ignored)}, which manylora does not apply")
@@ -64,6 +73,8 @@ def parse_generation_config(config: Fields) -> ModelDefaults:
     if len(last := config.listed("forced_eos_token_id")) > 1:
         warn(f"{config.label('forced_eos_token_id')} has several tokens; manylora forces the first")
     values["forced_eos_token_id"] = next(iter(last), None)
+    values["renormalize_logits"] = config.flag("renormalize_logits", False)
+    values["bad_words_ids"] = _bad_words(config)
     for key in ("min_length", "max_length", "decoder_start_token_id"):
         if config.get(key) is not None:
             values[key] = max(config.integer(key, low=-(2**31)), 0)  # trainers write -1 for no minimum

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from manylora.errors import ManyLoraError, some
+from manylora.formats.sinusoids import sinusoid_table
 from manylora.formats.sites import constants_of, sites_of, unwrapped
 from manylora.model.families import FAMILIES
 from manylora.model.spec import ModelSpec, TensorKey
@@ -48,11 +49,17 @@ def _name_shared(found: dict[str, LazyTensor], spec: ModelSpec) -> None:
     """Gives an encoder-decoder's shared embedding, and BART's head bias, the names that the spec expects."""
     sides = ["encoder.embed_tokens.weight", "decoder.embed_tokens.weight"]
     names = ["shared.weight", *sides, *["lm_head.weight"] * spec.tied_head]
+    if spec.tied_head and "shared.weight" not in found and "lm_head.weight" in found:
+        found.setdefault(sides[1], found["lm_head.weight"])  # Marian's encoder may have a table of its own
     if table := next((found[name] for name in names if name in found), None):
         found |= {name: found.get(name, table) for name in sides}
         found.pop("shared.weight", None)
         if spec.position_buckets:  # transformers 5 ties any T5 whose file has no head
             found.setdefault("lm_head.weight", table)
+    if spec.sinusoids and spec.learned_positions:
+        computed = LazyTensor.holding("positions", "the sinusoids", sinusoid_table(spec.sinusoids, spec))
+        for side in ("encoder", "decoder"):
+            found.setdefault(f"{side}.embed_positions.weight", computed)
     if "head" in spec.biased:
         bias = found.pop("final_logits_bias", None) or LazyTensor.holding("", "", torch.zeros(1, spec.vocab_size))
         found["lm_head.bias"] = bias.require((1, spec.vocab_size), _BY_CONFIG).item(0)

@@ -34,6 +34,7 @@ class ChatOptions:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     schema_characters: int = 0  # of the tools
+    is_parsed: bool = True  # false leaves an answer's text whole, even gpt-oss's
 
     @property
     def constrains_calls(self) -> bool:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from manylora.errors import ManyLoraError, some
-from manylora.frontend.chat import formats
+from manylora.frontend.chat import formats, harmony
 from manylora.frontend.chat.options import ChatOptions, Tool
 from manylora.frontend.chat.reading import Dialect, Reader
 from manylora.frontend.grammars.schemas import SchemaTypes, schema_json
 from manylora.protocol.grammars import CallSyntax, Constraint
-from manylora.protocol.options import TOOL_CALL_PARSERS, Options
+from manylora.protocol.options import Options
 
 _SAMPLE_CALLS = [("first", {"a": "b"}), ("second", {"c": "d"})]
 _ANY_ARGUMENTS = '{"type": "object"}'
@@ -20,9 +20,43 @@ _ANY_ARGUMENTS = '{"type": "object"}'
 
 @dataclass(frozen=True)
 class Plan:
-    new_reader: Callable[[], Reader]
+    new_reader: Callable[[], Reader | harmony.ChannelReader]
     markers: str  # holds the text of every special token that the reader must see
     constrain: Callable[[Constraint | None], Constraint | None]  # takes the one for the content alone
+    end_tokens: tuple[int, ...] = ()  # besides the model's
+
+
+def harmony_plan(prompt: str, chat: ChatOptions, added_tokens: Mapping[str, int]) -> Plan:
+    """Plans for a conversation in gpt-oss's format."""
+    header = harmony.open_header(prompt)
+
+    def constrain(answer: Constraint | None) -> Constraint | None:
+        if header.endswith(f"{harmony.CHANNEL}final{harmony.MESSAGE}") and not chat.must_call:
+            return answer  # the answer continues the final message
+        if not (constraint := _with_tools(answer, chat)):
+            return None
+        if header != f"{harmony.START}assistant":
+            raise ManyLoraError(
+                f"{constraint.field} cannot be enforced, since the prompt does not end with <|start|>assistant; "
+                "leave out continue_final_message and add_generation_prompt"
+            )
+        return replace(constraint, has_channels=True)
+
+    reader = functools.partial(
+        harmony.ChannelReader, header, reads_calls=bool(chat.callable), is_parallel=chat.is_parallel
+    )
+    ends = tuple(added_tokens[text] for text in harmony.STOPS if text in added_tokens)
+    return Plan(reader, harmony.MARKERS, constrain, ends)
+
+
+def _with_tools(answer: Constraint | None, chat: ChatOptions) -> Constraint | None:
+    """Adds the calls that may or must stand in for the answer, if they need a grammar."""
+    if not (chat.constrains_calls or (answer and chat.callable)):
+        return answer
+    tools = tuple((tool.name, _arguments_schema(tool, chat)) for tool in chat.callable)
+    return replace(
+        answer or Constraint(field="tools"), tools=tools, must_call=chat.must_call, is_parallel=chat.is_parallel
+    )
 
 
 def plan_for(
@@ -51,15 +85,8 @@ def plan_for(
     dialect, prefix = _dialect(description), thinking[0] if thinking and is_thinking else ""
 
     def constrain(answer: Constraint | None) -> Constraint | None:
-        if chat.constrains_calls or (answer and chat.callable):
-            tools = tuple((tool.name, _arguments_schema(tool, chat)) for tool in chat.callable)
-            answer = replace(
-                answer or Constraint(field="tools"),
-                tools=tools,
-                syntax=_syntax(description, "[ARGS]" in added_tokens),
-                must_call=chat.must_call,
-                is_parallel=chat.is_parallel,
-            )
+        if (answer := _with_tools(answer, chat)) and answer.tools:
+            answer = replace(answer, syntax=_syntax(description, "[ARGS]" in added_tokens))
         return answer and replace(answer, thinking=thinking, is_thinking=is_thinking)
 
     reader = functools.partial(Reader, dialect, list(map(_typed, chat.callable)), prefix, is_parallel=chat.is_parallel)
@@ -78,10 +105,12 @@ def _fields(
         calls = (
             (own["tool_calls"],) if "tool_calls" in own else formats.TOOL_FIELDS.get(options.tool_call_parser or "", ())
         )
+        if not calls and options.tool_call_parser == "openai":
+            raise ManyLoraError("`tools` cannot be honoured: the parser openai needs a chat template like gpt-oss's")
         if not calls:
             raise ManyLoraError(
                 "`tools` cannot be honoured: the tokenizer has no response template for tool calls; name their format "
-                f"with --tool-call-parser (in Python, tool_call_parser=...), one of {some(TOOL_CALL_PARSERS)}"
+                f"with --tool-call-parser (in Python, tool_call_parser=...), one of {some(formats.TOOL_FIELDS)}"
             )
     thinking = formats.THINKING_MARKERS.get(options.reasoning_parser or "")
     for name in formats.THINKING_FIELDS if options.reasoning_parser else ():

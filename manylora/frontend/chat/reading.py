@@ -59,7 +59,11 @@ class Dialect:
 
     def new_id(self) -> str:
         """Mistral's templates take back only ids of nine letters and digits."""
-        return secrets.token_hex(5)[:9] if self._has_short_ids else f"call_{secrets.token_hex(12)}"
+        return secrets.token_hex(5)[:9] if self._has_short_ids else new_call_id()
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 @dataclass
@@ -165,12 +169,12 @@ class Reader:
             parser = self._new_parser(self._dialect.parsers[name], prefix="", tools=self._tools)
             parser.feed(text)
             found = parser.finalize()[0]["call"]
-            return [_function(each) for each in (found if isinstance(found, list) else [found])]
+            return [checked_function(each) for each in (found if isinstance(found, list) else [found])]
         except Exception:  # a template's own patterns and transforms may raise anything
             return []
 
 
-def _function(call: Any) -> dict[str, str]:
+def checked_function(call: Any) -> dict[str, str]:
     """A parsed call's name, and its arguments as JSON. Raises ValueError if it is no call."""
     inner = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(inner, Mapping) or not isinstance(inner.get("name"), str) or not inner["name"]:

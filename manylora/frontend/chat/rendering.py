@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from manylora.errors import ManyLoraError, show, some
+from manylora.frontend.chat import harmony
 from manylora.frontend.chat.options import ChatOptions
 from manylora.frontend.text import Tokenizer
 
 
 def render(tokenizer: Tokenizer, template: str, messages: Sequence[Mapping[str, Any]], options: ChatOptions) -> str:
+    if harmony.is_harmony(template):
+        messages, options = harmony.for_template(messages, options)
     apply = tokenizer.backend.apply_chat_template
     settings = _variables(template, options)
     if settings and (taken := settings.keys() & {"messages", *inspect.signature(apply).parameters}):

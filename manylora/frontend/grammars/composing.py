@@ -49,7 +49,7 @@ def parts_of(constraint: Constraint) -> Iterator[tuple[str, str, str]]:
 
 def compose(constraint: Constraint, special_tokens: Callable[[], Mapping[str, int]]) -> str:
     """`special_tokens` gives those that llguidance matches by id, and never as text. A plain schema needs none."""
-    if constraint.answer and not (constraint.tools or constraint.thinking):
+    if constraint.answer and not (constraint.tools or constraint.thinking or constraint.has_channels):
         return grammar_of(*constraint.answer)
     return _Composer(constraint, special_tokens()).grammar()
 
@@ -76,6 +76,28 @@ class _Composer:
         self._parts: list[dict[str, Any]] = []
 
     def grammar(self) -> str:
+        start = self._messages() if self._constraint.has_channels else self._answer()
+        lark = "\n".join([f"start: {start}", *self._rules, _TERMINALS])
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._parts]})
+
+    def _messages(self) -> str:
+        """gpt-oss's analysis, a preamble where text is free, and then its final message or one call."""
+        constraint, literal, choices = self._constraint, self._literal, []
+        may_talk = not (constraint.answer or constraint.must_call)
+        kind = self._rule(f'" json" | " "? {literal("<|constrain|>")} " "? "json"') + "?"
+        message, commentary = literal("<|message|>"), literal("<|channel|>commentary")
+        if not constraint.must_call:
+            body = self._part(*constraint.answer) if constraint.answer else "TEXT"
+            choices.append(f"{literal('<|channel|>final')} {kind} {message} {body}")
+        for name, schema in constraint.tools:
+            recipient = literal(f" to=functions.{name}")
+            header = f"({recipient} {commentary} | {commentary} {recipient}) {kind} {message}"
+            choices.append(f"{header} {self._part('json', schema)}")
+        free = f"{message} {self._until('<|end|>')} {literal('<|start|>assistant')}"
+        preamble = f"({commentary} {free})?" if may_talk else ""
+        return f"({literal('<|channel|>analysis')} {free})? {preamble} ({' | '.join(choices)})"
+
+    def _answer(self) -> str:
         constraint, syntax, choices = self._constraint, self._constraint.syntax, []
         may_talk = not (constraint.answer or constraint.must_call)
         if constraint.answer and not constraint.must_call:
@@ -95,8 +117,7 @@ class _Composer:
                 start = f"{opening + '?' if constraint.thinking[0] in self._special else ''} {closing} {space} {start}"
             else:
                 start = f"({opening} {closing} {space})? {start}"
-        lark = "\n".join([f"start: {start}", *self._rules, _TERMINALS])
-        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._parts]})
+        return start
 
     def _calls(self, syntax: CallSyntax) -> str:
         """All that follows the trigger."""
