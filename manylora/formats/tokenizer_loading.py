@@ -62,10 +62,11 @@ def decoder_of(tokenizer: Any) -> Callable[..., str]:
     """Returns a `decode` that skips unknown ids, and leaves spaces alone, since a stream cannot take one back."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         return cast("Callable[..., str]", backend.decode)  # without the slow wrapper
-    size = max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
+    marks = frozenset(getattr(tokenizer, "lang_code_to_id", {}).values())  # M2M100's files may not call these special
+    size = max(len(tokenizer) - 1, *tokenizer.added_tokens_decoder, *marks, 0) + 1
 
     def decode(tokens: list[int], *, skip_special_tokens: bool) -> str:
-        known = [token for token in tokens if token < size]
+        known = [token for token in tokens if token < size and not (skip_special_tokens and token in marks)]
         return str(tokenizer.decode(known, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False))
 
     return decode

@@ -9,6 +9,7 @@ import openai
 import pytest
 from batch_files import read
 from serving import serving
+from tiny import edit_json
 from tool_use import CHANNEL_MARKERS, CHANNELS_TEMPLATE, QUESTION, TOOLS, WEATHER, make_tool_tokenizer, saying
 from transformers import AutoTokenizer
 
@@ -33,13 +34,14 @@ STRICT = [{"type": "function", "function": each["function"] | {"strict": True}} 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = families.build(tmp_path_factory.mktemp("channels"), "gpt_oss")[0]
+    edit_json(folder / "config.json", max_position_embeddings=1024)
     (make_tool_tokenizer(folder, CHANNEL_MARKERS) / "chat_template.jinja").write_text(CHANNELS_TEMPLATE)
     return folder
 
 
 @pytest.fixture(scope="module")
 def llm(model):
-    with LLM(model, max_model_len=1024) as engine:
+    with LLM(model) as engine:
         yield engine
 
 
@@ -78,7 +80,7 @@ def test_streamed_chats_and_responses(client, monkeypatch):
 
 def test_a_batch_with_vllms_parser_names(run, model, tmp_path, monkeypatch):
     (tmp_path / "in.jsonl").write_text(json.dumps({"messages": QUESTION, "tools": TOOLS}))
-    flags = ("--tool-call-parser", "openai", "--reasoning-parser", "openai_gptoss", "--max-model-len", 1024)
+    flags = ("--tool-call-parser", "openai", "--reasoning-parser", "openai_gptoss")
     with saying(monkeypatch, ANSWERS[0]):
         assert run("batch", model, "-i", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", *flags)[0] == 0
     (line,) = read(tmp_path / "out.jsonl")
@@ -87,7 +89,7 @@ def test_a_batch_with_vllms_parser_names(run, model, tmp_path, monkeypatch):
 
 def test_vllms_offline_chat_leaves_the_text_whole(model, monkeypatch):
     with saying(monkeypatch, f"{THOUGHT}{FINAL}Hi"):
-        (result,) = vllm.LLM(str(model)).chat(QUESTION, vllm.SamplingParams(max_tokens=30))
+        (result,) = vllm.LLM(str(model)).chat(QUESTION, vllm.SamplingParams(max_tokens=40))
     assert result.outputs[0].text.startswith("analysishmassistantfinalHi")
 
 

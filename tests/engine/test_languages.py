@@ -21,6 +21,7 @@ CODES = {  # for each request: its source's language and its target's
     "nllb": [("deu_Latn", "fra_Latn"), (None, "deu_Latn")],
     "old nllb": [("deu_Latn", "fra_Latn"), (None, "deu_Latn")],
     "m2m100": [("de", "fr"), (None, "zu")],
+    "old m2m100": [("de", "fr"), (None, "zu")],
     "mbart50": [("de_DE", "fr_XX"), (None, "de_DE")],
     "mbart25": [("de_DE", "fr_XX"), (None, "de_DE")],
     "marian": [("en", "fra"), (None, "spa")],
@@ -47,7 +48,7 @@ def their_request(model, name, source, target):
     if "marian" in name:
         return AutoTokenizer.from_pretrained(model).encode(f">>{target}<< " * (name == "marian") + ENGLISH), {}
     tokenizer = AutoTokenizer.from_pretrained(model, **({"src_lang": source} if source else {}))
-    token = tokenizer.get_lang_id(target) if name == "m2m100" else tokenizer.convert_tokens_to_ids(target)
+    token = tokenizer.get_lang_id(target) if "m2m100" in name else tokenizer.convert_tokens_to_ids(target)
     return tokenizer.encode(ENGLISH), {"decoder_start_token_id" if name == "mbart25" else "forced_bos_token_id": token}
 
 
@@ -77,8 +78,8 @@ def test_languages_adapters_and_beams_mix_in_one_batch(make, name):
     texts = [(output.text, output.token_ids) for result in results for output in result.outputs]
     texts.append(("".join(each.text for each in pieces), [token for each in pieces for token in each.token_ids]))
     for text, tokens in texts:
-        assert text == tokenizer.decode(tokens, skip_special_tokens=True)
-        assert "__" not in text
+        words = [token for token in tokens if token not in getattr(tokenizer, "id_to_lang_token", ())]
+        assert text == tokenizer.decode(words, skip_special_tokens=True)
     if name != "mbart50":  # whose tokenizer in transformers needs tgt_lang for this
         target = tokenizer(text_target=FRENCH).input_ids
         assert scores == pytest.approx(

@@ -45,7 +45,7 @@ def _marian(folder, codes, *, is_apart=False):
 
 def _fairseq(folder, name):
     pieces = ["<s>", "<pad>", "</s>", "<unk>", *_trained(ENGLISH, folder / "sentencepiece.bpe.model")]
-    if name == "m2m100":
+    if "m2m100" in name:
         vocabulary = _saved(_ids(pieces, VOCAB - 108), folder / "vocab.json")
         return M2M100Tokenizer(vocabulary, str(folder / "sentencepiece.bpe.model"))
     (folder / "sentencepiece.bpe.model").unlink()
@@ -61,6 +61,14 @@ def make_translator(folder, name):
         seq2seq.make_model(folder, "marian apart" if "apart" in name else "marian")
         tokenizer = _marian(folder, [">>fra<<", ">>spa<<"] * (name == "marian"), is_apart="apart" in name)
     else:
-        tokenizer = _fairseq(seq2seq.make_model(folder, "mbart" if "mbart" in name else "m2m100"), name)
+        seq2seq.make_model(folder, "mbart" if "mbart" in name else "m2m100", decoder_start_token_id=2)
+        tokenizer = _fairseq(folder, name)
     tokenizer.save_pretrained(folder)
+    if name == "old m2m100":  # as the published files list the languages
+        listed = {"additional_special_tokens": list(tokenizer.lang_token_to_id)}
+        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "M2M100Tokenizer"} | listed))
+        (folder / "special_tokens_map.json").write_text(json.dumps(listed))
+        (folder / "added_tokens.json").unlink(missing_ok=True)
+    if name == "marian":  # the published files name no class
+        (folder / "tokenizer_config.json").write_text(json.dumps({"source_lang": "en", "target_lang": "roa"}))
     return folder
