@@ -19,8 +19,9 @@ from manylora.storage.tensors import LazyTensor, commonest_type
 
 WEIGHTS_FILE = "adapters.safetensors"
 _ROLES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
-_EXPERTS = re.compile(r"(?P<block>.+)\.switch_mlp\.(?P<name>gate|up|down)_proj")
-_EXPERT_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+_EXPERTS = re.compile(r"(?P<block>.+)\.(switch_mlp|experts)\.(?P<name>gate|up|down)_proj")
+_MIXTRALS_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+_BY_SHORT_NAME = re.compile(r"\.block_sparse_moe\.|\.mlp\.(experts\.|gate$)")
 _MAX_EXPERTS = 4096
 
 
@@ -97,9 +98,13 @@ def _peft_config(fields: Fields) -> LoraConfig:
 
 def _targets(pairs: list[SavedPair]) -> dict[str, Any]:
     """Returns the config's fields that select these modules. PEFT finds experts and routers only by short names."""
-    names = {pair.path.rpartition(".")[2] if ".block_sparse_moe." in pair.path else pair.path for pair in pairs}
-    layers = {pair.module[0] for pair in pairs if ".block_sparse_moe." in pair.path and pair.module[0] is not None}
-    return {"target_modules": sorted(names), "layers_to_transform": sorted(layers) or None}
+    sparse = {pair.path: pair.module[0] for pair in pairs if _BY_SHORT_NAME.search(pair.path)}
+    names = {pair.path.rpartition(".")[2] if pair.path in sparse else pair.path for pair in pairs}
+    layers = {layer for layer in sparse.values() if layer is not None}
+    shared = {f"shared_expert.{name}" for name in names & {"gate_proj", "up_proj", "down_proj"}}
+    unmeant = sorted(shared - {pair.path.partition(".mlp.")[2] for pair in pairs})
+    fields = {"target_modules": sorted(names), "layers_to_transform": sorted(layers) or None}
+    return fields | ({"exclude_modules": unmeant} if unmeant else {})
 
 
 def _renamed(key: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
@@ -108,7 +113,9 @@ def _renamed(key: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
     if role not in _ROLES:
         return {key: tensor}  # PEFT's reader applies it, or refuses it by name
     if (stack := _EXPERTS.fullmatch(path)) and len(tensor.shape) == 3 and 0 < tensor.shape[0] <= _MAX_EXPERTS:
-        name = f"{_EXPERT_NAMES[stack['name']]}.{_ROLES[role]}"  # a stack's factors are not transposed
+        is_mixtral = stack["block"].endswith(".block_sparse_moe")
+        module = _MIXTRALS_NAMES[stack["name"]] if is_mixtral else f"{stack['name']}_proj"
+        name = f"{module}.{_ROLES[role]}"  # a stack's factors are not transposed
         return {f"{stack['block']}.experts.{index}.{name}": tensor.item(index) for index in range(tensor.shape[0])}
     if END_NAMES.get(unwrapped(path)) == "embedding":
         if role == "m":

@@ -29,6 +29,8 @@ _ADAPTER_NAME = re.compile(
 )
 _QUANTISED = re.compile(r".*\.(SCB|weight_format|weight\.(SCB|(nested_)?(absmax|quant_map)|quant_state\..*))")
 _BUFFER = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)")
+# How transformers 5 holds experts, and Mixtral's router. Those are not compared with the base.
+_RENAMED_EXPERTS = re.compile(r"\.mlp\.(experts|gate)\.")
 _SAMPLED_ROWS = 8
 _TRAINER_NOTE = "Only the adapter is taken from it. Its copy of the base is used to check the base that you give."
 
@@ -125,7 +127,7 @@ def _changed(path: Path, frozen: dict[str, LazyTensor], model: Checkpoint) -> di
     for name, tensor in frozen.items():
         where, kind = split_key(name)
         site = sites.get(unwrapped(where))
-        if tensor.dtype not in FLOAT_TYPES or (model.spec.num_experts and ".mlp." in name):
+        if tensor.dtype not in FLOAT_TYPES or (site is None and _RENAMED_EXPERTS.search(name)):
             continue
         if site is None or (site.layer, site.name, kind) not in model.tensors:
             changed[name] = tensor  # PEFT's reader will refuse it by name

@@ -52,8 +52,8 @@ class Stored:
 @functools.lru_cache(8)
 def fused_names(spec: ModelSpec) -> dict[str, str]:
     """Maps each module that transformers fuses with others to the name of the fused matrix, such as "q" to "qkv"."""
-    firsts = {site.name for site in sites_of(spec).values() if len(site.modules) > 1}
-    return {part: whole for whole, parts in FUSED.items() if parts[0] in firsts for part in parts}
+    fused = {tuple(name for _, name in site.modules) for site in sites_of(spec).values() if len(site.modules) > 1}
+    return {part: whole for whole, parts in FUSED.items() if parts in fused for part in parts}
 
 
 def parts_of(module: Module, spec: ModelSpec) -> list[Module]:

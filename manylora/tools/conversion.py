@@ -10,6 +10,7 @@ from manylora.formats.canonical import Changes, Checkpoint, Lora
 from manylora.formats.described import Described
 from manylora.formats.detect import find_source, open_path, open_stored
 from manylora.formats.gguf import writer as gguf_writer
+from manylora.formats.gguf.reader import require_architecture
 from manylora.formats.peft import reader as peft
 from manylora.formats.peft import writer as peft_writer
 from manylora.formats.peft.keys import tower_of
@@ -19,6 +20,7 @@ from manylora.formats.runs import choose_checkpoint
 from manylora.formats.sites import sites_of
 from manylora.formats.stored import PeftState, Stored
 from manylora.formats.trtllm import writer as trtllm_writer
+from manylora.formats.trtllm.reader import require_known_modules
 from manylora.protocol.fields import choice
 from manylora.storage.containers import open_tensors
 from manylora.storage.files import Source
@@ -155,36 +157,39 @@ def _to_factors(
 ) -> _Export:
     spec = model.spec
     if to == "gguf":
-        gguf_writer.require_architecture(spec)
+        require_architecture(spec)
     elif spec.encoder_layers:
         raise ManyLoraError("an encoder-decoder model's adapter can be written only for peft")
+    else:
+        require_known_modules(spec)
+    loras = changes.all_loras()
     paths = {module: site.path for site in sites_of(spec).values() for module in site.modules}
     lost = [(rows.values, paths[None, rows.module].rpartition(".")[2]) for rows in changes.rows]
     lost += [(each.values, paths[each.key[:2]].rpartition(".")[2]) for each in changes.replacements]
     lost += [(offset.terms[0][0], "bias") for offset in changes.offsets]
-    for lora in changes.all_loras():
+    for lora in loras:
         if not (gguf_writer.can_hold(lora.module, spec) if to == "gguf" else trtllm_writer.can_hold(lora.module)):
             lost.append((lora.terms[0].a, paths[lora.module].rpartition(".")[2]))
         elif lora.magnitude and to == "gguf":
             lost.append((lora.magnitude, "lora_magnitude_vector"))
-    _refuse_loss(to, lost, changes.all_loras())
-    if any(lora.magnitude for lora in changes.all_loras()):  # DoRA's gains are worked out from the base's weights
+    _refuse_loss(to, lost, loras)
+    if any(lora.magnitude for lora in loras):  # DoRA's gains are worked out from the base's weights
         Binder(model).check(base_name, "Give the model that the adapter was trained on as --base")
     if changes.vocab_size != spec.vocab_size:
         raise ManyLoraError(f"{to} cannot hold the adapter's smaller vocabulary; give --drop embed_tokens,lm_head")
 
     def write(place: Path, progress: Progress) -> None:
         if to == "gguf":
-            gguf_writer.write_gguf(place, changes.all_loras(), spec, dtype, progress)
+            gguf_writer.write_gguf(place, loras, spec, dtype, progress)
         else:
-            rows = trtllm_writer.rows_with_base(changes.all_loras(), model, qkv_order)
+            rows = trtllm_writer.rows_with_base(loras, model, qkv_order)
             trtllm_writer.write_trtllm(place, rows, dtype, progress)
 
     def compare(place: Path, progress: Progress) -> Differences:
         stored = open_stored(Described(place, qkv_order=qkv_order, dora_values="normalized"))
-        return compare_loras(changes.all_loras(), stored.bind(model).changes.all_loras(), progress)
+        return compare_loras(loras, stored.bind(model).changes.all_loras(), progress)
 
-    return _Export(write, compare, sum(map(count_values, changes.all_loras())))
+    return _Export(write, compare, sum(map(count_values, loras)))
 
 
 def _to_trtllm_without_base(state: PeftState, dtype: str) -> _Export:

@@ -14,6 +14,7 @@ from tiny import (
     edit_json,
     edit_tensors,
     expected_scores,
+    load_base,
     make_adapter,
     prompts,
     sampled,
@@ -26,9 +27,20 @@ from manylora.protocol.fields import Fields
 
 pytestmark = pytest.mark.long
 ALWAYS_ON_TRITON = ("gemma2", "gpt2")
+# Each of these differs from a variant that `make test` runs only in options or sizes.
+FURTHER = (
+    *("gemma", "gpt_bigcode with all heads", "falcon 11b", "phi3 4 mini", "ministral", "smollm3"),
+    *("qwen2_moe", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
+)
+# These also run on one rank in `make test`.
+ALWAYS_ALONE = ("llama", "mixtral", "gemma2", "falcon 7b", "gpt2", "gemma3_text", "gpt_oss", "qwen3_next")
 
 
-@pytest.fixture(scope="module", params=VARIANTS)
+def cases(names, always):
+    return [pytest.param(name, marks=() if name in always else pytest.mark.thorough) for name in names]
+
+
+@pytest.fixture(scope="module")
 def family(request, tmp_path_factory):
     return build(tmp_path_factory.mktemp("family"), request.param)
 
@@ -37,18 +49,22 @@ def test_no_family_is_left_out():
     assert {variant.split()[0] for variant in VARIANTS} | {family for family, _ in CONFIGS.values()} == FAMILIES.keys()
 
 
-@pytest.mark.parametrize("ranks", [1, 2], ids="tp and pp {}".format)
-def test_on_the_c_kernels(family, ranks):
-    model, adapter = family
+def assert_on_the_c_kernels(model, adapter, ranks):
     with LLM(model, {"a": adapter}, tp=ranks, pp=ranks, launcher="threads") as llm:
         assert_serves(llm, model, {None: None, "a": adapter})
 
 
-@pytest.mark.parametrize(
-    "family",
-    [pytest.param(name, marks=() if name in ALWAYS_ON_TRITON else pytest.mark.thorough) for name in VARIANTS],
-    indirect=True,
-)
+@pytest.mark.parametrize("family", cases(VARIANTS, ALWAYS_ALONE), indirect=True)
+def test_on_the_c_kernels(family):
+    assert_on_the_c_kernels(*family, 1)
+
+
+@pytest.mark.parametrize("family", cases(VARIANTS, VARIANTS.keys() - FURTHER), indirect=True)
+def test_on_the_c_kernels_at_tp_2_and_pp_2(family):
+    assert_on_the_c_kernels(*family, 2)
+
+
+@pytest.mark.parametrize("family", cases(VARIANTS, ALWAYS_ON_TRITON), indirect=True)
 def test_on_triton(family):
     """The prefill gives the first token. Two decode steps follow, and the second reads the KV of the first."""
     model, adapter = family
@@ -74,6 +90,28 @@ def test_dora_biases_norms_and_rebuilt_starts_on_fused_and_transposed_modules(tm
     }
     common = {"target_modules": "all-linear", "fan_in_fan_out": variant == "gpt2"}
     adapters = {name: make_adapter(tmp_path / name, model, **common, **kind) for name, kind in kinds.items()}
+    with LLM(model, adapters, tp=2, launcher="threads") as llm:
+        assert_serves(llm, model, adapters)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("variant", ["gemma3_text", "qwen3_next", "qwen3_5_text", "gpt_oss", "qwen2_moe"])
+def test_dora_biases_norms_and_rebuilt_starts_beside_experts_gates_and_delta_nets(tmp_path, monkeypatch, variant):
+    # PEFT would shorten a long list of targets to names such as up_proj, which it then takes for the experts' too.
+    monkeypatch.setattr("peft.tuners.tuners_utils.MIN_TARGET_MODULES_FOR_OPTIMIZATION", 1000)
+    model, _ = build(tmp_path, variant)
+    linears = [name for name, module in load_base(model).named_modules() if isinstance(module, torch.nn.Linear)]
+    norms = [name for name, _ in load_base(model).named_modules() if name.endswith("norm")]
+    wide = [name for name in linears[:-1] if not name.endswith("shared_expert_gate")]  # it has one row, so rank 1
+    kinds = {
+        "dora": {"use_dora": True, "bias": "all", "target_modules": linears[:-1]},
+        "biases": {"lora_bias": True},
+        "norms": {"modules_to_save": norms},
+        "pissa": {"init_lora_weights": "pissa"},
+    }
+    adapters = {
+        name: make_adapter(tmp_path / name, model, **{"target_modules": wide} | kind) for name, kind in kinds.items()
+    }
     with LLM(model, adapters, tp=2, launcher="threads") as llm:
         assert_serves(llm, model, adapters)
 

@@ -128,6 +128,12 @@ def recognises(candidate: Candidate) -> bool:
     return candidate.head.startswith(MAGIC)
 
 
+def require_architecture(spec: ModelSpec) -> str:
+    if spec.family not in ARCHITECTURES:
+        raise ManyLoraError(f"GGUF adapters are not supported for {spec.family} models")
+    return ARCHITECTURES[spec.family]
+
+
 def open_gguf(candidate: Candidate) -> Stored:
     fields, tensors = _open(candidate.path)
     fields.choice("adapter.type", None, ["lora"])
@@ -152,7 +158,7 @@ def open_gguf(candidate: Candidate) -> Stored:
 
     def bind(model: Checkpoint) -> Adapter:
         spec = model.spec
-        if fields.get("general.architecture") != ARCHITECTURES.get(spec.family, "none that llama.cpp adapts"):
+        if fields.get("general.architecture") != require_architecture(spec):
             raise fields.refuse("general.architecture", f"the adapter is not for this {spec.family} model")
         changes = bind_loras((lora for module, term in pairs for lora in _unstacked(module, term, spec)), spec)
         replacements = []

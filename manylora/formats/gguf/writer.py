@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Lora
 from manylora.formats.factors import Factors, fused, stacked
 from manylora.formats.gguf import reader
@@ -37,12 +36,6 @@ def _by_name(loras: Sequence[Lora], spec: ModelSpec) -> dict[str, tuple[Module, 
     return tensors
 
 
-def require_architecture(spec: ModelSpec) -> str:
-    if spec.family not in reader.ARCHITECTURES:
-        raise ManyLoraError(f"GGUF adapters are not supported for {spec.family} models")
-    return reader.ARCHITECTURES[spec.family]
-
-
 def write_gguf(path: Path, loras: Sequence[Lora], spec: ModelSpec, dtype: str, progress: Progress) -> None:
     """Writes the file. GGUF has one alpha, divided by each tensor's rank, so any other scale is multiplied into B."""
     import gguf
@@ -50,7 +43,7 @@ def write_gguf(path: Path, loras: Sequence[Lora], spec: ModelSpec, dtype: str, p
     tensors = _by_name(loras, spec)
     alphas = [factors.scale * factors.b.shape[-1] for _, factors in tensors.values()]
     alpha = torch.tensor(max(set(alphas), key=alphas.count), dtype=torch.float32).item()
-    writer = gguf.GGUFWriter(path, require_architecture(spec))
+    writer = gguf.GGUFWriter(path, reader.require_architecture(spec))
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)

@@ -114,7 +114,9 @@ class LoraConfig:
             return False
         if isinstance(targets, str):
             return site.layer is not None if targets.lower() == "all-linear" else self._selects("target_modules", path)
-        in_layers = not self._layers or site.number in self._layers or self._as_trained(path) in self._listed["target_modules"]
+        in_layers = (
+            not self._layers or site.number in self._layers or self._as_trained(path) in self._listed["target_modules"]
+        )
         return in_layers and self._selects("target_modules", path)
 
     def may_target(self, site: Site) -> bool:

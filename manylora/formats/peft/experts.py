@@ -1,19 +1,64 @@
-"""Reads LoRAs on experts in PEFT's stacked layout, where one pair of tensors has the factors of a whole layer."""
+"""Reads the tensors of experts that are not one to a module.
+
+In PEFT's stacked layout, one pair of tensors has the factors of a whole layer. Unsloth fuses gpt-oss's gate and up.
+"""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import StackedLora
 from manylora.formats.peft.config import LoraConfig
+from manylora.formats.sites import Site, sites_of
 from manylora.formats.stored import FOR_THIS_MODEL
 from manylora.model.families import FAMILIES
-from manylora.model.spec import EVERY_EXPERT, ModelSpec
+from manylora.model.spec import EVERY_EXPERT, ModelSpec, Module
 from manylora.storage.stacks import Stack
 from manylora.storage.tensors import LazyTensor
 
 # Each further parameter of the experts that PEFT adapts puts one more wrapper around them.
 STACKED = re.compile(r"layers\.(?P<layer>0|[1-9]\d{0,8})\.mlp\.experts(\.base_layer)*")
+_STACKED_BIASES = re.compile(rf"{STACKED.pattern}\.(?P<parameter>(gate_up|down)_proj)_bias")
+_UNSLOTHS = re.compile(r"(?P<experts>layers\.\d+\.mlp\.experts)\.(?P<name>gate_up|down)_projs\.(?P<expert>\d+)")
+
+
+class _AlternatingSite(Site):
+    """A matrix whose rows belong to its modules in turn."""
+
+    def unfuse(self, tensor: LazyTensor) -> list[tuple[Module, LazyTensor]]:
+        every = len(self.modules)
+        return [(module, tensor.rows(part, self.sizes[part], every=every)) for part, module in enumerate(self.modules)]
+
+
+def unsloths_site(path: str, spec: ModelSpec) -> Site | None:
+    """Returns a linear that Unsloth puts in place of gpt-oss's router or stacks, so that it can hold them in 4 bits."""
+    sites = sites_of(spec) if FAMILIES[spec.family].interleaves_experts else {}
+    if path.endswith(".mlp.router.linear") and (router := sites.get(path.removesuffix(".linear"))):
+        return replace(router, path=f"model.{path}")
+    if not (found := _UNSLOTHS.fullmatch(path)):
+        return None
+    keys = [f"{found['experts']}.{found['expert']}.{name}_proj" for name in found["name"].split("_")]
+    if not (parts := [sites[key] for key in keys if key in sites]):
+        return None
+    first, modules = parts[0], [part.modules[0] for part in parts]
+    return _AlternatingSite(
+        f"model.{path}", modules, first.axes, first.sizes * len(parts), first.columns, first.sizes[0], first.number
+    )
+
+
+def unstacked_biases(name: str, tensor: LazyTensor, spec: ModelSpec) -> dict[str, LazyTensor]:
+    """Returns each expert's bias by its module's path, if the tensor is a stack of gpt-oss's; and otherwise nothing."""
+    if not FAMILIES[spec.family].interleaves_experts or not (found := _STACKED_BIASES.fullmatch(name)):
+        return {}
+    names, outputs = found["parameter"].split("_")[:-1], _shape(found["parameter"], spec)[0]
+    tensor.require((spec.num_experts, outputs), FOR_THIS_MODEL)
+    return {
+        f"layers.{found['layer']}.mlp.experts.{expert}.{module}_proj": tensor.item(expert).rows(
+            part, outputs // len(names), every=len(names)
+        )
+        for expert in range(spec.num_experts)
+        for part, module in enumerate(names)
+    }
 
 
 @dataclass(frozen=True)

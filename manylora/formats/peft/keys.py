@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from manylora.errors import ManyLoraError, show, some, warn
 from manylora.formats.peft.config import LoraConfig
-from manylora.formats.peft.experts import STACKED, StackedPair
-from manylora.formats.sites import Site, model_path, sites_of, unwrapped
+from manylora.formats.peft.experts import STACKED, StackedPair, unsloths_site, unstacked_biases
+from manylora.formats.sites import Site, constants_of, model_path, sites_of, unwrapped
 from manylora.model.spec import ModelSpec
 from manylora.storage.tensors import LazyTensor
 
@@ -35,6 +35,7 @@ _TOWER = re.compile(
 )
 _TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _OTHER_HEADS = ("score", "classifier", "classification_head", "v_head", "value_head", "qa_outputs")
+_CONSTANT = "changes a parameter that belongs to no linear and no norm"
 _UNGATHERED = "as FSDP and DeepSpeed's ZeRO-3 leave it on one rank. Gather the full state dict, and save that"
 
 
@@ -82,11 +83,12 @@ def sort_tensors(
     sparse = {number for number, layer in enumerate(spec.layers) if layer.mlp == "experts"}
 
     def add(path: str, role: str, tensor: LazyTensor, parameter: str | None = None) -> None:
-        if path not in sites:
-            raise ManyLoraError(f"{tensor.label} {_why_not_a_site(path, spec)}")
         if path not in found:
-            own = f"{sites[path].path}.weight"
-            found[path] = SiteTensors(sites[path], parameter=own if config.targets_parameter(own) else parameter)
+            if not (site := sites.get(path) or unsloths_site(path, spec)):
+                raise ManyLoraError(f"{tensor.label} {_why_not_a_site(path, spec)}")
+            if config.targets_parameter(f"{site.path}.weight"):
+                parameter = parameter or f"{site.path}.weight"
+            found[path] = SiteTensors(site, parameter=parameter)
         _put(found[path].tensors, role, tensor)
 
     for name, tensor in _for_text(tensors).items():
@@ -94,7 +96,12 @@ def sort_tensors(
         if "_flat_param" in name or (role in ("A", "B") and (len(tensor.shape) == 1 or 0 in tensor.shape)):
             raise ManyLoraError(f"{tensor.label} has shape {list(tensor.shape)}: it is flat or empty, {_UNGATHERED}")
         if not role:
-            raise ManyLoraError(f"{tensor.label} is not a tensor of LoRA or DoRA, so manylora cannot apply it")
+            if not (biases := unstacked_biases(path, tensor, spec)):
+                why = _CONSTANT if path in constants_of(spec) else "is not a tensor of LoRA or DoRA"
+                raise ManyLoraError(f"{tensor.label} {why}, so manylora cannot apply it")
+            for own, bias in biases.items():
+                add(own, "bias", bias)
+            continue
         if role == "magnitude" and not config.is_dora:
             raise ManyLoraError(f"{tensor.label} is DoRA's magnitude, but {config.fields.origin} does not set use_dora")
         if role in ("A", "B") and (stack := STACKED.fullmatch(path)) and int(stack["layer"]) in sparse:
@@ -130,6 +137,8 @@ def _why_not_a_site(path: str, spec: ModelSpec) -> str:
     parts, sites = path.split("."), sites_of(spec)
     if parts[0] in _OTHER_HEADS:
         return "belongs to a head that classifies or scores a text. manylora serves only adapters that generate text"
+    if f"{path}.weight" in constants_of(spec):
+        return f"{_CONSTANT}, so manylora cannot apply it"
     for start in range(1, min(len(parts), 8)):
         if (rest := unwrapped(".".join(parts[start:]))) in sites and not parts[start - 1].isdigit():
             prefix = show(".".join(parts[:start]))

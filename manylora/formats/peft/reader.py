@@ -68,10 +68,7 @@ def make_adapter(tensors: dict[str, LazyTensor], fields: Fields, model: Checkpoi
     config = LoraConfig(fields)
     found, pairs = sort_tensors(tensors, model.spec, config)
     changes = replace(_Reader(model, config, found).read(), stacks=tuple(read_stacks(pairs, model.spec, config)))
-    stacked = {stack.module: stack for stack in changes.stacks}
-    for lora in changes.loras if stacked else ():
-        if stack := stacked.get((lora.module[0], stack_of(lora.module[1]))):
-            raise ManyLoraError(f"{lora.terms[0].a.label} and {show(stack.a.first.name)} name the same tensor")
+    _refuse_repeats(changes)
     _report_absent(next(iter(tensors.values())).source.path, model, config, found)
     return Adapter(changes=changes, base_name=config.base_name)
 
@@ -80,16 +77,26 @@ def bind_state(state: PeftState, model: Checkpoint) -> Adapter:
     return make_adapter(state.tensors, state.config, model)
 
 
+def _refuse_repeats(changes: Changes) -> None:
+    """Refuses a file that adapts one expert or router in two layouts."""
+    seen = {stack.module: stack.a.first for stack in changes.stacks}
+    for lora in changes.loras:
+        (layer, name), own = lora.module, lora.terms[0].a
+        if other := seen.get(lora.module) or seen.get((layer, stack_of(name))):
+            raise ManyLoraError(f"{own.label} and {show(other.name)} name the same tensor")
+        seen[lora.module] = own
+
+
 def _report_absent(file: str, model: Checkpoint, config: LoraConfig, found: list[SiteTensors]) -> None:
-    roles = {each.site.path: each.tensors.keys() for each in found}
-    sites = [site for site in sites_of(model.spec).values() if not roles.get(site.path)]
-    if unsaved := [site.path for site in sites if config.saves_whole(site.path)]:
+    held, sites = {module for each in found for module in each.site.modules}, sites_of(model.spec).values()
+    if unsaved := [site.path for site in sites if site.modules[0] not in held and config.saves_whole(site.path)]:
         raise ManyLoraError(f"{file} lacks {some(unsaved)}, which modules_to_save says were trained; save it again")
-    adaptable = [site for site in sites_of(model.spec).values() if site.columns and "A" not in roles.get(site.path, ())]
+    adapted = {module for each in found if "A" in each.tensors for module in each.site.modules}
+    names = {stack_of(name) for name in {name for _, name in adapted}}
     # In transformers 5, routers and experts are not linears, so a name such as up_proj may select only the dense MLPs.
-    for kinds in ({"router"}, {"gate.*", "up.*", "down.*"}):
-        if not any(stack_of(each.site.name) in kinds for each in found):
-            adaptable = [site for site in adaptable if stack_of(site.name) not in kinds]
+    unmeant = {kind for kinds in ({"router"}, {"gate.*", "up.*", "down.*"}) if not kinds & names for kind in kinds}
+    left = (site for site in sites if site.columns and site.modules[0] not in adapted)
+    adaptable = [site for site in left if stack_of(site.name) not in unmeant]
     if absent := [site for site in adaptable if config.targets(site) and not config.saves_whole(site.path)]:
         layers = sorted({site.layer for site in absent if site.layer is not None})
         warn(

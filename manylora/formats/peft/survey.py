@@ -32,6 +32,7 @@ _MLP = {
     "w3": "up",
     "w2": "down",
     "gate": "router",
+    "router": "router",
 }
 _BLOCKS = {**dict.fromkeys(("self_attn", "attn", "self_attention"), _ATTENTION), "mlp": _MLP, "block_sparse_moe": _MLP}
 UNGATED_NAMES = ("c_fc", "dense_h_to_4h")  # Nemotron's MLP has no gate either, but it has Llama's names

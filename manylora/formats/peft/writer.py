@@ -18,11 +18,15 @@ from manylora.formats.peft.survey import survey
 from manylora.formats.sites import model_path, sites_of, unwrapped
 from manylora.formats.stored import PeftState
 from manylora.model.families import FAMILIES
+from manylora.model.spec import stack_of
 from manylora.protocol.fields import Fields
 from manylora.storage.tensors import LazyTensor
 from manylora.storage.writing import Progress, Streamed, write_json, write_safetensors
 
 _PREFIX = "base_model.model."
+# On transformers 5, PEFT looks up these modules' ranks and alphas by their parameters' names.
+_PARAMETERS = {"down.0": "experts.down_proj", "router": "gate.weight"}
+_ONLY_STACKED = ("gpt_oss", "qwen3_5_moe_text")  # transformers never had a module for each of their experts
 
 
 def state_of(changes: Changes, model: Checkpoint, origin: str) -> PeftState:
@@ -48,11 +52,15 @@ def state_of(changes: Changes, model: Checkpoint, origin: str) -> PeftState:
             keys = [key for kind in ("weight", "bias") if (key := (site.layer, site.name, kind)) in model.tensors]
             values |= {f"{site.path}.{key[2]}": (norms.get(key) or model.tensors[key]).read() for key in keys}
     rank, alpha = next((shape for shape, _ in Counter(shapes.values()).most_common(1)), (8, 8))
+    targets = _shortened(list(shapes), [site.path for site in sites_of(model.spec).values()])
+    for site in sites_of(model.spec).values():
+        if site.path in shapes and site.name in _PARAMETERS:
+            shapes[f"model.layers.{site.layer}.mlp.{_PARAMETERS[site.name]}"] = shapes[site.path]
     config = {
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": alpha,
-        "target_modules": _shortened(list(shapes), [site.path for site in sites_of(model.spec).values()]),
+        "target_modules": targets,
         "rank_pattern": {re.escape(path): own for path, (own, _) in shapes.items() if own != rank},
         "alpha_pattern": {re.escape(path): own for path, (_, own) in shapes.items() if own != alpha},
         "use_dora": is_dora,
@@ -113,6 +121,11 @@ def as_saved(state: PeftState, model: Checkpoint | None) -> PeftState:
         key = re.sub(r"(lora_magnitude_vector|weight_m_wdecomp)\.weight$", "lora_magnitude_vector", key)
         if site := sites.get(unwrapped(path := split_key(key)[0])):
             key = site.path + key.removeprefix(path)
+            if model and model.spec.family in _ONLY_STACKED and stack_of(site.name) != site.name:
+                raise ManyLoraError(
+                    f"{tensor.label} is for one expert, and PEFT adapts {model.spec.family}'s experts only as stacks, "
+                    "which manylora does not write. Serve or merge the adapter as it is"
+                )
         if tensors.setdefault(_PREFIX + key, tensor) is not tensor:
             raise ManyLoraError(f"{tensor.label} repeats another tensor of the file")
     task = "SEQ_2_SEQ_LM" if model and model.spec.encoder_layers else "CAUSAL_LM"

@@ -54,6 +54,12 @@ def has_one_qkv_order(spec: ModelSpec) -> bool:
     return spec.num_kv_heads == 1 or ("q" in fused_names(spec) and spec.qkv_groups == 1)
 
 
+def require_known_modules(spec: ModelSpec) -> None:
+    """Refuses a model in which TensorRT-LLM's ids would stand for other matrices than they do in MODULES."""
+    if spec.attention_gate or spec.shared_ffn_size:
+        raise ManyLoraError(f"TensorRT-LLM's adapters are not supported for {spec.family} models; use PEFT's format")
+
+
 def _open_array(path: Path) -> LazyTensor:
     """Opens a .npy file as a matrix, without its batch axis."""
     member = Member.whole(path)
@@ -144,6 +150,7 @@ def _bind(rows: list[Row], model: Checkpoint, facts: Described) -> Adapter:
     is_up_by_name = spec.family == "nemotron" and all(row.id != FIRST_MLP_INPUT for row in rows)
     if spec.encoder_layers:
         raise ManyLoraError(f"{facts} does not say which of an encoder-decoder model's stacks it is for; use PEFT's")
+    require_known_modules(spec)
     for row in rows:
         name = MODULES[row.id][1]
         if row.id == FIRST_MLP_INPUT and (not spec.gated or ("gate" in fused_names(spec) and row.layer not in unfused)):
