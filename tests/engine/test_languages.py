@@ -78,7 +78,8 @@ def test_languages_adapters_and_beams_mix_in_one_batch(make, name):
     texts = [(output.text, output.token_ids) for result in results for output in result.outputs]
     texts.append(("".join(each.text for each in pieces), [token for each in pieces for token in each.token_ids]))
     for text, tokens in texts:
-        words = [token for token in tokens if token not in getattr(tokenizer, "id_to_lang_token", ())]
+        # M2M100's languages and unused ids come after its words, and transformers may spell them out.
+        words = [token for token in tokens if "m2m100" not in name or token < tokenizer.vocab_size]
         assert text == tokenizer.decode(words, skip_special_tokens=True)
     if name != "mbart50":  # whose tokenizer in transformers needs tgt_lang for this
         target = tokenizer(text_target=FRENCH).input_ids
