@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Checkpoint
-from manylora.model.weight_format import WeightFormat
+from manylora.model.spec import modules_of
+from manylora.model.weight_format import ROUTERS, WeightFormat
 from manylora.protocol.options import Options
 from manylora.storage.quantised import source_of
 from manylora.storage.rounding import rounded
@@ -32,16 +33,15 @@ def as_served(model: Checkpoint, options: Options) -> Checkpoint:
                 f"leave that out, or give {modes}"
             )
         return model
-    if model.spec.num_experts:
-        raise ManyLoraError(f'quantization is "{mode}", but experts cannot be quantised yet; leave that out')
     return _quantised(model, _ROUNDED_TO[mode])
 
 
 def _quantised(model: Checkpoint, format: WeightFormat) -> Checkpoint:
-    """Rounds the layers' matrices. Beside integers, the head gets 8 bits, since 4 there cost much of the quality."""
+    """Rounds the layers' linears. Beside integers, the head gets 8 bits, since 4 there cost much of the quality."""
     tensors, head = dict(model.tensors), model.tensors[None, "head", "weight"]
+    modules = modules_of(model.spec)  # a convolution is none of them
     for key, tensor in model.tensors.items():
-        if key[0] is not None and len(tensor.shape) == 2:
+        if key[0] is not None and len(tensor.shape) == 2 and key[:2] in modules and key[1] not in ROUTERS:
             tensors[key] = rounded(tensor, format, _GROUP_SIZE if format.is_integer else None)
         elif tensor == head and format.is_integer:  # and any embedding that is tied to it
             tensors[key] = rounded(tensor, _INT8, _GROUP_SIZE)

@@ -11,10 +11,10 @@ from manylora.formats.described import described
 from manylora.formats.detect import open_model
 from manylora.formats.hf.reader import has_weights, stated_dtype
 from manylora.formats.quantised.choice import SETTINGS_FILES, method_of
-from manylora.formats.quantised.method import Method
+from manylora.formats.quantised.method import Form, Method
 from manylora.formats.sites import sites_of
 from manylora.model.families import parse_config
-from manylora.model.spec import ENCODER, ModelSpec, TensorKey
+from manylora.model.spec import ENCODER, ModelSpec, Module, TensorKey, stack_of
 from manylora.storage.files import Source, find_path, read_json
 from manylora.storage.random_codes import RandomCodes
 from manylora.storage.tensors import LazyTensor, Noise
@@ -63,29 +63,40 @@ def _quantised(
 ) -> dict[TensorKey, LazyTensor]:
     """Returns those of the matrices that the method would quantise, in the forms that it would give them."""
     quantised = {}
+    forms: dict[Module, Form | None] = {}  # the first expert's holds for all of its layer
     for site in sites_of(spec).values():
         is_linear = bool(site.columns) if site.layer is not None else site.name == "head" and not spec.tied_head
-        if not is_linear or not (form := method.form(site, dtype)):
+        if (stack := (site.layer, stack_of(site.name))) not in forms:
+            forms[stack] = method.form(site, dtype) if is_linear else None
+        if not (form := forms[stack]):
             continue
-        if "." in site.name:
-            raise ManyLoraError(f"{method.settings.origin} quantises experts, which manylora does not support yet")
         format = replace(form.format, table=_EVEN_TABLE) if form.format.codes == "table4" else form.format
         for module in site.modules:
             noise = tensors[*module, "weight"]
             rows, columns = noise.shape
             size, deviation = form.group_size or columns, 1 / math.sqrt(spec.hidden_size)
-            codes = RandomCodes(noise.source.path, (rows, columns), format, size, form.is_shuffled, noise, deviation)
+            start = noise.offset // noise.itemsize
+            codes = RandomCodes(noise.source.path, (rows, columns), format, size, form.is_shuffled, start, deviation)
             quantised[*module, "weight"] = codes.view(noise.name)
     return quantised
 
 
+def _deviation(spec: ModelSpec, name: str) -> float:
+    if spec.delta_net and name.startswith("convolution"):
+        return 1 / math.sqrt(spec.delta_net.taps)
+    if name == "embedding" and spec.num_experts and not spec.tied_head:
+        # Otherwise attention soon makes all of a sequence's tokens alike, and they choose the same few experts.
+        return math.sqrt(2 * spec.num_layers)
+    return 1 / math.sqrt(spec.hidden_size)
+
+
 def _tensors(spec: ModelSpec, dtype: str) -> dict[TensorKey, LazyTensor]:
-    tensors = {}
+    tensors, sizes = {}, spec.axis_sizes()
     for index, (key, axes) in enumerate(spec.tensors().items()):
-        shape = spec.shape(axes)
-        mean = 1 - spec.gain_offset_of(key[1]) if len(shape) == 1 and key[2] == "weight" else 0
-        noise = Noise("random weights", dtype, mean, 1 / math.sqrt(spec.hidden_size))
-        tensors[key] = LazyTensor.at(str(key), noise, dtype, index * _SHIFT_BYTES, shape)
+        is_gain = key[1].endswith("norm") and key[2] == "weight"
+        mean = 1 - spec.gain_offset_of(key[1]) if is_gain else 0
+        noise = Noise("random weights", dtype, mean, _deviation(spec, key[1]))
+        tensors[key] = LazyTensor.at(str(key), noise, dtype, index * _SHIFT_BYTES, [sizes[axis] for axis in axes])
     for name, is_shared in (("head", spec.tied_head), (f"{ENCODER}embedding", spec.encoder_layers)):
         if is_shared:
             tensors[None, name, "weight"] = tensors[None, "embedding", "weight"]

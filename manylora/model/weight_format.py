@@ -5,6 +5,7 @@ from typing import Literal
 from manylora.protocol.wire import record
 
 Codes = Literal["int8", "int4", "fp8", "table4"]
+ROUTERS = ("router", "shared_router")  # tiny, and a small error in one changes the choice of experts
 
 
 @record()

@@ -36,7 +36,8 @@ class PackedNumbers:
         spans[self.axis] = _covering(wanted, per_word)
         numbers = self.words.read(*spans).unsqueeze(2).contiguous().view(torch.uint8)
         if self.bits == 4:
-            numbers = torch.stack([numbers & 15, numbers >> 4], 3).flatten(2)
+            pairs = numbers.to(torch.int16)  # moving the high half into a byte of its own is faster than stacking
+            numbers = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
         if self.places:
             numbers = torch.stack([numbers[:, :, place] for place in self.places], 2)
         numbers = numbers.movedim(2, self.axis + 1).flatten(self.axis, self.axis + 1)
@@ -110,8 +111,8 @@ class Packed(Quantised):
     zeros: PackedNumbers | None = None  # if the format has none, these must all be its middle
     group_index: LazyTensor | None = None  # each column's group, where those are shuffled
 
-    def group_of(self, columns: range) -> Tensor:
-        return self.group_index.read(columns).long() if self.group_index else _indices(columns) // self.group_size
+    def shuffled_groups(self, columns: range) -> Tensor | None:
+        return self.group_index.read(columns).long() if self.group_index else None
 
     def read_parts(self, rows: range, columns: range, groups: range, device: torch.device) -> Parts:
         codes = self.codes.read(rows, columns)

@@ -1,5 +1,6 @@
 """Quantised matrices. To every tool, one is a LazyTensor of float32 values. A rank reads the codes behind that view."""
 
+import functools
 from abc import abstractmethod
 from dataclasses import dataclass
 
@@ -34,14 +35,31 @@ class Block:
         return values * self.scales.float()[:, self.groups]
 
 
+@functools.lru_cache(64)  # a model may have 70,000 experts' matrices, and only a few shapes
+def _in_order(group_size: int, columns: range) -> tuple[Tensor, Tensor]:
+    groups = torch.arange(columns.start, columns.stop) // group_size
+    return groups.unique(), groups - groups[0]
+
+
 class Quantised(Computed):
     """The source of a quantised [out, in] matrix. Each subclass is a record."""
 
     format: WeightFormat
+    group_size: int
 
-    @abstractmethod
+    def shuffled_groups(self, columns: range) -> Tensor | None:
+        """Like `group_of`, but returns None if each group is `group_size` neighbouring columns."""
+        return None
+
     def group_of(self, columns: range) -> Tensor:
         """Returns each of these columns' group in the whole matrix, as int64."""
+        used, groups = self._grouping(columns)
+        return used[groups]
+
+    def _grouping(self, columns: range) -> tuple[Tensor, Tensor]:
+        """Returns the groups that these columns are in, and each column's place among those."""
+        shuffled = self.shuffled_groups(columns)
+        return _in_order(self.group_size, columns) if shuffled is None else shuffled.unique(return_inverse=True)
 
     @abstractmethod
     def read_parts(self, rows: range, columns: range, groups: range, device: torch.device) -> Parts:
@@ -49,20 +67,21 @@ class Quantised(Computed):
 
     def groups(self, columns: range) -> Tensor:
         """Returns the `groups` of a block of these columns. A group that they cut keeps its scale on both sides."""
-        groups: Tensor = self.group_of(columns).unique(return_inverse=True)[1]
-        return groups
+        return self._grouping(columns)[1]
 
     def block(self, rows: list[range], columns: range, device: torch.device = CPU) -> Block:
-        used, groups = self.group_of(columns).unique(return_inverse=True)
+        used, groups = self._grouping(columns)
         span = range(int(used[0]), int(used[-1]) + 1)
         codes, scales, zeros = (
-            None if pieces[0] is None else torch.cat(pieces).to(device)
+            None if pieces[0] is None else (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).to(device)
             for pieces in zip(*(self.read_parts(some, columns, span, device) for some in rows), strict=True)
         )
         assert codes is not None
         assert scales is not None
-        used = (used - span.start).to(device)
-        return Block(self.format, codes, scales[:, used], None if zeros is None else zeros[:, used], groups.to(device))
+        if len(used) < len(span):
+            used = (used - span.start).to(device)
+            scales, zeros = scales[:, used], None if zeros is None else zeros[:, used]
+        return Block(self.format, codes, scales, zeros, groups.to(device))
 
     def compute(self, rows: range, columns: range) -> Tensor:
         return self.block([rows], columns).dequantised()

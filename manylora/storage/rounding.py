@@ -22,9 +22,6 @@ class Rounded(Quantised):
     group_size: int
     original: LazyTensor
 
-    def group_of(self, columns: range) -> Tensor:
-        return torch.arange(columns.start, columns.stop) // self.group_size
-
     def read_parts(self, rows: range, columns: range, groups: range, device: torch.device) -> Parts:
         whole = range(groups.start * self.group_size, min(groups.stop * self.group_size, self.shape[1]))
         values = self.original.read(rows, whole).to(device).float()

@@ -15,7 +15,7 @@ from manylora.storage.identity import File
 
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
 _BAND_ELEMENTS = 1 << 22
-_NOISE_PERIOD = 1_000_003  # a prime, so that the rows of a matrix differ
+NOISE_PERIOD = 1_000_003  # a prime, so that the rows of a matrix differ
 _PAGE_BYTES = 4096  # a smaller gap between two rows costs the disk nothing, so it is read too
 
 
@@ -51,7 +51,7 @@ class Noise:
 
 @functools.lru_cache(8)
 def _stretch(noise: Noise) -> memoryview:
-    values = torch.randn(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    values = torch.randn(NOISE_PERIOD, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     return raw_bytes((values * noise.deviation + noise.mean).to(getattr(torch, noise.dtype)))
 
 

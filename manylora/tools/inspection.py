@@ -20,6 +20,7 @@ from manylora.formats.rescaled.binding import Binder
 from manylora.formats.runs import served_folder
 from manylora.formats.stored import Entry, Stored
 from manylora.formats.trtllm import reader as trtllm
+from manylora.model.spec import ModelSpec
 from manylora.storage.files import Source, reading
 from manylora.storage.quantised import Quantised, source_of
 from manylora.storage.selection import WEIGHT_SUFFIXES
@@ -97,6 +98,8 @@ def _model(path: Path, facts: Described, model: Checkpoint) -> Inspection:
         f"attention heads with {spec.num_kv_heads} for keys and values, {spec.vocab_size:,} tokens and "
         f"{spec.max_positions:,} positions."
     )
+    notes = [sizes, *_layer_notes(spec), *_quantisation_notes(model), *model.notes]
+    notes += [f"manylora does not load its {part}." for part in model.unserved]
     return Inspection(
         path=str(facts),
         kind="model",
@@ -106,9 +109,23 @@ def _model(path: Path, facts: Described, model: Checkpoint) -> Inspection:
         dtype=model.dtype,
         quantization=model.quantisation,
         rescaled=(model.rescaling.is_certain or None) if model.rescaling else False,
-        notes=(sizes, *_quantisation_notes(model), *model.notes, *([] if has_tokenizer else ["It has no tokenizer."])),
+        notes=(*notes, *([] if has_tokenizer else ["It has no tokenizer."])),
         next_command=shlex.join(["manylora", "generate", str(facts), "Hello", *_stated(facts), *flags]),
     )
+
+
+def _layer_notes(spec: ModelSpec) -> list[str]:
+    notes = []
+    if count := sum(layer.mlp == "experts" for layer in spec.layers):
+        shared = ", and a shared one" if spec.shared_ffn_size else ""
+        notes.append(
+            f"{count} layers have {spec.num_experts} experts each. A token uses {spec.experts_per_token}{shared}."
+        )
+    if count := sum(layer.mixer == "delta_net" for layer in spec.layers):
+        notes.append(f"{count} layers have a gated delta net in place of attention.")
+    if windows := [layer.window for layer in spec.layers if layer.window]:
+        notes.append(f"{len(windows)} layers attend only to the last {max(windows):,} tokens.")
+    return notes
 
 
 def _quantisation_notes(model: Checkpoint) -> list[str]:

@@ -91,6 +91,8 @@ def write_model(
     writer = MODEL_FORMATS[to](merged, dtype or model.dtype, None if shards is None else integer("shards", shards))
     progress = Progress(2 * sum(math.prod(merged.shape(key)) for key in merged.keys), on_progress)
     notes = [*(model.notes if model.format != to else ()), *notes]
+    if to != "hf":
+        notes += [f"The output goes without the source's {part}." for part in model.unserved]
     if merged.spec.vocab_size != model.spec.vocab_size:
         notes.append(f"The vocabulary went from {model.spec.vocab_size:,} to {merged.spec.vocab_size:,} tokens.")
     if merged.spec.tied_head != model.spec.tied_head:

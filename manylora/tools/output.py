@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from manylora.errors import ManyLoraError, show
 from manylora.formats.extra_weights import is_trained
+from manylora.formats.hf.multimodal import PROCESSOR_FILES
 from manylora.formats.quantised.choice import SETTINGS_FILES
 from manylora.formats.tokenizer_files import TOKENIZER_FILES
 from manylora.protocol.fields import choice
@@ -25,7 +26,7 @@ _OF_ADAPTERS = ("adapter_model.*", "adapter_config.json", "model.lora_*.npy")
 _OF_MODELS = ("model*.safetensors*", "pytorch_model*.bin*", "consolidated.*.pth", *SETTINGS_FILES)
 _MODEL_CONFIGS = ("config.json", "params.json")
 _OF_TEXT = (*TOKENIZER_FILES, "chat_template.json", "additional_chat_templates/*.jinja", "generation_config.json")
-_STALE = (*_OF_ADAPTERS, *_OF_MODELS, *_MODEL_CONFIGS, *_OF_TEXT)
+_STALE = (*_OF_ADAPTERS, *_OF_MODELS, *_MODEL_CONFIGS, *_OF_TEXT, *PROCESSOR_FILES)
 _CONFIGS = (*_MODEL_CONFIGS, "adapter_config.json", "model.lora_config.npy")
 
 

@@ -183,11 +183,9 @@ def test_a_weight_that_cannot_be_rounded_is_named(tuned, tmp_path, value):
         LLM(model, quantization="w4a8")
 
 
-def test_what_cannot_be_quantised_is_refused_by_name(tuned, tmp_path):
+def test_what_cannot_be_quantised_is_refused_by_name(tuned):
     with pytest.raises(ManyLoraError, match=r"quantization is 'awq'.*w4a16"):
         LLM(tuned[0], quantization="awq")
-    with pytest.raises(ManyLoraError, match="experts cannot be quantised"):
-        LLM(build(tmp_path, "mixtral")[0], quantization="w8a8")
     quantised = as_served(open_model(tuned[0]), Options(quantization="w4a16"))
     with pytest.raises(ManyLoraError, match=r'never requantised.*"w4a16" or "w4a8"'):
         LLM(quantised, quantization="fp8")

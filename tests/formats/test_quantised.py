@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 import quantisers
 import torch
-from families import COMMON, build
+from families import COMMON
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from quantisers import WEIGHTS, WRITERS, edit_settings, make_source, quantise, trained_on
 from safetensors.torch import load_file
@@ -345,17 +345,6 @@ def test_a_bad_checkpoint_gets_one_line(copied, kind, damage, message):
     with pytest.raises(ManyLoraError, match=message) as refusal:
         engine(model).close()
     assert "\n" not in str(refusal.value)
-
-
-def test_quantised_experts_are_refused(tmp_path):
-    model, _ = build(tmp_path, "mixtral")
-    edit_json(model / "config.json", quantization_config={"quant_method": "fp8"})
-    with pytest.raises(ManyLoraError, match="quantises experts"):
-        random_model(model)
-    name = next(name for name in load_file(model / WEIGHTS) if ".experts." in name)
-    changed(name, lambda weight: weight.to(torch.float8_e4m3fn))(model)
-    with pytest.raises(ManyLoraError, match=f"{name}' belongs to a quantised expert"):
-        open_model(model)
 
 
 @pytest.mark.parametrize("start", ["pissa", "olora", "loftq", "corda"])

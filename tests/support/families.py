@@ -2,7 +2,8 @@
 
 import copy
 
-from tiny import VOCAB, make_adapter, save_model
+import torch
+from tiny import VOCAB, load_base, make_adapter, save_model
 from transformers import AutoConfig
 
 COMMON = {"vocab_size": VOCAB, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}
@@ -84,6 +85,8 @@ VARIANTS = {
 }
 
 
+NEWER = ["gemma3_text", "ministral", "ministral3", "granite", "granitemoehybrid", "smollm3", "qwen2_moe", "qwen3_moe"]
+NEWER += ["gpt_oss", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOWER |= {"image_size": 8, "patch_size": 4}
 _QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "patch_size": 2}
@@ -103,6 +106,15 @@ def config_of(variant, **changes):
         text, rest = MULTIMODAL[variant]
         return AutoConfig.for_model(variant, text_config=config_of(text, **changes).to_dict(), **copy.deepcopy(rest))
     return AutoConfig.for_model(variant.split()[0], **copy.deepcopy(COMMON | VARIANTS[variant] | changes))
+
+
+def everywhere(model):
+    """Returns LoraConfig's options for all the linears of a text model's layers, and all its stacks of experts."""
+    base = load_base(model)
+    linears = [name for name, each in base.named_modules() if isinstance(each, torch.nn.Linear)]
+    stacks = [name for name, each in base.named_parameters() if ".experts." in name and each.dim() == 3]
+    in_text = [name for name in linears if ".layers." in name and "vis" not in name]
+    return {"target_modules": in_text, "target_parameters": stacks or None}
 
 
 def build(root, variant, **options):

@@ -17,7 +17,13 @@ from manylora.storage.rounding import Rounded
 from manylora.storage.tensors import LazyTensor
 
 _BAND_ELEMENTS = 1 << 20
-_STORED_CODES = 1 << 24  # AWQ and GPTQ store a matrix transposed, so every band is read in one piece for each column
+_LARGE_BAND_ELEMENTS = 1 << 24
+
+
+def _band_elements(tensor: LazyTensor) -> int:
+    """Each band of a transposed matrix costs a read for every column. AWQ, GPTQ and gpt-oss store theirs so."""
+    stored = tensor.source.original if isinstance(tensor.source, Rounded) else tensor
+    return _LARGE_BAND_ELEMENTS if source_of(stored) or stored.strides[0] < stored.strides[1] else _BAND_ELEMENTS
 
 
 def bands(weight: Weight, rows: int | None = None, elements: int = _BAND_ELEMENTS) -> list[range]:
@@ -246,8 +252,7 @@ class WeightReader:
             for name, (rows, columns) in zip(names, spans, strict=True):
                 self._places[layer, name] = (weight, first_row)
                 tensor = self._tensors[layer, name, "weight"]
-                is_stored = source and not isinstance(source, Rounded)
-                for band in bands(weight, len(rows), _STORED_CODES if is_stored else _BAND_ELEMENTS):
+                for band in bands(weight, len(rows), _band_elements(tensor)):
                     some = rows[band.start : band.stop]
                     if isinstance(weight, QuantisedWeight):
                         weight.write(first_row + band.start, read_block(tensor, some, columns, self._kernels.device))

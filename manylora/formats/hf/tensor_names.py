@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from manylora.errors import ManyLoraError, some
+from manylora.formats.hf.stacks import StoredStack
 from manylora.formats.sinusoids import sinusoid_table
 from manylora.formats.sites import constants_of, sites_of, unwrapped
 from manylora.model.families import FAMILIES
@@ -18,7 +19,6 @@ _BUFFER = re.compile(
     r".*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias|embed_positions\.(weights?|_float_tensor))|bias"
     r"|.*EncDecAttention\.relative_attention_bias\.weight"
 )  # buffers that old files hold, and that follow from the config
-_STACKED = re.compile(r"(.*)\.mlp\.experts\.(gate_up|down)_proj(_bias)?")
 _BY_CONFIG = "config.json calls for {}"
 
 
@@ -26,23 +26,14 @@ def _unstacked(tensor: LazyTensor, spec: ModelSpec) -> dict[str, LazyTensor]:
     """Returns the tensor by its unwrapped name, or one tensor per expert if transformers 5 saved a stack of them."""
     name = unwrapped(tensor.name)
     is_mixtral = spec.family == "mixtral"
-    if not spec.num_experts or not (stack := _STACKED.fullmatch(name)):
+    if not (stack := StoredStack.named(name, spec)) or stack.suffix not in ("", "_bias"):
         return {name.replace(".mlp.gate.", ".block_sparse_moe.gate.") if is_mixtral else name: tensor}
-    family, hidden, ffn = FAMILIES[spec.family], spec.hidden_size, spec.expert_ffn_size
-    names, shape = (("down",), (hidden, ffn)) if stack[2] == "down" else (("gate", "up"), (2 * ffn, hidden))
-    kind, size, paths = "bias" if stack[3] else "weight", shape[0] // len(names), family.paths(spec)
-    is_transposed = family.interleaves_experts and kind == "weight"
-    tensor.require(
-        (spec.num_experts, *(shape[:1] if stack[3] else shape[::-1] if is_transposed else shape)), _BY_CONFIG
-    )
-    found = {}
-    for expert in range(spec.num_experts):
-        own = tensor.item(expert).transposed() if is_transposed else tensor.item(expert)
-        for part, module in enumerate(names):
-            path = unwrapped(paths[f"expert_{module}"].format(layer=stack[1].rpartition(".")[2], expert=expert))
-            first, every = (part, len(names)) if family.interleaves_experts else (part * size, 1)
-            found[f"{path}.{kind}"] = own.rows(first, size, every=every)
-    return found
+    kind, shape = "bias" if stack.suffix else "weight", stack.matrix_shape(spec)
+    is_transposed = FAMILIES[spec.family].interleaves_experts and kind == "weight"
+    own = shape[:1] if stack.suffix else shape[::-1] if is_transposed else shape
+    tensor.require((spec.num_experts, *own), _BY_CONFIG)
+    experts = [tensor.item(n).transposed() if is_transposed else tensor.item(n) for n in range(spec.num_experts)]
+    return {f"{unwrapped(path)}.{kind}": rows for path, rows in stack.cut(spec, experts)}
 
 
 def _name_shared(found: dict[str, LazyTensor], spec: ModelSpec) -> None:

@@ -11,6 +11,7 @@ from manylora.formats.quantised.fp8 import FbgemmFp8, Fp8
 from manylora.formats.quantised.gptq import Gptq
 from manylora.formats.quantised.method import Method
 from manylora.formats.quantised.modelopt import ModelOpt
+from manylora.formats.quantised.mxfp4 import Mxfp4
 from manylora.protocol.fields import Fields
 from manylora.storage.files import read_json
 
@@ -22,6 +23,7 @@ _METHODS: dict[str, Callable[[Fields], Method]] = {
     "fp8": Fp8,
     "gptq": Gptq,
     "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
 }
 _KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' old one
 SETTINGS_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}  # for a config that has no key

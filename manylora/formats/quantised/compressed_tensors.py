@@ -117,14 +117,12 @@ class CompressedTensors(Method):
 
     def form(self, site: Site, dtype: str) -> Form | None:
         scheme = next(iter(self._by_precedence(site)), None)
-        if not scheme or lists(self.settings, "ignore", site):
+        if not scheme or site.name == "router" or lists(self.settings, "ignore", site):
             return None
         if not lists(scheme.group, "targets", site) and "Linear" not in scheme.group.listed("targets"):
             return None
-        format = (
-            nvfp4.FORMAT if scheme.codes == "table4" else WeightFormat(scheme.codes, dtype, not scheme.is_symmetric)
-        )
-        return Form(format, scheme.width, scheme.is_shuffled)
+        format = WeightFormat(scheme.codes, dtype, not scheme.is_symmetric)
+        return Form(nvfp4.format_of(site) if scheme.codes == "table4" else format, scheme.width, scheme.is_shuffled)
 
 
 def _words(count: int, bits: int) -> int:

@@ -18,12 +18,14 @@ def read_fp8(module: ModuleTensors, scale_name: str, tile: Tile, *, allows_expon
 
 class Fp8(Method):
     name = "FP8"
+    stacked = (("", "weight"), ("_scale_inv", "weight_scale_inv"))
 
     def __init__(self, settings: Fields) -> None:
         super().__init__(settings)
         settings.choice("fmt", "e4m3", ["e4m3"])
         settings.choice("scale_fmt", "float", ["float", "ue8m0"])
         self._block = tile_in(settings, "weight_block_size") if settings.get("weight_block_size") else None
+        self.block_height = self._block[0] if self._block else 1
 
     def read(self, module: ModuleTensors) -> Packed | None:
         if module.is_plain("weight_scale_inv", "weight_scale"):

@@ -13,7 +13,7 @@ import torch
 from manylora.errors import ManyLoraError, show
 from manylora.formats.canonical import Rescaling
 from manylora.formats.sites import Site
-from manylora.model.weight_format import WeightFormat
+from manylora.model.weight_format import ROUTERS, WeightFormat
 from manylora.protocol.fields import Fields, integer
 from manylora.storage.packed import Packed, PackedNumbers, ScaleGrid
 from manylora.storage.tensors import FLOAT_TYPES, LazyTensor
@@ -37,6 +37,11 @@ class Form:
     is_shuffled: bool = False
 
 
+def with_known_type(tensor: LazyTensor) -> LazyTensor:
+    """Returns the tensor with torch's name for its type."""
+    return replace(tensor, dtype=_TYPES[tensor.dtype]) if tensor.dtype in _TYPES else tensor
+
+
 class ModuleTensors:
     """The stored tensors of one linear. Taking one removes it from `found`, so that those left over can be named."""
 
@@ -50,7 +55,7 @@ class ModuleTensors:
 
     def get(self, name: str) -> LazyTensor | None:
         tensor = self._found.get(f"{self._path}.{name}")
-        return tensor and replace(tensor, dtype=_TYPES.get(tensor.dtype, tensor.dtype))
+        return tensor and with_known_type(tensor)
 
     def drop(self, *names: str) -> None:
         for name in names:
@@ -142,6 +147,9 @@ class Method(ABC):
     name: str
     rescaling: Rescaling | None = None
     has_fp8_cache = True  # whether any KV scales in the checkpoint are meant for FP8
+    # For experts that are stored as stacks: what follows a stack's name, and what `read` calls one expert's part of it.
+    stacked: tuple[tuple[str, str], ...] = ()
+    block_height = 1  # the rows of a stack that share a scale
 
     def __init__(self, settings: Fields) -> None:
         self.settings = settings
@@ -156,7 +164,7 @@ class Method(ABC):
 
     def skips(self, site: Site, *keys: str) -> bool:
         """Whether a linear is left as it is by default, or by the lists of modules under these keys."""
-        return site.layer is None or site.name == "router" or any(lists(self.settings, key, site) for key in keys)
+        return site.layer is None or site.name in ROUTERS or any(lists(self.settings, key, site) for key in keys)
 
     def refuse_if_set(self, reason: str, *keys: str) -> None:
         for key in keys:
@@ -166,12 +174,15 @@ class Method(ABC):
 
 def lists(settings: Fields, key: str, site: Site) -> bool:
     """Whether a list names a module in any tool's way: by a part of its path, a glob, or a pattern after "re:"."""
+    # A multimodal model has the same module under one of two longer paths.
+    paths = (site.path, f"language_model.{site.path}", site.path.replace("model.", "model.language_model.", 1))
     try:
         return any(
-            regex.match(entry[3:], site.path, timeout=_PATTERN_SECONDS)
+            regex.match(entry[3:], path, timeout=_PATTERN_SECONDS)
             if entry.startswith("re:")
-            else f".{entry}." in f".{site.path}." or fnmatchcase(site.path, entry)
+            else f".{entry}." in f".{path}." or fnmatchcase(path, entry)
             for entry in map(str, settings.listed(key))
+            for path in paths
         )
     except (regex.error, TimeoutError, RecursionError) as error:
         raise settings.refuse(key, f"not a usable regular expression ({error})") from None

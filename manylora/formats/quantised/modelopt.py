@@ -39,4 +39,4 @@ class ModelOpt(Method):
     def form(self, site: Site, dtype: str) -> Form | None:
         if self.skips(site, "exclude_modules", "ignore"):
             return None
-        return Form(nvfp4.FORMAT if self._group_size else WeightFormat("fp8"), self._group_size)
+        return Form(nvfp4.format_of(site) if self._group_size else WeightFormat("fp8"), self._group_size)

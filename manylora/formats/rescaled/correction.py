@@ -17,7 +17,8 @@ def corrected(changes: Changes, base: Checkpoint, factors: ChannelFactors) -> Ch
         raise ManyLoraError(f"{head[0].values.label} replaces rows of a rescaled head, which cannot be corrected")
     return replace(
         changes,
-        loras=tuple(_lora(lora, base, factors) for lora in changes.loras),
+        loras=tuple(_lora(lora, base, factors) for lora in changes.all_loras()),
+        stacks=(),  # each expert has factors of its own
         offsets=tuple(_offset(offset, factors) for offset in changes.offsets),
         replacements=tuple(_norm(each, base, factors) for each in changes.replacements),
     )

@@ -9,9 +9,11 @@ from manylora.errors import ManyLoraError, show, some
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.derived import is_copy
 from manylora.model.spec import Module, modules_of
+from manylora.model.weight_format import ROUTERS
 from manylora.storage.quantised import source_of
 from manylora.storage.tensors import LazyTensor, bands
 
+_MIXER_INPUTS = ("q", "k", "v", "q_gate", "delta_q", "delta_k", "delta_v", "delta_z", "delta_b", "delta_a")
 _FITTED = 2048  # weights for each factor. Errors of 4-bit rounding then average out to about 0.3%
 _CHECKED_ROWS = 32
 _MOST_ERROR = 0.5  # relative to a matrix's norm. Rounding to 4 bits gives about 0.1, and an unrelated matrix 1.4
@@ -47,19 +49,31 @@ class _Recovery:
         self._check_shape()
         self._from_norm((None, "final_norm"), [(None, "head")])
         for layer in range(spec.num_layers):
-            attention: list[Module] = [(layer, name) for name in "qkv"]
-            mlp: list[Module] = [(layer, name) for name in spec.mlp_inputs]
-            if spec.shared_norm:
-                self._from_norm((layer, "attention_norm"), attention + mlp)
-            else:
-                self._from_norm((layer, "attention_norm"), attention)
-                self._from_norm((layer, "mlp_norm"), mlp)
-            self._from_pair((layer, "v"), (layer, "o"), spec.num_heads // spec.num_kv_heads, spec.head_size)
-            if spec.gated or spec.activation == "relu":  # a factor passes through no other activation
-                self._from_pair((layer, "up"), (layer, "down"), 1, 1)
+            self._from_layer(layer)
         for module in modules_of(spec):
             self._check(module)
         return self._factors
+
+    def _from_layer(self, layer: int) -> None:
+        spec, own = self._spec, self._spec.layers[layer]
+        patterns, routers = ["{}"], []
+        if own.mlp == "experts":
+            patterns = [f"{{}}{suffix}" for suffix in spec.expert_suffixes] + ["shared_{}"] * bool(spec.shared_ffn_size)
+            routers = [name for name in ROUTERS if name in spec.layer_modules(layer)]
+        mixer: list[Module] = [(layer, name) for name in _MIXER_INPUTS if name in spec.layer_modules(layer)]
+        names = [pattern.format(name) for pattern in patterns for name in spec.mlp_inputs] + routers
+        mlp: list[Module] = [(layer, name) for name in names]
+        if spec.shared_norm:
+            self._from_norm((layer, "attention_norm"), mixer + mlp)
+        else:
+            self._from_norm((layer, "attention_norm"), mixer)
+            self._from_norm((layer, "mlp_norm"), mlp)
+        if own.mixer != "delta_net":
+            self._from_pair((layer, "v"), (layer, "o"), spec.num_heads // spec.num_kv_heads, spec.head_size)
+        # A factor passes through no other activation, and not through gpt-oss's clamp.
+        if (spec.gated and spec.activation != "clamped_swiglu") or spec.activation == "relu":
+            for pattern in patterns:
+                self._from_pair((layer, pattern.format("up")), (layer, pattern.format("down")), 1, 1)
 
     def _refuse(self, reason: str) -> ManyLoraError:
         return ManyLoraError(
@@ -69,8 +83,8 @@ class _Recovery:
 
     def _check_shape(self) -> None:
         spec, own = self._spec, self._original.spec
-        if spec.encoder_layers or spec.post_norms or spec.num_experts:
-            raise ManyLoraError("original_model is not supported for a model with an encoder or with experts")
+        if spec.encoder_layers or spec.post_norms:
+            raise ManyLoraError("original_model is not supported for a model with an encoder")
         if self._original.quantisation:
             raise self._refuse("that is quantised too")
         found = spec.differences(own) if spec.num_layers == own.num_layers else ["layers"]

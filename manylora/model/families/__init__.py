@@ -81,6 +81,7 @@ def text_config(config: Fields) -> Fields:
     # transformers 4 reads the inner tie flag, and 5 the outer. A head that the files hold is used in either case.
     for key in ("tie_word_embeddings", "quantization_config"):
         values[key] = config.values.get(key) or text.get(key, config.values.get(key))
+    values["is_causal"] = config.flag("is_causal", True) and text.flag("is_causal", True)
     return Fields(values, text.origin, keys_read=config.keys_read)
 
 
@@ -92,6 +93,8 @@ def parse_config(config: Fields) -> ModelSpec:
     for key in _SHARED_OPTIONS:
         if key not in config.keys_read and config.get(key):
             raise config.refuse(key, f"manylora does not apply this option to {name} models")
+    if not config.flag("is_causal", True) and not spec.encoder_layers:
+        raise config.refuse("is_causal", "manylora serves only decoders whose tokens cannot see later ones")
     if "layer_types" not in config.keys_read and any(kind != "full_attention" for kind in config.listed("layer_types")):
         raise config.refuse("layer_types", f"the layers of {name} models are all alike")
     if spec.num_heads % spec.num_kv_heads:
