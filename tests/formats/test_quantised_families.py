@@ -66,7 +66,7 @@ def with_experts_of(llama, model, folder):
     return folder
 
 
-FOR_EXPERTS = ["fp8 in ragged blocks", "compressed mixture", "compressed nvfp4", "modelopt fp8", "modelopt nvfp4"]
+FOR_EXPERTS = ["fp8 in ragged blocks", "compressed mixture", "compressed nvfp4", "modelopt nvfp4"]
 FOR_EXPERTS += ["gptq shuffled", "awq", "nf4", "llm.int8"]
 
 

@@ -85,8 +85,8 @@ VARIANTS = {
 }
 
 
-NEWER = ["gemma3_text", "ministral", "ministral3", "granite", "granitemoehybrid", "smollm3", "qwen2_moe", "qwen3_moe"]
-NEWER += ["gpt_oss", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
+# With the text models of MULTIMODAL, these are the families that came after Qwen 3.
+NEWER = ["ministral", "granite", "granitemoehybrid", "smollm3", "qwen2_moe", "qwen3_moe", "gpt_oss", "qwen3_next"]
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TOWER |= {"image_size": 8, "patch_size": 4}
 _QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "patch_size": 2}
@@ -114,7 +114,9 @@ def everywhere(model):
     linears = [name for name, each in base.named_modules() if isinstance(each, torch.nn.Linear)]
     stacks = [name for name, each in base.named_parameters() if ".experts." in name and each.dim() == 3]
     in_text = [name for name in linears if ".layers." in name and "vis" not in name]
-    return {"target_modules": in_text, "target_parameters": stacks or None}
+    # When PEFT loads an adapter that targets gate_proj and up_proj, it doubles this rank. So it is doubled beforehand.
+    doubled = {"rank_pattern": {r".*\.gate_up_proj": 8}, "alpha_pattern": {r".*\.gate_up_proj": 16}}
+    return {"target_modules": in_text} | ({"target_parameters": stacks} | doubled if stacks else {})
 
 
 def build(root, variant, **options):
