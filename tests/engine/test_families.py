@@ -29,7 +29,7 @@ pytestmark = pytest.mark.long
 ALWAYS_ON_TRITON = ("gemma2", "gpt2")
 # Each of these differs from a variant that `make test` runs only in options or sizes.
 FURTHER = (
-    *("gemma", "gpt_bigcode with all heads", "falcon 11b", "phi3 4 mini", "ministral", "smollm3"),
+    *("gemma", "gpt_bigcode with all heads", "falcon 11b", "phi3 4 mini", "ministral", "smollm3", "granitemoehybrid"),
     *("qwen2_moe", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
 )
 # These also run on one rank in `make test`.
@@ -166,11 +166,14 @@ def test_pytorch_model_bin_in_shards(tmp_path, variant, zipped):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_absent_and_null_fields_take_transformers_defaults(name):
-    written = AutoConfig.for_model(name).to_dict()
-    spec = parse_config(Fields({"model_type": name}, ""))
+    # This family's defaults are Mamba layers with experts, which are refused.
+    stated = {"layer_types": ["attention"] * 32, "num_local_experts": 0} if name == "granitemoehybrid" else {}
+    written = AutoConfig.for_model(name, **stated).to_dict()
+    spec = parse_config(Fields({"model_type": name} | stated, ""))
     assert spec == parse_config(Fields(written, ""))
     assert spec == parse_config(Fields(written | {"vocab_size": float(spec.vocab_size)}, ""))
     meaningful = (
+        *stated,
         "model_type",
         "sliding_window",
         "num_key_value_heads",

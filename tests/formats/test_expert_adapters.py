@@ -7,12 +7,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from families import COMMON, VARIANTS
+from families import VARIANTS, config_of
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from tiny import TOLERANCE, edit_json, edit_tensors, expected_scores, load_base, make_adapter, prompts, save_model
 from torch import nn
-from transformers import AutoConfig
 
 from manylora import LLM, convert, merge
 from manylora.adapters.experts import with_stacks
@@ -30,7 +29,7 @@ thorough = pytest.mark.thorough
 
 
 def make_base(root, variant, **changes):
-    return save_model(root / "model", AutoConfig.for_model(variant.split()[0], **COMMON | VARIANTS[variant] | changes))
+    return save_model(root / "model", config_of(variant, **changes))
 
 
 def assert_scores(model, expected, **options):
