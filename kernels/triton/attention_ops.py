@@ -39,12 +39,20 @@ class AttentionOps(TritonBase):
             BLOCK_D=power_of_2(attention.head_size),
         )
 
+    def _sizes(self, head_size: int, *, for_prompts: bool) -> dict[str, int]:
+        """Returns a launch's settings. Heads of over 256 bytes take fewer rows and keys, for registers and shared memory."""
+        settings = self.settings["attention, prompts" if for_prompts else "attention, decodes"]
+        row_bytes = power_of_2(head_size, 16) * self.dtype.itemsize
+        if row_bytes <= 256:
+            return settings
+        if for_prompts and row_bytes == 512 and self.dtype.itemsize == 2:
+            return self.settings["attention, wide prompts"]
+        keys = max(16, 16384 // row_bytes // (2 if for_prompts else 1))
+        return settings | {"rows": 32, "keys": keys, "stages": 1 if row_bytes > 512 else settings["stages"]}
+
     def _tile_rows(self, group: int, head_size: int, *, for_prompts: bool) -> int:
         """Returns the rows of an attention tile: its queries, times the `group` of heads that share a KV head."""
-        if not for_prompts:
-            return power_of_2(group, 16)
-        is_wide = head_size * self.dtype.itemsize > 256  # then a program's registers hold fewer rows
-        return power_of_2(group, 32 if is_wide else self.settings["attention, prompts"]["rows"])
+        return power_of_2(group, self._sizes(head_size, for_prompts=True)["rows"] if for_prompts else 16)
 
     def _filling_tasks(self, kv_heads: int, *, for_prompts: bool) -> int:
         """Returns how many attention tasks it takes to fill the GPU."""
@@ -87,7 +95,7 @@ class AttentionOps(TritonBase):
         *,
         for_prompts: bool,
     ) -> None:
-        settings = self.settings["attention, prompts" if for_prompts else "attention, decodes"]
+        settings = self._sizes(attention.head_size, for_prompts=for_prompts)
         kv_heads, size, group = attention.kv_heads, attention.head_size, attention.heads // attention.kv_heads
         rows, features = self._tile_rows(group, size, for_prompts=for_prompts), power_of_2(size, 16)
         programs = num_partials = len(tasks) - 1
@@ -95,10 +103,7 @@ class AttentionOps(TritonBase):
             filling = self._filling_tasks(kv_heads, for_prompts=True)
             programs, num_partials = min(programs, blocks(len(qkv) * group, rows) + filling), 2 * filling
         partials, log_sums = (self._scratch(num_partials, kv_heads, rows, width) for width in (size, 1))
-        row_bytes = features * self.dtype.itemsize
-        # The settings are for heads of up to 256 bytes. Wider ones take fewer keys at a time, to fit in shared memory.
-        keys = settings["keys"] if row_bytes <= 256 else max(16, 16384 // row_bytes // (2 if for_prompts else 1))
-        stages = min(settings["stages"], 1 if row_bytes > 512 else 2 if attention.bias is not None else 9)
+        stages = min(settings["stages"], 2 if attention.bias is not None else 9)
         key_scale, value_scale = _kv_scales(cache, attention)
         if key_scale is not None and self.has_fp8:  # then one instruction converts two values
             cache = cache.view(torch.float8_e4m3fn)
@@ -118,7 +123,7 @@ class AttentionOps(TritonBase):
             CAUSAL=attention.causal,
             BIAS_BY_KEY=attention.bias_by_key,
             FOR_PROMPTS=for_prompts,
-            BLOCK_N=keys,
+            BLOCK_N=settings["keys"],
             **sizes,
             num_warps=settings["warps"],
             num_stages=stages,

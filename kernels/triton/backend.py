@@ -139,7 +139,9 @@ class TritonKernels(AttentionOps, ExpertOps, QuantisedOps, SamplingOps):
             BLOCK_K=depth,
             **compiler_options(shrink),
         )
-        spans = sum(blocks(end - start, expand["columns"]) for start, end in itertools.pairwise(edges))
+        widths = [end - start for start, end in itertools.pairwise(edges)]
+        columns, one_row = (min(expand[name], power_of_2(max(widths), 16)) for name in ("columns", "one_row_columns"))
+        spans = sum(blocks(width, columns) for width in widths)
         self.launch(
             lora.expand,
             (min(expand["programs"] * self.processors, chunks * spans),),
@@ -151,8 +153,8 @@ class TritonKernels(AttentionOps, ExpertOps, QuantisedOps, SamplingOps):
             PARTS=parts,
             BLOCK_M=self.chunk_tokens(tokens),
             BLOCK_R=16,
-            BLOCK_N=expand["columns"],
-            ONE_ROW_N=expand["one_row_columns"],
+            BLOCK_N=columns,
+            ONE_ROW_N=one_row,
             **compiler_options(expand),
         )
 

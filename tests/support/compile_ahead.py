@@ -1,8 +1,8 @@
 """Compiles what a GPU would launch, with no driver: python tests/support/compile_ahead.py 90 8B > report.json
 
-After the capability comes a model from MODELS, or "quantised", or else names of kernel checks. The real runner warms up
-on the model's shape while a stand-in driver names the target, so Triton specialises every argument as it would there.
-This needs a process of its own, without TRITON_INTERPRET.
+After the capability comes a model from MODELS or FAMILIES, or "quantised", or else names of kernel checks. The real
+runner warms up on the model's shape while a stand-in driver names the target, so Triton specialises every argument as it
+would there. This needs a process of its own, without TRITON_INTERPRET.
 """
 
 import json
@@ -13,10 +13,11 @@ import tempfile
 from dataclasses import replace
 
 import numpy as np
+import stub_gpu
 import torch
 import triton
 from packed import published
-from stub_gpu import LLAMA_3_8B, LLAMA_3_70B, StubKernels, make_runner, make_step, pretend_gpu
+from stub_gpu import LLAMA_3_8B, LLAMA_3_70B, StubKernels, assert_launchable, make_runner, make_step, pretend_gpu
 
 from manylora.adapters.slices import TableEntry
 from manylora.kernels.checks import CASES
@@ -25,11 +26,18 @@ from manylora.kernels.interface import Linear
 from manylora.worker import warmup
 
 MODELS = {"8B": (LLAMA_3_8B, 1), "70B": (LLAMA_3_70B, 8)}  # with their TP
+FAMILIES = {
+    "Qwen3-30B-A3B": stub_gpu.QWEN3_30B_A3B,
+    "Gemma-3-27B": stub_gpu.GEMMA_3_27B,
+    "gpt-oss-120b": stub_gpu.GPT_OSS_120B,
+    "Qwen3.5": stub_gpu.QWEN3_5,
+}
 variants = {}  # the kernels compiled so far, by hash
 
 
 class Compiling(StubKernels):
     def launch(self, kernel, grid, *arguments, **constants):
+        assert_launchable(kernel, grid)
         compiled = kernel.warmup(*arguments, grid=grid, **constants, enable_fp_fusion=True)
         variants[compiled.hash] = compiled, constants
         if kernel.__name__ == "pick":
@@ -44,6 +52,15 @@ class CompilingQuantised(Compiling):
         (Compiling if is_wanted else StubKernels).launch(self, kernel, *arguments, **constants)
 
 
+class CompilingLayers(Compiling):
+    """Leaves out the sampler's kernels."""
+
+    def launch(self, kernel, *arguments, **constants):
+        (StubKernels if kernel.fn.__module__.endswith("sampling") else Compiling).launch(
+            self, kernel, *arguments, **constants
+        )
+
+
 def serve_other_steps(runner, layout):
     adapter, scratch = warmup.empty_adapter(layout), torch.empty(1, 784)
     entries = adapter.entries | {(0, 0): TableEntry((0, "q"), rank=777)}
@@ -54,8 +71,8 @@ def serve_other_steps(runner, layout):
         for longest, sampling in zip((1, 2, 15), samplings, strict=True):
             for slot in (300, -1):
                 runner.step(make_step(rng.integers(1, longest + 1, rows).tolist(), slot, 400, **sampling))
-    own = runner._decoder.layers[0].weights
-    for weight in (own.qkv.weight, own.o.weight, own.gate_up.weight, own.down.weight):  # as a DoRA adapter's load does
+    # As a DoRA adapter's load does.
+    for weight in {weight for (layer, _), (weight, _) in runner._decoder._weights.places.items() if layer == 0}:
         runner._kernels.embed(torch.empty(3, weight.shape[1]), weight, torch.zeros(3, dtype=torch.int32), -4096)
 
 
@@ -67,8 +84,9 @@ def disassemble(compiled, option):
         return subprocess.check_output([tool.path, option, file.name], text=True)
 
 
-def matrix_loops(compiled):
-    """Lists the innermost loops that have matrix instructions, each as its instructions' names."""
+def main_loops(compiled):
+    """Lists the innermost loops that have matrix instructions, or the delta net's, each as its instructions' names."""
+    wanted = "FFMA" if compiled.name == "recur" else "MMA"
     labels, names, loops = {}, [], []
     for line in disassemble(compiled, "-c").splitlines():
         if label := re.match(r"(\.L\w+):", line):
@@ -77,7 +95,7 @@ def matrix_loops(compiled):
             names.append(instruction[1])
             if (target := re.search(r"BRA.*`\((\.L\w+)\)", line)) and target[1] in labels:
                 loops.append(range(labels[target[1]], len(names)))
-    loops = [loop for loop in loops if any("MMA" in names[index] for index in loop)]
+    loops = [loop for loop in loops if any(wanted in names[index] for index in loop)]
     inner = [
         loop for loop in loops if not any(other != loop and other[0] in loop and other[-1] in loop for other in loops)
     ]
@@ -98,7 +116,7 @@ def describe(compiled, constants):
             re.findall(r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)|cp\.async\.c[ag]\.shared\.global[^;]*0x10", ptx)
         ),
         "2-byte loads": len(re.findall(r"ld\.global(\.\w+)*(?<!\.v[248])\.[bu]16", ptx)),
-        "loops": matrix_loops(compiled) if compiled.name in ("attend", "multiply_codes") else [],
+        "loops": main_loops(compiled) if compiled.name in ("attend", "multiply_codes", "recur") else [],
     }
 
 
@@ -113,7 +131,7 @@ def compile_cases(capability, cases):
 def compile_model(kernels, config, tp, **options):
     variants.clear()
     sizes = {"max_batch_size": 40, "max_num_batched_tokens": 600, "slots": 304}
-    runner, layout, _ = make_runner(kernels, config, tp=tp, **sizes, **options)
+    runner, layout, _ = make_runner(kernels, config, tp=tp, **sizes | options)
     runner.warm_up(lambda: None, record=False)
     runner.warm_up(lambda: None, record=True)
     at_start, recordings = dict(variants), kernels.recordings
@@ -145,6 +163,9 @@ if __name__ == "__main__":
     pretend_gpu(capability)
     if names[0] in MODELS:
         report = compile_model(Compiling(torch.bfloat16, capability), *MODELS[names[0]])
+    elif names[0] in FAMILIES:
+        kernels = CompilingLayers(torch.bfloat16, capability)
+        report = compile_model(kernels, FAMILIES[names[0]], 1, max_num_batched_tokens=4096)
     else:
         report = compile_quantised(capability) if names == ["quantised"] else compile_cases(capability, names)
     json.dump(report, sys.stdout)

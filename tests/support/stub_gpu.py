@@ -31,7 +31,22 @@ from manylora.worker.runner import Runner
 
 LLAMA_3_8B = {"model_type": "llama", "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 LLAMA_3_70B = LLAMA_3_8B | {"hidden_size": 8192, "num_attention_heads": 64, "intermediate_size": 28672}
+QWEN3_30B_A3B = {"model_type": "qwen3_moe", "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
+QWEN3_30B_A3B |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+QWEN3_30B_A3B |= {"norm_topk_prob": True, "vocab_size": 151936}
+_BOTH_KINDS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA_3_27B = {"model_type": "gemma3_text", "hidden_size": 5376, "intermediate_size": 21504, "num_attention_heads": 32}
+GEMMA_3_27B |= {"num_key_value_heads": 16, "head_dim": 128, "sliding_window": 1024, "vocab_size": 262208} | _BOTH_KINDS
+GPT_OSS_120B = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}} | _BOTH_KINDS  # the defaults
+# Qwen3.5-35B-A3B, but with as many experts as the largest Qwen3.5 has.
+QWEN3_5 = {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 2, "full_attention_interval": 2}
+QWEN3_5 |= {"num_experts": 512, "num_experts_per_tok": 10}
 H100_PROCESSORS = 132
+LARGEST_GRID = (2**31 - 1, 65535, 65535)  # in CUDA
+
+
+def assert_launchable(kernel, grid):
+    assert all(0 < size <= most for size, most in zip(grid, LARGEST_GRID, strict=False)), (kernel.__name__, grid)
 
 
 class StubKernels(TritonKernels):
@@ -45,6 +60,7 @@ class StubKernels(TritonKernels):
         self.launches, self.recordings, self.replays = [], 0, 0
 
     def launch(self, kernel, grid, *arguments, **constants):
+        assert_launchable(kernel, grid)
         self.launches.append(SimpleNamespace(kernel=kernel, grid=grid, arguments=arguments, constants=constants))
         if kernel.__name__ == "pick":  # Python goes on to use its output as indices
             arguments[0].zero_()
@@ -114,7 +130,7 @@ def make_runner(kernels, config, *, rank=0, max_length=512, slots=0, kv_scales=N
     tables = PointerTables(layout, kernels.stream, LoraScratch.of(kernels.name, options, spec))
     links = (None if layout.is_first_stage else peers, None if layout.is_last_stage else peers)
     runner = Runner(weights, tables, layout, options, kernels, Communicator(peers, *links))
-    runner.allocate(Allocate(1, max_length, num_slots=slots))
+    runner.allocate(Allocate(1, max_length, num_slots=slots, num_states=1))
     return runner, layout, peers
 
 
