@@ -81,11 +81,8 @@ def test_languages_adapters_and_beams_mix_in_one_batch(make, name):
         # M2M100's languages and unused ids come after its words, and transformers may spell them out.
         words = [token for token in tokens if "m2m100" not in name or token < tokenizer.vocab_size]
         assert text == tokenizer.decode(words, skip_special_tokens=True)
-    if name != "mbart50":  # whose tokenizer in transformers needs tgt_lang for this
-        target = tokenizer(text_target=FRENCH).input_ids
-        assert scores == pytest.approx(
-            expected_scores(reference(model), tokenizer.encode(ENGLISH), target), abs=TOLERANCE
-        )
+    encoded = tokenizer(ENGLISH, text_target=FRENCH)
+    assert scores == pytest.approx(expected_scores(reference(model), encoded.input_ids, encoded.labels), abs=TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["nllb", "marian"])

@@ -175,6 +175,18 @@ def test_an_encoder_and_its_decoder_are_quantised(tmp_path):
     assert 1e-4 < (scores[0] - scores[1]).abs().mean() < 0.1
 
 
+@THOROUGH
+@pytest.mark.parametrize("family", ["m2m100", "marian"])
+def test_a_translation_models_adapter_is_exact_on_the_rounded_weights(tmp_path, family):
+    model, options = seq2seq.make_model(tmp_path / "model", family), {"max_tokens": 8}
+    adapter = seq2seq.make_adapter(tmp_path / "a", model, target_modules="all-linear")
+    copy = rounded_copy(model, "w4a16", tmp_path / "rounded")
+    with LLM(model, {"a": adapter}, quantization="w4a16") as llm:
+        results = llm.generate([[5, 6, 7, 8, 9]] * 2, seq2seq.params_of(options), ["a", None])
+    for result, own in zip(results, (adapter, None), strict=True):
+        seq2seq.assert_generates(result, seq2seq.reference(copy, own), options)
+
+
 @pytest.mark.parametrize("value", [torch.nan, 1e30])
 def test_a_weight_that_cannot_be_rounded_is_named(tuned, tmp_path, value):
     model, name = shutil.copytree(tuned[0], tmp_path / "model"), "model.layers.1.mlp.up_proj.weight"

@@ -47,13 +47,13 @@ def _fairseq(folder, name):
     pieces = ["<s>", "<pad>", "</s>", "<unk>", *_trained(ENGLISH, folder / "sentencepiece.bpe.model")]
     if "m2m100" in name:
         vocabulary = _saved(_ids(pieces, VOCAB - 108), folder / "vocab.json")
-        return M2M100Tokenizer(vocabulary, str(folder / "sentencepiece.bpe.model"))
+        return M2M100Tokenizer(vocabulary, str(folder / "sentencepiece.bpe.model"), tgt_lang="fr")
     (folder / "sentencepiece.bpe.model").unlink()
     if "nllb" in name:
         codes = ["deu_Latn", "eng_Latn", "fra_Latn"]
         return NllbTokenizer(_ids(pieces, VOCAB - 8), extra_special_tokens=codes, legacy_behaviour="old" in name)
     scored = [(piece, -1.0) for piece in _ids(pieces, VOCAB - 60)]
-    return (MBart50Tokenizer if name == "mbart50" else MBartTokenizer)(vocab=scored)
+    return (MBart50Tokenizer if name == "mbart50" else MBartTokenizer)(vocab=scored, tgt_lang="fr_XX")
 
 
 def make_translator(folder, name):
@@ -66,7 +66,9 @@ def make_translator(folder, name):
     tokenizer.save_pretrained(folder)
     if name == "old m2m100":  # as the published files list the languages
         listed = {"additional_special_tokens": list(tokenizer.lang_token_to_id)}
-        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "M2M100Tokenizer"} | listed))
+        (folder / "tokenizer_config.json").write_text(
+            json.dumps({"tokenizer_class": "M2M100Tokenizer", "tgt_lang": "fr"} | listed)
+        )
         (folder / "special_tokens_map.json").write_text(json.dumps(listed))
         (folder / "added_tokens.json").unlink(missing_ok=True)
     if name == "marian":  # the published files name no class
