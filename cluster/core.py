@@ -116,14 +116,17 @@ class Core:
                 self.report_stall(f"{what} took over {self._config.step_timeout:g} s")
         while self._has_ranks:
             self._end_preloads()
-            if (only := self._quarantine.isolate() if self._quarantine else None) is None:
+            only = self._quarantine.isolate() if self._quarantine else None
+            if only is None and self._sleeper.is_awake:
                 self._pin_adapters()
-            is_waiting = self._questions and now < self._patience_ends
+            is_waiting = not self._sleeper.is_awake or (self._questions and now < self._patience_ends)
             step = None if is_waiting else self._scheduler.schedule(only)
             if step and self._queue.is_out_of_room and not self._policy.needing_rows:
                 self._adapter_limited_steps += self._batch.reserved_rows < self._config.max_rows
             has_work = self._requests or self._preloads or self._scheduler.in_flight or self._adapters.loading
-            last = step.command if step else None if has_work else self._sleeper.next_command()
+            last = (
+                step.command if step else None if has_work and self._sleeper.is_awake else self._sleeper.next_command()
+            )
             commands = [*self._adapters.commands, *self._traces, *([last] if last else [])]
             self._adapters.commands, self._traces = [], []
             yield from commands

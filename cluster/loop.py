@@ -1,10 +1,11 @@
-"""Runs a core between the front end's socket and the ranks' sockets, on a thread or as `python -m`."""
+"""Runs a core between the front end's socket and the ranks' sockets, on a thread, as `python -m` or in a Ray actor."""
 
 import contextlib
 import gc
 import selectors
 import socket
 import traceback
+from collections.abc import Callable
 
 from manylora.cluster.core import Core
 from manylora.protocol.messages import Attach, CoreConfig, Detach, Stats
@@ -14,12 +15,15 @@ from manylora.protocol.wire import Channel, encode
 
 _FRONT_END = -1  # in place of a rank
 
+Accept = Callable[[str, int], list[socket.socket]]  # returns so many connections that have this token, by rank
+
 
 class CoreLoop:
     """One thread does all the work, and waits on all sockets at once."""
 
-    def __init__(self, front_end: Channel, config: CoreConfig) -> None:
+    def __init__(self, front_end: Channel, config: CoreConfig, accept: Accept | None = None) -> None:
         self._front_end = front_end
+        self._accept = accept
         self._config = config
         self._core = Core(config)
         self._ranks: list[Channel] = []
@@ -66,10 +70,15 @@ class CoreLoop:
             if isinstance(message, Attach | Detach):
                 self._detach()
             if isinstance(message, Attach):
-                self._ranks = [Channel(self._front_end.receive_socket()) for _ in range(self._config.num_ranks)]
+                self._ranks = list(map(Channel, self._sockets_for(message)))
                 for rank, channel in enumerate(self._ranks):
                     self._selector.register(channel.socket, selectors.EVENT_READ, rank)
             self._core.from_front_end(message)
+
+    def _sockets_for(self, attach: Attach) -> list[socket.socket]:
+        if self._accept and attach.token:
+            return self._accept(attach.token, self._config.num_ranks)
+        return [self._front_end.receive_socket() for _ in range(self._config.num_ranks)]
 
     def _read_rank(self, rank: int) -> None:
         try:
@@ -100,12 +109,12 @@ class CoreLoop:
         self._ranks = []
 
 
-def serve(connection: socket.socket) -> None:
+def serve(connection: socket.socket, accept: Accept | None = None) -> None:
     """Runs a core until the front end closes this connection."""
     front_end = Channel(connection)
     try:
         (config,) = front_end.receive()
-        CoreLoop(front_end, config).run()
+        CoreLoop(front_end, config, accept).run()
     except Exception:  # either the front end has gone, or it should hear why the core has
         with contextlib.suppress(OSError):
             front_end.send([Failed(traceback.format_exc())])

@@ -23,6 +23,10 @@ class Sleeper:
         self._error: str | None = None
         self._plan: Generator[object, None, None] | None = None
 
+    @property
+    def is_awake(self) -> bool:
+        return not self.level
+
     def reset(self) -> None:
         """For new ranks, which are awake. An order under way starts again."""
         if self.level and not self.orders:
@@ -35,7 +39,7 @@ class Sleeper:
         self._error = self._error or reply.error
 
     def next_command(self) -> object | None:
-        """Call this only while the ranks have no other work."""
+        """Call this only while the ranks sleep, or have no other work."""
         while self.orders and not self.replies_owed:
             self._plan = self._plan or self._carry_out(self.orders[0])
             if command := next(self._plan, None):

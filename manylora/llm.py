@@ -102,7 +102,7 @@ class LLM(BaseLLM):
     ) -> str:
         """Adds an adapter from a path or a hub id, or from PEFT's tensors and their config. Returns its version.
 
-        It returns once every rank holds it. Until then, and if it fails, an adapter of that name goes on serving.
+        It returns once a replica holds it. Until then, and if it fails, an adapter of that name goes on serving.
         """
         return self._engine.add_adapter(name, source, config, alpha)
 

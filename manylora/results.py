@@ -42,10 +42,11 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class RankInfo:
-    rank: int
+    rank: int  # within its replica
     stage: int
     tp_rank: int
     host: str
     pid: int
     layers: range
     backend: str
+    replica: int = 0

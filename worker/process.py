@@ -7,7 +7,7 @@ import socket
 
 from manylora.protocol.processes import collector_paused, connect_to_parent
 from manylora.protocol.wire import Channel
-from manylora.worker.comm.network import address_of
+from manylora.worker.comm.network import Address, address_of
 from manylora.worker.output import redirect_output
 from manylora.worker.session import Session
 
@@ -20,12 +20,18 @@ class RankActor:
         return str(ray.get_gpu_ids()[0])
 
     def run(
-        self, engine: tuple[str, int], token: str, rank: int, environment: dict[str, str], interface: str | None
+        self,
+        peers: tuple[Address, Address],
+        token: str,
+        rank: int,
+        environment: dict[str, str],
+        interface: str | None,
     ) -> None:
+        """`peers` has the addresses of the supervisor and of the core."""
         os.environ.update(environment)  # before torch, which reads it once
         source = (address_of(interface), 0) if interface else None
-        to_supervisor, to_core = (socket.create_connection(engine, source_address=source) for _ in range(2))
-        _serve(to_supervisor, to_core, token, rank, own_host=to_core.getsockname()[0])
+        to_supervisor, to_core = (socket.create_connection(peer, source_address=source) for peer in peers)
+        _serve(to_supervisor, to_core, token, rank, own_host=to_supervisor.getsockname()[0])
 
 
 def run_as_child() -> None:

@@ -1,19 +1,28 @@
 """Sampled answers. The prompt is computed once per group, and the group's other answers fork from the first."""
 
+from array import array
 from dataclasses import replace
 
 from manylora.cluster.decoding.request import GeneratingRequest, Sample
 from manylora.cluster.scheduling.sequence import Sequence
 from manylora.protocol.commands import Sampling
+from manylora.protocol.messages import NO_TOKEN, NeedMasks
 
 
 class SampledAnswers(GeneratingRequest):
     def _start(self) -> None:
-        self._siblings: dict[Sequence, range] = {}  # the indices of the answers that have yet to fork from each
-        indices = range(len(self._request.seeds))
-        width = self._batch.most_siblings(self._request.max_length, len(self._source))
-        for first in indices[::width]:
-            siblings = indices[first + 1 : first + width]
+        request = self._request
+        self._siblings: dict[Sequence, list[int]] = {}  # the indices of the answers that have yet to fork from each
+        for index, tokens in request.begun.items():
+            sequence = self._add_group(1, index, self._sampling(index))
+            sequence.tokens = self._prompt + array("i", tokens.tobytes())
+            if sequence.group.has_grammar:
+                sequence.mask, sequence.is_watched = None, True
+                self._ask(NeedMasks(request.id, ((index, index, NO_TOKEN),)))
+        indices = sorted(set(range(len(request.seeds))).difference(request.begun, request.ended))
+        width = self._batch.most_siblings(request.max_length, len(self._source))
+        for start in range(0, len(indices), width):
+            first, *siblings = indices[start : start + width]
             sequence = self._add_group(1 + len(siblings), first, self._sampling(first))
             sequence.is_watched = bool(siblings) or sequence.group.has_grammar
             self._siblings[sequence] = siblings

@@ -15,7 +15,7 @@ class Scorer(CoreRequest):
         super().__init__(batch)
         computed = array("i", request.tokens.tobytes())
         last = computed.pop()  # nothing follows the last token, so it is only a target
-        if computed:
+        if len(computed) > request.num_scored:
             length = len(request.tokens)
             group = SequenceGroup(
                 request=request.id,
@@ -27,7 +27,8 @@ class Scorer(CoreRequest):
                 forced={length - 1: last},
             )
             sampling = Sampling(prompt_length=length, top_logprobs=request.top_logprobs)
-            group.sequences.append(Sequence(group, 0, computed, sampling, num_scored=0, is_watched=True))
+            sequence = Sequence(group, 0, computed, sampling, num_scored=request.num_scored, is_watched=True)
+            group.sequences.append(sequence)
             self.groups.append(group)
 
     def take(self, sequence: Sequence, sample: Sample) -> None:

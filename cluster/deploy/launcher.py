@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -15,14 +16,18 @@ from manylora.kernels.select import may_use_gpus
 from manylora.protocol.options import Options
 from manylora.protocol.session import LOG_FOLDER_VARIABLE
 from manylora.worker.comm.groups import ThreadFabric
+from manylora.worker.comm.network import listen
 from manylora.worker.host import usable_cores
 from manylora.worker.rank import Rank
 from manylora.worker.session import Session
 
+if TYPE_CHECKING:
+    from manylora.cluster.deploy.ray_core import RayCore
+
 
 def uses_ray(options: Options) -> bool:
     if options.launcher == "auto":
-        return options.world_size > 1 or options.address is not None
+        return options.dp * options.world_size > 1 or options.address is not None
     return options.launcher == "ray"
 
 
@@ -47,8 +52,7 @@ def threads_per_rank(ranks: int) -> tuple[int, ...]:
 
 def open_store(host: str, timeout: float) -> tuple[dist.TCPStore, tuple[str, int]]:
     """Starts the store at which ranks find each other, and returns it with its address. It ends when it is dropped."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    meeting = socket.create_server((host, 0), family=family, backlog=1024)  # torch's own would listen everywhere
+    meeting = listen(host)  # torch's own would listen everywhere
     address = (host, meeting.getsockname()[1])
     store = dist.TCPStore(
         *address,
@@ -89,6 +93,11 @@ class Launcher(ABC):
     places: list[str]  # by rank; ranks with the same one share their device's memory
     threads: tuple[int, ...]  # by rank
     store: tuple[str, int] | None = None
+    replica: int | None = None  # its number, if there are several
+    core: "RayCore | None" = None  # a core that the ranks connect to themselves
+    # The part of its node's free memory that this replica may take, and of its devices'.
+    node_share: float = 1
+    device_share: float = 1
 
     @abstractmethod
     def start(self, token: str) -> None: ...
@@ -111,20 +120,22 @@ class Launcher(ABC):
 
 
 class ThreadLauncher(Launcher):
-    def __init__(self, options: Options, device: str | None = None) -> None:
+    def __init__(self, options: Options, device: str | None = None, replica: int | None = None) -> None:
         """With no `device`, the ranks share the current GPU if there is one."""
         self._options = options
         self._size = options.world_size
         self.devices = (device or (current_gpu() if has_gpu(options) else "cpu"),) * self._size
         self.device = torch.device(self.devices[0]).type
         self.places = ["here"] * self._size
-        self.threads = threads_per_rank(self._size)
+        self.threads = threads_per_rank(self._size * options.dp)[: self._size]
+        self.replica = replica
+        self.node_share = self.device_share = 1 / options.dp
         self._fabric = ThreadFabric(options.tp, options.pp)
         self._connections: list[socket.socket] = []
         self._ranks: list[threading.Thread] = []
 
     def successor(self) -> "ThreadLauncher":
-        return ThreadLauncher(self._options, self.devices[0])
+        return ThreadLauncher(self._options, self.devices[0], self.replica)
 
     def start(self, token: str) -> None:
         for rank in range(self._size):

@@ -18,7 +18,7 @@ from manylora.cluster.deploy.stalls import describe_progress, find_blame
 from manylora.errors import ManyLoraError
 from manylora.model.layout import Layout
 from manylora.protocol.commands import Progress
-from manylora.protocol.session import Failed, Fetch, Hello, Probe, Status, code_version
+from manylora.protocol.session import Failed, Fetch, Hello, Probe, Status, code_version, read_hello
 from manylora.protocol.wire import Channel, encode
 
 _GRACE_SECONDS = 1.0  # a rank's death and its peers' complaints about it arrive in any order
@@ -43,22 +43,22 @@ class Ranks:
 
     def __init__(self, launcher: Launcher, layouts: list[Layout], shipper: Shipper) -> None:
         self.launcher = launcher
+        self.token = secrets.token_hex(16)
         self._layouts = layouts
         self._shipper = shipper
         self._channels: dict[int, Channel] = {}
         self._for_core: dict[int, socket.socket] = {}
         self.hellos: dict[int, Hello] = {}
         self._logs = RankLogs(self.hellos)
-        self._inbox = queue.SimpleQueue[_Reply | str | None]()  # and what `interrupt` is given
+        self._inbox = queue.SimpleQueue[_Reply | str | Failed | None]()  # and what `interrupt` is given
         self._is_closed = False
 
     def start(self, timeout: float) -> None:
         """Launches the ranks, and waits until all have joined."""
-        token = secrets.token_hex(16)
-        self.launcher.start(token)
+        self.launcher.start(self.token)
         deadline = time.monotonic() + timeout
         while absent := self._absent():
-            if (connection := self.launcher.accept(0.2)) and self._greet(connection, token):
+            if (connection := self.launcher.accept(0.2)) and self._greet(connection):
                 deadline = time.monotonic() + timeout
                 continue
             if time.monotonic() > deadline:
@@ -71,8 +71,8 @@ class Ranks:
                     raise ManyLoraError(f"{self._describe(rank)} died before it joined: {cause}")
 
     def take_core_sockets(self) -> list[socket.socket]:
-        """By rank. The caller must close them."""
-        return [self._for_core.pop(rank) for rank in range(len(self._layouts))]
+        """By rank, or none if the ranks have connected to the core themselves. The caller must close them."""
+        return [self._for_core.pop(rank) for rank in sorted(self._for_core)]
 
     def ask(
         self,
@@ -112,11 +112,13 @@ class Ranks:
         while isinstance(event := self._inbox.get(), _Reply):
             if event.is_failure:
                 return self._explain_failure(event)
+        if isinstance(event, Failed):
+            return event.reason
         return self._explain_stall(event) if event else "the engine has been closed"
 
-    def interrupt(self, stall: str | None) -> None:
-        """Ends `wait_for_failure`: because something is overdue, or with None, because the engine is closing."""
-        self._inbox.put(stall)
+    def interrupt(self, reason: str | Failed | None) -> None:
+        """Ends `wait_for_failure`: with what is overdue, with a failure elsewhere, or with None on closing."""
+        self._inbox.put(reason)
 
     def close(self) -> None:
         for channel in self._channels.values():
@@ -131,23 +133,18 @@ class Ranks:
                 self._logs.tidy()
 
     def _absent(self) -> list[int]:
-        return [rank for rank in range(len(self._layouts)) if rank not in self._channels or rank not in self._for_core]
+        joined = self._channels.keys() if self.launcher.core else self._channels.keys() & self._for_core.keys()
+        return [rank for rank in range(len(self._layouts)) if rank not in joined]
 
-    def _greet(self, connection: socket.socket, token: str) -> bool:
+    def _greet(self, connection: socket.socket) -> bool:
         """Keeps a new connection if it is a rank's."""
-        channel, hello = Channel(connection), None
-        connection.settimeout(5)
-        with contextlib.suppress(OSError):
-            hello = channel.receive(limit=4096)
-        if not isinstance(hello, Hello) or not secrets.compare_digest(ascii(hello.token), ascii(token)):
-            channel.close()
+        if not (hello := read_hello(connection, self.token)):
             return False
-        connection.settimeout(None)
         self.hellos[hello.rank] = hello
         if hello.is_for_core:
             self._for_core[hello.rank] = connection
         else:
-            self._channels[hello.rank] = channel
+            self._channels[hello.rank] = channel = Channel(connection)
             threading.Thread(target=self._listen, args=(hello.rank, channel), daemon=True).start()
         if hello.version != code_version():
             raise ManyLoraError(
@@ -207,4 +204,5 @@ class Ranks:
 
     def _describe(self, *ranks: int) -> str:
         places = {rank: f" on {hello.host}, pid {hello.pid}" for rank, hello in self.hellos.items()}
-        return " and ".join(self._layouts[rank].describe() + places.get(rank, "") for rank in ranks)
+        replica = "" if self.launcher.replica is None else f" of replica {self.launcher.replica}"
+        return " and ".join(self._layouts[rank].describe() + replica + places.get(rank, "") for rank in ranks)

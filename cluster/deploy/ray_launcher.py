@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,11 +12,12 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from manylora.cluster.deploy.launcher import Launcher, forwarded_environment, open_store
+from manylora.cluster.deploy.ray_core import RayCore, own_host
 from manylora.cluster.deploy.ray_session import ray_session
 from manylora.errors import ManyLoraError
 from manylora.kernels.select import may_use_gpus
 from manylora.protocol.options import Options
-from manylora.worker.comm.network import address_of
+from manylora.worker.comm.network import listen
 from manylora.worker.process import RankActor
 
 # A token share, so that there can be more ranks than cores, and several engines on one cluster.
@@ -23,47 +25,58 @@ _CPUS_PER_RANK = 0.01
 _RELEASE_SECONDS = 5.0
 
 
+def _live_nodes() -> dict[str, dict[str, float]]:
+    """Returns the resources of each node, in an order that every replica agrees on."""
+    return dict(sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"]))
+
+
 class RayLauncher(Launcher):
-    def __init__(self, options: Options, device: str | None = None) -> None:
+    def __init__(
+        self, options: Options, device: str | None = None, replica: int | None = None, core: RayCore | None = None
+    ) -> None:
         """With no `device`, the ranks run on GPUs if the cluster has any."""
         self._options = options
         self._required_device = device
+        self.replica = replica
+        self.core = core
         self._undo = ExitStack()
         self._calls: list[Any] = []
         self._store: object = None
 
     def successor(self) -> "RayLauncher":
-        return RayLauncher(self._options, self.device)
+        return RayLauncher(self._options, self.device, self.replica, self.core)
 
     def start(self, token: str) -> None:
         options = self._options
         self._undo.enter_context(ray_session(options.address))
-        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        nodes = _live_nodes()
         gpus = [int(resources.get("GPU", 0)) for resources in nodes.values()]
         self.device = self._required_device or ("cuda" if sum(gpus) and may_use_gpus(options.backend) else "cpu")
-        if self.device == "cuda" and sum(gpus) < options.world_size:
-            raise ManyLoraError(
-                f"tp {options.tp} x pp {options.pp} needs {options.world_size} GPUs, but the Ray cluster has "
-                f'{sum(gpus)}; use fewer ranks, or backend="cpu"'
-            )
+        self._check_size(sum(gpus), int(sum(resources.get("CPU", 0) for resources in nodes.values())))
         # A TP group talks twice a layer, so it gets one bundle, and with that one node, wherever it fits.
-        groups_fit = self.device == "cpu" or sum(count // options.tp for count in gpus) >= options.pp
+        groups_fit = self.device == "cpu" or sum(count // options.tp for count in gpus) >= options.pp * options.dp
         per_bundle = options.tp if groups_fit else 1
-        group, rank_nodes = self._place(per_bundle)
+        stage_nodes = self._deal_stages(nodes) if self.device == "cpu" and options.dp > 1 else []
+        group, rank_nodes = self._place(per_bundle, stage_nodes[options.pp * (self.replica or 0) :][: options.pp])
 
-        ranks_on = Counter(rank_nodes)
+        own = Counter(rank_nodes)
+        ranks_on = Counter(stage_nodes * options.tp) | own  # of all replicas
+        if self.device == "cuda" and options.dp > 1:
+            ranks_on |= Counter(dict(zip(nodes, gpus, strict=True)))
+        self.node_share = min(count / ranks_on[node] for node, count in own.items())
+        self.device_share = 1 if self.device == "cuda" else self.node_share
         self.threads = tuple(max(1, int(nodes.get(node, {}).get("CPU", 1)) // ranks_on[node]) for node in rank_nodes)
         self.places = [f"GPU {rank}" if self.device == "cuda" else node for rank, node in enumerate(rank_nodes)]
         is_local = set(rank_nodes) == {ray.get_runtime_context().get_node_id()}
         interface = options.network_interface
-        host = address_of(interface) if interface else "127.0.0.1" if is_local else ray.util.get_node_ip_address()
-        address = self._listen(host)
+        address = self._listen(own_host(interface, is_local=is_local))
         remote: Any = ray.remote(num_cpus=_CPUS_PER_RANK, num_gpus=int(self.device == "cuda"))(RankActor)
         actors = []
         for rank in range(options.world_size):
             strategy = PlacementGroupSchedulingStrategy(group, rank // per_bundle)
             actors.append(remote.options(scheduling_strategy=strategy).remote())
             self._on_stop(ray.kill, actors[-1])
+        peers = (address, self.core.prepare(token, rank_nodes) if self.core else address)
 
         environment = forwarded_environment()
         if interface:
@@ -74,7 +87,32 @@ class RayLauncher(Launcher):
         if self.device == "cuda":
             self.devices, visible = self._share_gpus(actors, rank_nodes)
         for rank, actor in enumerate(actors):
-            self._calls.append(actor.run.remote(address, token, rank, environment | visible[rank], interface))
+            self._calls.append(actor.run.remote(peers, token, rank, environment | visible[rank], interface))
+
+    def _check_size(self, gpus: int, cpus: int) -> None:
+        """Refuses what the cluster could never hold. A restart needs room for only its own replica."""
+        options, on_gpus = self._options, self.device == "cuda"
+        shape = f"tp {options.tp} x pp {options.pp}"
+        if on_gpus and gpus < options.world_size:
+            raise ManyLoraError(
+                f"{shape} needs {options.world_size} GPUs, but the Ray cluster has {gpus}; use fewer ranks, or "
+                'backend="cpu"'
+            )
+        most = gpus // options.world_size if on_gpus else max(1, cpus)
+        if options.dp > most and not self._required_device:
+            reason = f"{gpus} GPUs, and a replica of {shape} takes {options.world_size}"
+            reason = reason if on_gpus else f"{cpus} CPUs, and a replica takes at least one"
+            raise ManyLoraError(f"dp is {options.dp}, but the Ray cluster has room for {most}: it has {reason}")
+
+    def _deal_stages(self, nodes: dict[str, dict[str, float]]) -> list[str]:
+        """Returns the node of every replica's every stage on CPUs. Ray would spread each replica only by itself."""
+        cpus = {node: resources["CPU"] for node, resources in nodes.items() if resources.get("CPU")}
+        dealt = Counter[str]()
+        stage_nodes = []
+        for _ in range(self._options.dp * self._options.pp if cpus else 0):
+            stage_nodes.append(node := min(cpus, key=lambda each: dealt[each] / cpus[each]))
+            dealt[node] += 1
+        return stage_nodes
 
     def _share_gpus(self, actors: list[Any], nodes: list[str]) -> tuple[tuple[str, ...], list[dict[str, str]]]:
         """Ray shows an actor its own GPU alone. NCCL's direct transfers want to see the peers', as under Ray Train."""
@@ -88,13 +126,21 @@ class RayLauncher(Launcher):
         devices = tuple(f"cuda:{gpus.index(gpu)}" for gpu, gpus in zip(own, on_node, strict=True))
         return devices, [{"CUDA_VISIBLE_DEVICES": ",".join(gpus)} for gpus in on_node]
 
-    def _place(self, per_bundle: int) -> tuple[Any, list[str]]:
+    def _place(self, per_bundle: int, chosen_nodes: list[str]) -> tuple[Any, list[str]]:
+        """Returns a placement group and each rank's node. Ray chooses the bundles' nodes, unless they are given."""
         options, on_gpus = self._options, self.device == "cuda"
         bundle = {"CPU": round(_CPUS_PER_RANK * per_bundle, 4)} | ({"GPU": per_bundle} if on_gpus else {})
-        # GPUs are best close together; stages on CPUs want all the cores that the cluster has.
-        group = ray.util.placement_group([bundle] * (options.world_size // per_bundle), "PACK" if on_gpus else "SPREAD")
+        group = ray.util.placement_group(
+            [bundle] * (options.world_size // per_bundle),
+            "PACK" if on_gpus else "SPREAD",  # GPUs are best close together; stages on CPUs want all the cores
+            bundle_label_selector=[{"ray.io/node-id": node} for node in chosen_nodes] or None,
+        )
         self._on_stop(ray.util.remove_placement_group, group)
-        if not group.wait(options.start_timeout):
+        deadline = time.monotonic() + options.start_timeout
+        while not (is_placed := group.wait(1)) and time.monotonic() < deadline:
+            if not _live_nodes().keys() >= set(chosen_nodes):
+                raise ManyLoraError("a node that was to hold some ranks has left the Ray cluster")
+        if not is_placed:
             raise ManyLoraError(
                 f"Ray found no room for ranks 0 to {options.world_size - 1} in {options.start_timeout:g} s: they need "
                 f"{group.bundle_count} times {bundle}, and free are {ray.available_resources()}. "
@@ -104,8 +150,7 @@ class RayLauncher(Launcher):
         return group, [bundle_nodes[rank // per_bundle] for rank in range(options.world_size)]
 
     def _listen(self, host: str) -> tuple[str, int]:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = self._undo.enter_context(socket.create_server((host, 0), family=family, backlog=1024))
+        self._listener = self._undo.enter_context(listen(host))
         self._store, self.store = open_store(host, self._options.start_timeout)
         return host, self._listener.getsockname()[1]
 

@@ -22,10 +22,14 @@ _log = logging.getLogger("manylora")
 class Supervisor:
     """It has a thread of its own, since diagnosing a fault takes seconds, and starting a large model minutes."""
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, deployment: Deployment, has_others: Callable[[], bool], on_rest: Callable[[], None]) -> None:
+        """`has_others` says whether another replica can serve. Then this one rests when it has restarted too often."""
         self.deployment = deployment
+        self._has_others = has_others
+        self._on_rest = on_rest
+        self.is_resting = False
         self.restarts = 0
-        self._attempts = deque[float]()  # the times of the restarts that count toward the limit
+        self._attempts = deque[float](maxlen=deployment.options.max_restarts)  # the times of the latest restarts
         self._is_closed = threading.Event()
         self.is_restarting = False
         self.is_paused = False  # while the engine sleeps, since new ranks would take the memory that it has lent
@@ -44,14 +48,14 @@ class Supervisor:
                 while True:
                     cause = self.deployment.ranks.wait_for_failure()
                     self._require_open()
-                    self._count_attempt(cause)
                     on_lost(cause)
+                    self._count_attempt(cause)
                     self._restart()
                     on_ready(self.deployment, self.restarts)
             except Exception as error:
                 on_end(error if isinstance(error, EngineError) else EngineError(traceback.format_exc()))
             finally:
-                self.deployment.ranks.close()
+                self.deployment.close()
 
         on_ready(self.deployment, 0)
         self._thread = threading.Thread(target=run, name="manylora-supervisor", daemon=True)
@@ -77,16 +81,23 @@ class Supervisor:
         self.stop()
         if self._thread and self._thread is not threading.current_thread():
             # A restart may be inside a call to a Ray cluster that has died, and such a call never returns.
-            self._thread.join(_CLOSING_SECONDS if self.is_restarting else None)
+            self._thread.join(_CLOSING_SECONDS if self.is_restarting or self.is_resting else None)
 
     def _count_attempt(self, cause: str) -> None:
-        """Raises EngineError if there have been too many."""
+        """If there have been too many, waits until the oldest no longer counts, or raises EngineError."""
         most = self.deployment.options.max_restarts
-        while self._attempts and self._attempts[0] < time.monotonic() - _WINDOW_SECONDS:
-            self._attempts.popleft()
-        if len(self._attempts) >= most:
+        while sum(attempt > time.monotonic() - _WINDOW_SECONDS for attempt in self._attempts.copy()) >= most:
             limit = f"\nThe ranks have been restarted {most} times in ten minutes (max_restarts)" if most else ""
-            raise EngineError(cause + limit)
+            was_resting, self.is_resting = self.is_resting, True
+            if not self._has_others():
+                raise EngineError(cause + limit)
+            if not was_resting:
+                _log.error("%s%s\nThe other replicas go on without this one", cause, limit)
+                self._on_rest()
+                self.deployment.ranks.close()
+            self._is_closed.wait(_POLL_SECONDS)
+            self._require_open()
+        self.is_resting = False
         self._attempts.append(time.monotonic())
         self.restarts += 1
         _log.error("%s\nStarting new ranks", cause)

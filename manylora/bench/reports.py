@@ -66,9 +66,9 @@ def lines_by_mix(figures: list[Figures]) -> dict[str, dict[int, float]]:
 def trace(ranks: Sequence[RankInfo], timelines: Sequence[Sequence["Span"]]) -> dict[str, Any]:
     """In Chrome's format, which Perfetto opens: a process for each rank, and times in microseconds."""
     zero, events = min(span.start for spans in timelines for span in spans), list[dict[str, Any]]()
-    for rank, spans in zip(ranks, timelines, strict=True):
-        pid = rank.rank + 1  # Perfetto takes 0 for the idle task
+    for pid, (rank, spans) in enumerate(zip(ranks, timelines, strict=True), 1):  # Perfetto takes 0 for the idle task
         label = f"rank {rank.rank} (stage {rank.stage}, TP rank {rank.tp_rank}) on {rank.host}"
+        label = f"replica {rank.replica}, {label}" if ranks[-1].replica else label
         threads = {name: 10 * pid + index for index, name in enumerate(sorted({span.thread for span in spans}))}
         events.append({"ph": "M", "pid": pid, "name": "process_name", "args": {"name": label}})
         for name, tid in threads.items():

@@ -85,8 +85,9 @@ def start_engine(
             progress.remove_task(task)
             raise
     for rank in engine.ranks:
+        name = f"rank {rank.rank}" if options.dp == 1 else f"replica {rank.replica}, rank {rank.rank}"
         where = f"stage {rank.stage}, TP rank {rank.tp_rank}, {rank.backend} kernels, pid {rank.pid} on {rank.host}"
-        messages.print(plain(f"rank {rank.rank}: layers {rank.layers[0]}-{rank.layers[-1]} ({where})"), soft_wrap=True)
+        messages.print(plain(f"{name}: layers {rank.layers[0]}-{rank.layers[-1]} ({where})"), soft_wrap=True)
     messages.print(f"KV cache: {engine.kv_cache_tokens:,} tokens; longest request: {engine.max_model_len:,}")
     messages.print(f"Adapter cache: {engine.adapter_room}", soft_wrap=True)
     return engine

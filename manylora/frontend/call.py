@@ -30,7 +30,7 @@ class Call(contextlib.AbstractContextManager["Call"]):
         self._core = core
         self._engine = engine  # which would close if a stream outlived every other reference to it
         self.num_tokens = 0  # that its requests have been given so far
-        self.events = deque[Event]()  # the engine's output thread adds to these
+        self.events = deque[Event]()  # the engine's threads add to these
         self.bell: queue.SimpleQueue[None] | asyncio.Future[None] | None = None  # what the caller waits on
         self.unfinished: set[Request] = set()  # those whose end the caller has not yet taken
         # Runs on the event loop while `run_async` waits. If it takes all the events, the caller's task is not woken.

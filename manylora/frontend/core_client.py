@@ -1,33 +1,29 @@
-"""The front end's side of the border: it starts the core, sends it messages, and hands out what comes back."""
+"""The front end's side of the border: it passes requests to the replicas' cores, and hands out what comes back."""
 
+import contextlib
 import math
 import os
 import queue
-import socket
-import subprocess
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from functools import partial
 
 from manylora.adapters.registry import Registration
-from manylora.cluster import loop
 from manylora.cluster.deploy.startup import Deployment
-from manylora.cluster.deploy.supervisor import Supervisor
 from manylora.errors import EngineError, ManyLoraError, show
 from manylora.frontend.call import Call, wake
 from manylora.frontend.grammars.client import Grammars
+from manylora.frontend.placements import Placements
+from manylora.frontend.replica import Replica
 from manylora.frontend.requests import Generation, Request, Sleeping
-from manylora.frontend.shortage import ShortageLog
 from manylora.model.budgets import LoraScratch
-from manylora.model.kv_spec import table_windows
 from manylora.protocol import messages
 from manylora.protocol.commands import Span, Trace, Traced
-from manylora.protocol.processes import describe_exit, next_batch, start_child
-from manylora.protocol.session import Failed
-from manylora.protocol.wire import Channel, pack
 from manylora.results import RankInfo
+
+_STATES = ("ready", "sleeping", "recovering")  # an engine has the first that any of its replicas has
 
 
 class AsleepError(EngineError):
@@ -35,58 +31,47 @@ class AsleepError(EngineError):
 
 
 class CoreClient:
-    """Its methods may be called from any thread, and never wait for the core.
+    """Its methods may be called from any thread, and never wait for a core.
 
-    A writer thread empties the outbox. An output thread reads the core's reports, and does each request's text work.
+    Callers only queue tasks for the router's thread. That thread and the replicas' output threads take turns under one
+    lock, and the latter do each request's text work.
     """
 
-    def __init__(self, deployment: Deployment, *, in_own_process: bool) -> None:
-        self._config = config = _config_of(deployment)
-        self._lora_scratch = LoraScratch.of(deployment.infos[0].backend, deployment.options, deployment.model.spec)
-        self._shipper = deployment.shipper
+    def __init__(self, deployments: list[Deployment], *, in_own_process: bool) -> None:
+        first = deployments[0]
+        self._lora_scratch = LoraScratch.of(first.infos[0].backend, first.options, first.model.spec)
         self._pid = os.getpid()
-        self._part_size = max(256, config.max_rows)  # the most requests in one message
-        self._requests: dict[int, Request] = {}  # submitted, and neither ended nor cancelled
-        self._adapters: dict[int, Registration] = {}  # those that the core knows; only the writer changes this
+        self._open: set[Request] = set()  # submitted, and neither ended nor cancelled
         self.pinned_names: set[str] = set()  # no version of these adapters is evicted to make room
-        self._calls: set[Call] = set()  # those that the present report has concerned
-        self._outbox = queue.SimpleQueue[Any]()
-        self._shortage = ShortageLog()
-        self._traces = queue.SimpleQueue[Traced]()
-        self._stats = messages.Stats(
-            state="ready",
-            kv_blocks=config.num_blocks,
-            adapter_bytes=config.adapter_bytes,
-            busy_seconds=(0,) * config.num_stages,
-        )
+        self._calls: set[Call] = set()  # those that have new events
+        self._tasks = queue.SimpleQueue[Callable[[], None] | None]()
+        self._traces = queue.SimpleQueue[tuple[int, Traced]]()
         self.error: EngineError | None = None  # why the engine has stopped
         self.is_sleeping = False  # from an order to sleep until the ranks have woken
         self._submitting = threading.Lock()  # so that no request follows that order
-        self._supervisor = Supervisor(deployment)
-        self.grammars = Grammars(self._outbox.put, self._fail)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._threads = [threading.Thread(target=self._write, name="manylora-writer", daemon=True)]
-        self._threads.append(threading.Thread(target=self._read, name="manylora-outputs", daemon=True))
-        if in_own_process:
-            self._process, connection = start_child(loop.__name__)
-        else:
-            connection, theirs = socket.socketpair()
-            self._threads.append(threading.Thread(target=loop.serve, args=(theirs,), name="manylora-core", daemon=True))
-        self._channel = Channel(connection)
-        self._channel.send([config])
-        self._supervisor.start(self._attach, lambda cause: self._outbox.put(messages.Detach(cause)), self._stop)
-        for thread in self._threads:
-            thread.start()
+        self._lock = threading.Lock()
+        self.grammars = Grammars(self._send_masks, self._fail)
+        self.replicas = [Replica(number, each, self) for number, each in enumerate(deployments)]
+        self._were_ready = [True] * len(self.replicas)
+        self._placements = Placements(self.replicas, self._report_end, self.grammars.forget)
+        self._thread = threading.Thread(target=self._run, name="manylora-router", daemon=True)
+        self._thread.start()
+        try:
+            for replica in self.replicas:
+                replica.start(core_in_own_process=in_own_process)
+        except BaseException:
+            self.close()
+            raise
 
-    def _bytes_of(self, adapter: Registration) -> int:
+    def bytes_of(self, adapter: Registration) -> int:
         return adapter.size.bytes + self._lora_scratch.own_bytes(adapter.size.rank)
 
     def submit(self, requests: Sequence[Request]) -> None:
         if os.getpid() != self._pid:
             raise EngineError("the engine belongs to the process that this one was forked from; start another here")
-        budget = self._config.adapter_bytes
+        budget = min(replica.config.adapter_bytes for replica in self.replicas)
         for adapter in {request.adapter for request in requests if request.adapter}:
-            if (size := self._bytes_of(adapter)) > budget:
+            if (size := self.bytes_of(adapter)) > budget:
                 raise ManyLoraError(
                     f"adapter {show(adapter.name)} needs {size} bytes on a rank, but the room for adapters is "
                     f"{budget}; raise adapter_cache_bytes"
@@ -96,200 +81,180 @@ class CoreClient:
                 self.is_sleeping = self.is_sleeping or order.level > 0
             elif self.is_sleeping and not self.error:
                 raise AsleepError("the engine is asleep; call wake_up first")
-            # In this order `_read` needs no lock: it sets the error before it ends the requests that it finds.
-            self._requests.update({request.id: request for request in requests})
+            # In this order `_run` misses none: the error is set before it ends the requests that it finds.
+            self._open.update(requests)
             if self.error:
                 self.cancel(requests)
                 raise EngineError(*self.error.args)
-            self._outbox.put(list(requests))
+            for first in range(0, len(requests), size := self._placements.part_size):
+                self._tasks.put(partial(self._place, requests[first : first + size]))
 
     def cancel(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self._requests.pop(request.id, None)
+        self._open.difference_update(requests)
         if not self.error:
-            self._outbox.put(messages.Cancel(tuple(request.id for request in requests)))
+            self._tasks.put(partial(self._cancel, requests))
 
     def retire(self, adapter: Registration) -> None:
         """Frees a version's memory once the requests under way have finished."""
         adapter.is_retired = True
-        self._outbox.put(messages.RetireAdapter(adapter.id))
+        self._tasks.put(partial(self._retire, adapter.id))
 
     @property
     def ranks(self) -> list[RankInfo]:
-        return self._supervisor.deployment.infos
+        return [info for replica in self.replicas for info in replica.supervisor.deployment.infos]
 
     def stats(self) -> messages.Stats:
-        is_restarting = self._supervisor.is_restarting and not self._supervisor.is_paused
-        state = "stopped" if self.error else "recovering" if is_restarting else self._stats.state
-        return replace(self._stats, state=state, restarts=self._supervisor.restarts)
+        each = [replica.stats() for replica in self.replicas]
+        state = "stopped" if self.error else min((stats.state for stats in each), key=_STATES.index)
+        numbers = (field.name for field in fields(messages.Stats) if field.type in (int, float))
+        sums = {name: sum(getattr(stats, name) for stats in each) for name in numbers}
+        busy_seconds = tuple(map(sum, zip(*(stats.busy_seconds for stats in each), strict=True)))
+        return replace(each[0], **sums, state=state, busy_seconds=busy_seconds)
 
     def trace(self, *, is_on: bool) -> list[tuple[Span, ...]]:
-        self._outbox.put(Trace(is_on))
+        for replica in self.replicas:
+            self._tasks.put(partial(replica.send, Trace(is_on)))
         try:
-            traces = [self._traces.get(timeout=self._config.step_timeout) for _ in range(self._config.num_ranks)]
+            traces = [self._traces.get(timeout=self.replicas[0].config.step_timeout) for _ in self.ranks]
         except queue.Empty:
             raise EngineError("the ranks did not send their timelines") from None
-        return [trace.spans for trace in sorted(traces, key=lambda trace: trace.rank)]
+        return [trace.spans for _, trace in sorted(traces, key=lambda each: (each[0], each[1].rank))]
 
     def close(self) -> None:
-        """Ends every request with an error, and then the core and the ranks."""
+        """Ends every request with an error, and then the cores and the ranks."""
         if os.getpid() != self._pid:  # a forked child shares the sockets, and must leave them be
             return
-        self._stop(EngineError("the engine has been closed"))
-        self._supervisor.close()
-        if threading.current_thread() not in self._threads:  # the garbage collector may call this on any thread
-            for thread in self._threads:
+        self.stop(EngineError("the engine has been closed"))
+        for replica in self.replicas:
+            replica.supervisor.close()
+        threads = [self._thread, *(thread for replica in self.replicas for thread in replica.threads)]
+        if threading.current_thread() not in threads:  # the garbage collector may call this on any thread
+            for thread in threads:
                 thread.join(5)
 
-    def _stop(self, error: EngineError) -> None:
+    def stop(self, error: EngineError) -> None:
         self.error = self.error or error
-        self._channel.shut_down()
+        self._tasks.put(None)
+        for replica in self.replicas:
+            replica.stop()
 
-    def _attach(self, deployment: Deployment, restarts: int) -> None:
-        self._outbox.put((messages.Attach(restarts), deployment.ranks.take_core_sockets()))
+    def has_others(self, replica: Replica) -> bool:
+        return any(other is not replica and not other.supervisor.is_resting for other in self.replicas)
 
-    def _fail(self, request: Request, error: ManyLoraError) -> None:
-        """Ends a request with this error, once the core has confirmed its cancellation."""
-        request.error = request.error or error
-        self._outbox.put(messages.Cancel((request.id,)))
+    def rebalance(self) -> None:
+        self._tasks.put(self._placements.rebalance)
 
-    def _write(self) -> None:
+    def take_report(self, replica: Replica, report: list[object]) -> None:
+        with self._lock:
+            for message in report:
+                self._handle(replica, message)
+            was_ready, self._were_ready[replica.number] = self._were_ready[replica.number], replica.is_ready
+            if was_ready and replica.is_lost:
+                self._placements.lose_ranks(replica)
+            elif replica.is_ready and not was_ready:
+                self._placements.rebalance()
+            wake(self._calls)  # only now, or they would contend with this thread for the interpreter
+
+    def lose_core(self, replica: Replica) -> None:
+        with self._lock:
+            adapters, self._were_ready[replica.number] = replica.replace_link(), False
+            self._placements.lose_core(replica)
+            for adapter in adapters:
+                adapter.is_resident &= self._placements.router.is_held(adapter.id)
+            wake(self._calls)
+
+    def _run(self) -> None:
         try:
-            while self._send(next_batch(self._outbox)):
+            while self._do(self._tasks.get()):
                 pass
-        except OSError:
-            pass  # the output thread finds the stream closed too, and says why
         except Exception:
-            self._stop(EngineError(traceback.format_exc()))
-
-    def _send(self, items: list[Any]) -> bool:
-        """Returns False at the end of the outbox."""
-        if None in items:
-            return False
-        batch: list[object] = []
-        for message in (message for item in items for message in self._messages_for(item)):
-            batch.append(message)
-            if isinstance(message, messages.Submit) and len(message.requests) == self._part_size:
-                self._channel.send(batch)  # the core plans a step between the parts of a large call
-                batch = []
-        self._channel.send(batch)
-        for item in items:
-            for connection in item[1] if isinstance(item, tuple) else ():
-                self._channel.send_socket(connection)
-        return True
-
-    def _messages_for(self, item: object) -> Iterator[object]:
-        """The messages for an item of the outbox: a list of requests, a message, or a message and its sockets."""
-        if isinstance(item, list):
-            named = {each.adapter.id: each.adapter for each in item if each.adapter}
-            new = {key: adapter for key, adapter in named.items() if key not in self._adapters}
-            self._adapters |= new
-            for adapter in new.values():
-                changes = pack(adapter.contents.changes, self._shipper.note)
-                yield messages.AddAdapter(adapter.id, adapter.name, self._bytes_of(adapter), changes)
-            yield from (messages.PinAdapter(key) for key, each in named.items() if each.name in self.pinned_names)
-            for first in range(0, len(item), self._part_size):
-                yield messages.Submit(tuple(request.message() for request in item[first : first + self._part_size]))
-            for adapter in new.values():
-                if adapter.is_retired:  # it lost its name after these requests had looked it up
-                    yield from self._messages_for(messages.RetireAdapter(adapter.id))
-        elif isinstance(item, messages.RetireAdapter):
-            if item.id in self._adapters:
-                del self._adapters[item.id]
-                yield item
-        else:
-            yield item[0] if isinstance(item, tuple) else item
-
-    def _read(self) -> None:
-        try:
-            while True:
-                for message in self._channel.receive():
-                    self._handle(message)
-                wake(self._calls)  # only now, or they would contend with this thread for the interpreter
-        except OSError:
-            ending = f" ({describe_exit(self._process)})" if self._process and not self.error else ""
-            self._stop(EngineError(f"the engine's core has ended{ending}"))
-        except Exception:
-            self._stop(EngineError(traceback.format_exc()))
-        for request_id in list(self._requests):
-            if request := self._requests.pop(request_id, None):
+            self.stop(EngineError(traceback.format_exc()))
+        with self._lock:
+            self._placements.by_id.clear()
+            for request in self._open.copy():
                 request.error = self.error
                 self._report_end(request)
-        wake(self._calls)
-        self._outbox.put(None)
-        self._threads[0].join()
-        self._channel.close()
+            wake(self._calls)
         self.grammars.close()
-        self._supervisor.stop()
-        if self._process:
-            describe_exit(self._process)
 
-    def _handle(self, message: object) -> None:
+    def _do(self, task: Callable[[], None] | None) -> bool:
+        """Returns False at the end of the tasks."""
+        if task:
+            with self._lock:
+                task()
+                wake(self._calls)
+        return task is not None
+
+    def _place(self, requests: Sequence[Request]) -> None:
+        self._placements.place((request, 0) for request in requests if request in self._open)
+
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        self._placements.cancel(filter(None, (self._placements.by_id.get(request.id) for request in requests)))
+
+    def _retire(self, adapter_id: int) -> None:
+        self._placements.router.forget_adapter(adapter_id)
+        for replica in self.replicas:
+            replica.send(messages.RetireAdapter(adapter_id))
+
+    def _send_masks(self, masks: messages.Masks) -> None:
+        if placement := self._placements.by_id.get(masks.request):
+            placement.replica.send(masks)
+
+    def _fail(self, request: Request, error: ManyLoraError) -> None:
+        """Ends a request with this error, once its core has confirmed its cancellation."""
+
+        def cancel() -> None:
+            if placement := self._placements.by_id.get(request.id):
+                placement.replica.send(messages.Cancel((request.id,)))
+
+        request.error = request.error or error
+        self._tasks.put(cancel)
+
+    def _generation(self, request_id: int) -> Generation | None:
+        placement = self._placements.by_id.get(request_id)
+        return placement.request if placement and isinstance(placement.request, Generation) else None
+
+    def _handle(self, replica: Replica, message: object) -> None:
         match message:
             case messages.StepOutputs():
-                self._take_outputs(message)
-            case messages.Stats():
-                self._stats = message
-                self._shortage.note(message)
-                self._supervisor.is_paused = message.state == "sleeping"
+                self._take_outputs(replica, message)
             case messages.Finished():
-                self.grammars.forget(message.request)
-                if request := self._requests.pop(message.request, None):
-                    if not request.error:
-                        request.finish(message)
-                    self._report_end(request)
+                if placement := self._placements.remove(message.request):
+                    if placement.request in self._open and not placement.request.error:
+                        placement.request.finish(message)
+                    self._report_end(placement.request)
             case messages.NeedMasks(request_id, moves):
-                if isinstance(request := self._requests.get(request_id), Generation):
+                if request := self._generation(request_id):
                     self.grammars.advance(request, moves)
             case messages.CheckStops(request_id, answers):
-                if isinstance(request := self._requests.get(request_id), Generation):
-                    self._outbox.put(messages.StopsFound(request_id, tuple(map(request.ends_in_stop, answers))))
+                if request := self._generation(request_id):
+                    replica.send(messages.StopsFound(request_id, tuple(map(request.ends_in_stop, answers))))
             case messages.AdapterState(adapter_id, state):
-                if adapter := self._adapters.get(adapter_id):
-                    adapter.is_resident = state == "resident"
+                adapter, router = replica.adapter(adapter_id), self._placements.router
+                router.note_adapter(replica.number, adapter_id, is_held=state == "resident")
+                if adapter:
+                    adapter.is_resident = router.is_held(adapter_id)
                     if state == "failed" and adapter.files is not None:  # so that the folder's entry is read afresh
                         self.retire(adapter)
-            case messages.Stalled():
-                self._supervisor.report_stall(message)
-            case messages.RestartsExplained(count):
-                self._supervisor.forgive(count)
             case Traced():
-                self._traces.put(message)
-            case Failed(reason):
-                self._stop(EngineError(reason))
+                self._traces.put((replica.number, message))
 
-    def _take_outputs(self, step: messages.StepOutputs) -> None:
+    def _take_outputs(self, replica: Replica, step: messages.StepOutputs) -> None:
         columns = (step.requests.tolist(), step.answers.tolist(), step.tokens.tolist(), step.logprobs.tolist())
+        placements, is_open = self._placements.by_id, self._open.__contains__
         for entry, (request_id, index, token, logprob) in enumerate(zip(*columns, strict=True)):
-            if request := self._requests.get(request_id):
+            if (placement := placements.get(request_id)) and is_open(request := placement.request):
+                placement.losses = 0
                 self._calls.add(call := request.call)
                 call.num_tokens += 1
                 if math.isnan(logprob):
                     if error := request.error_for_nan(index):
                         self._fail(request, error)
                 elif request.take(index, token, logprob, step.top_logprobs.get(entry)):
-                    self._outbox.put(messages.StopAnswer(request_id, index))
+                    replica.send(messages.StopAnswer(request_id, index))
 
     def _report_end(self, request: Request) -> None:
-        request.call.events.append(request)
-        self._calls.add(request.call)
-
-
-def _config_of(deployment: Deployment) -> messages.CoreConfig:
-    options, budgets = deployment.options, deployment.budgets
-    assert options.max_num_batched_tokens is not None
-    return messages.CoreConfig(
-        num_ranks=options.world_size,
-        num_stages=options.pp,
-        max_rows=budgets.max_rows,
-        max_step_tokens=options.max_num_batched_tokens,
-        num_blocks=budgets.num_blocks,
-        max_idle_blocks=budgets.max_idle_blocks,
-        adapter_bytes=budgets.adapter_bytes,
-        max_adapters=budgets.num_slots or None,
-        step_timeout=options.step_timeout,
-        is_asynchronous=deployment.is_asynchronous,
-        windows=table_windows(deployment.model.spec),
-        num_states=budgets.num_states,
-        max_idle_states=budgets.max_idle_states,
-    )
+        with contextlib.suppress(KeyError):  # it has been cancelled
+            self._open.remove(request)
+            request.call.events.append(request)
+            self._calls.add(request.call)

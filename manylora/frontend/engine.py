@@ -13,7 +13,7 @@ from typing import Any
 
 from manylora.adapters.registry import Keeper, Registration, Registry, check_name
 from manylora.adapters.slices import check_values
-from manylora.cluster.deploy.startup import OnProgress, deploy
+from manylora.cluster.deploy.startup import OnProgress, deploy, deploy_replicas
 from manylora.errors import EngineError, ManyLoraError, UnknownAdapterError, show
 from manylora.formats.canonical import Adapter, Checkpoint
 from manylora.formats.described import described
@@ -73,19 +73,23 @@ class Engine(AbstractContextManager["Engine"]):
         for language in model.languages.items():  # loaded on first use, as there may be very many
             self._registry.publish(self._registry.open(*language))
 
-        deployment = deploy(served, options, layouts, on_progress, at_hand=self._registry.at_hand(named))
+        start = partial(deploy, served, options, layouts, at_hand=self._registry.at_hand(named))
+        deployments = deploy_replicas(options, start, on_progress)
         try:
-            self._core = CoreClient(deployment, in_own_process=core_in_own_process)
+            self._core = CoreClient(deployments, in_own_process=core_in_own_process)
         except BaseException:
-            deployment.ranks.close()
+            for deployment in deployments:
+                deployment.close()
             raise
         self._close = weakref.finalize(self, self._core.close)
         atexit.register(self._close)  # after Ray's own exit hook was registered, so that it runs before that
         self._registry.retire = self._core.retire
-        self.max_batch_size = options.max_batch_size
-        self.max_model_len = deployment.budgets.max_model_len
-        self.kv_cache_tokens = deployment.budgets.kv_tokens
-        self.adapter_room = deployment.budgets.describe_adapter_room()
+        self._replicas = range(options.dp)
+        budgets = [deployment.budgets for deployment in deployments]
+        self.max_batch_size = options.dp * options.max_batch_size  # over all replicas, like the KV cache
+        self.max_model_len = min(each.max_model_len for each in budgets)
+        self.kv_cache_tokens = sum(each.kv_tokens for each in budgets)
+        self.adapter_room = min(budgets, key=lambda each: each.adapter_bytes).describe_adapter_room()
         self.vocab_size = spec.vocab_size
         self.has_encoder = bool(spec.encoder_layers)
         self._check_values = partial(check_values, spec=spec, dtype=options.dtype)
@@ -159,7 +163,7 @@ class Engine(AbstractContextManager["Engine"]):
         *,
         tenant: Tenant = OWNER,
     ) -> str:
-        """Returns its version, once every rank holds it."""
+        """Returns its version, once a replica's ranks hold it. The other replicas load it when they first need it."""
         if alpha is not None:
             if isinstance(source, Mapping):
                 raise ManyLoraError("alpha is for files that do not record it; give lora_alpha in config")
@@ -179,17 +183,17 @@ class Engine(AbstractContextManager["Engine"]):
         """Loads an adapter. From now on, neither it nor a later version of it is evicted to make room."""
         adapter = self._registry.find(name)
         self._core.pinned_names.add(name)
-        self.call().finish([Loading(adapter)])
+        self.call().finish([Loading(adapter, replica) for replica in self._replicas])
 
     def sleep(self, level: int) -> None:
         """Refuses new requests, waits for those under way, and frees the ranks' memory."""
-        order = Sleeping(integer("level", level, 1, 2))
+        level = integer("level", level, 1, 2)
         with self._changing_sleep:
-            self.call().finish([order])
+            self.call().finish([Sleeping(level, replica) for replica in self._replicas])
 
     def wake_up(self) -> None:
         with self._changing_sleep:
-            self.call().finish([Sleeping(0)])
+            self.call().finish([Sleeping(0, replica) for replica in self._replicas])
             self._core.is_sleeping = False
 
     @property
@@ -249,7 +253,7 @@ class Engine(AbstractContextManager["Engine"]):
         return found.__getitem__
 
     def _install(self, adapters: list[Registration], tenant: Tenant = OWNER) -> None:
-        """Makes their names lead to them, once every rank holds them."""
+        """Makes their names lead to them, once a replica holds each."""
         try:
             self.call(tenant).finish([Loading(adapter) for adapter in adapters])
         except AsleepError:  # the ranks will load them on first use, so their check of the values is made here

@@ -14,6 +14,7 @@ import numpy as np
 
 from manylora.adapters.registry import Registration
 from manylora.errors import EngineError, ManyLoraError
+from manylora.frontend.router import Demand
 from manylora.frontend.text import CONTEXT_TOKENS, TextStream, Tokenizer
 from manylora.params import ModelDefaults, SamplingParams
 from manylora.protocol import messages
@@ -32,19 +33,33 @@ new_id = itertools.count(1).__next__
 
 
 class Request(ABC):
-    """Between its submission and its end, only the engine's output thread changes it."""
+    """Between its submission and its end, only the engine's threads change it, one at a time."""
 
     call: "Call"  # that has submitted it
     params: SamplingParams | None = None
 
-    def __init__(self, adapter: Registration | None) -> None:
+    def __init__(self, adapter: Registration | None, replica: int | None = None) -> None:
         self.id = new_id()
         self.adapter = adapter
+        self.replica = replica  # the only one that may have it; with None, the router chooses
         self.error: ManyLoraError | None = None
         self._adapter_id = adapter.id if adapter else messages.BASE
 
     @abstractmethod
-    def message(self) -> messages.Work: ...
+    def message(self) -> messages.Work:
+        """Asks for the work that is still to be done."""
+
+    def demand(self) -> Demand:
+        return Demand(self.call.tenant.name, self._adapter_id, 0, ())
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has had a token."""
+        return False
+
+    def restart(self) -> None:
+        """Prepares it for another core."""
+        self.id = new_id()
 
     @property
     def num_logprobs(self) -> int:
@@ -76,17 +91,17 @@ class Request(ABC):
 
 
 class Loading(Request):
-    """Ends once every rank holds its adapter. It goes ahead of its tenant's other requests."""
+    """Ends once a replica's ranks hold its adapter. It goes ahead of its tenant's other requests."""
 
     def message(self) -> messages.Preload:
         return messages.Preload(self.id, self._adapter_id, replace(self._owner(), call=self.id, priority=-(2**32)))
 
 
 class Sleeping(Request):
-    """Ends once the ranks sleep at this level, or with 0, are awake."""
+    """Ends once a replica's ranks sleep at this level, or with 0, are awake."""
 
-    def __init__(self, level: int) -> None:
-        super().__init__(None)
+    def __init__(self, level: int, replica: int) -> None:
+        super().__init__(None, replica)
         self.level = level
 
     def message(self) -> messages.SetSleep:
@@ -119,7 +134,15 @@ class Scoring(Request):
             source=np.array(self._source, np.int32),
             top_logprobs=(self.params and self.params.logprobs) or 0,
             owner=self._owner(),
+            num_scored=len(self.logprobs),
         )
+
+    def demand(self) -> Demand:
+        return Demand(self.call.tenant.name, self._adapter_id, 1, self.tokens, self.params and self.params.cache_salt)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.logprobs)
 
     def take(self, index: int, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> bool:
         self.logprobs.append(logprob)
@@ -199,8 +222,7 @@ class Generation(Request):
         ]
 
     def message(self) -> messages.Generate:
-        params, max_length = self.params, len(self._start) + self._max_tokens
-        forced = ((len(self._start), params.forced_bos_token_id), (max_length - 1, params.forced_eos_token_id))
+        params = self.params
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         digests = (hashlib.blake2b(f"{seed} {each.index}".encode(), digest_size=8) for each in self.answers)
         return messages.Generate(
@@ -208,14 +230,33 @@ class Generation(Request):
             adapter=self._adapter_id,
             tokens=np.array(self._start, np.int32),
             source=np.array(self._source, np.int32),
-            max_length=max_length,
+            max_length=len(self._start) + self._max_tokens,
             sampling=self._sampling(),
             seeds=tuple(int.from_bytes(digest.digest()) for digest in digests),
-            forced={position: token for position, token in forced if token is not None},
+            forced=self._forced(),
             mask=self.grammar.first_mask.result() if self.grammar else None,
             beams=self._beam_options(),
             owner=self._owner(),
+            begun={answer.index: np.array(answer.token_ids, np.int32) for answer in self._going_on()},
+            ended=tuple(answer.index for answer in self.answers if answer.finish_reason),
         )
+
+    def demand(self) -> Demand:
+        rows = max(len(self.answers), self.params.num_beams or 1)
+        return Demand(self.call.tenant.name, self._adapter_id, rows, self.prompt, self.params.cache_salt)
+
+    @property
+    def has_begun(self) -> bool:
+        return any(answer.token_ids for answer in self.answers)
+
+    def restart(self) -> None:
+        super().restart()
+        if self.grammar:
+            markers = {position - len(self._start) for position in self._forced()}  # these are no part of the text
+            self.grammar = self.grammar.for_another_request(
+                (answer.index, [token for place, token in enumerate(answer.token_ids) if place not in markers])
+                for answer in self._going_on()
+            )
 
     def take(self, index: int, token: int, logprob: float, top_logprobs: dict[int, float] | None) -> bool:
         answer = self.answers[index]
@@ -232,7 +273,7 @@ class Generation(Request):
     def finish(self, finished: messages.Finished) -> None:
         if not all(answer.finish_reason for answer in self.answers):  # or the fault came after a stop string
             super().finish(finished)
-        self.num_cached_tokens = 0 if self._source else finished.num_cached_tokens
+        self.num_cached_tokens = 0 if self._source else min(finished.num_cached_tokens, len(self.prompt))
         if finished.beams:  # the best answers are not known before the end, so each is streamed in one piece
             del self.answers[len(finished.beams) :]
             for answer, beam in zip(self.answers, finished.beams, strict=True):
@@ -270,6 +311,15 @@ class Generation(Request):
             return None
         each = zip(self.prompt[1:], scoring.logprobs, scoring.top_logprobs, strict=True)
         return [None, *({token: logprob} | top for token, logprob, top in each)]
+
+    def _going_on(self) -> list[Answer]:
+        return [answer for answer in self.answers if answer.token_ids and not answer.finish_reason]
+
+    def _forced(self) -> dict[int, int]:
+        """The tokens that must come, by position."""
+        first, last = len(self._start), len(self._start) + self._max_tokens - 1
+        forced = ((first, self.params.forced_bos_token_id), (last, self.params.forced_eos_token_id))
+        return {position: token for position, token in forced if token is not None}
 
     def _sampling(self) -> Sampling:
         params = self.params

@@ -1,5 +1,6 @@
 """What the front end and the core say to each other. The messages hold tokens and ids, never text to be processed."""
 
+from dataclasses import field
 from typing import Literal
 
 import numpy as np
@@ -35,9 +36,10 @@ class CoreConfig:
 
 @record()
 class Attach:
-    """New ranks are ready, and hold no KV and no adapters. Their sockets follow this message."""
+    """New ranks are ready, and hold no KV and no adapters."""
 
     restarts: int  # so far, which tells one group of ranks from the next
+    token: str | None = None  # with which they have connected to the core. Without one, their sockets follow
 
 
 @record()
@@ -111,6 +113,9 @@ class Generate:
     mask: bytes | None  # with a grammar: the tokens that an answer may begin with
     beams: BeamOptions | None
     owner: Owner = Owner()
+    # Where another replica has done part of the work: the tokens of the answers that go on, and those that have ended.
+    begun: dict[int, Ints] = field(default_factory=dict)
+    ended: tuple[int, ...] = ()
 
 
 @record(kw_only=True)
@@ -123,6 +128,7 @@ class Score:
     source: Ints
     top_logprobs: int
     owner: Owner = Owner()
+    num_scored: int = 0  # by another replica
 
 
 @record()
@@ -136,9 +142,9 @@ class Preload:
 
 @record()
 class SetSleep:
-    """Once all earlier requests have ended, put the ranks to sleep at this level; or with 0, wake them.
+    """Once all requests have ended, put the ranks to sleep at this level; or with 0, wake them.
 
-    The front end sends no other request from a level above 0 until a level of 0 has succeeded.
+    A request that arrives while the ranks sleep waits until they have woken.
     """
 
     id: int
@@ -258,9 +264,14 @@ class RestartsExplained:
 
 @record(kw_only=True)
 class Stats:
-    """What a monitor may read. Restarts, preemptions, hits, loads, evictions and busy time are totals."""
+    """What a monitor may read. Restarts, preemptions, hits, loads, evictions and busy time are totals.
+
+    An engine's numbers are sums over its replicas.
+    """
 
     state: Literal["ready", "sleeping", "recovering", "stopped"]
+    replicas: int = 1
+    replicas_ready: int = 0
     restarts: int = 0
     waiting: int = 0  # requests
     running: int = 0

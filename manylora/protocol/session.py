@@ -1,12 +1,15 @@
 """What a rank and its supervisor say to each other, apart from loading the model: joining, faults and files."""
 
+import contextlib
 import functools
 import hashlib
 import os
+import secrets
+import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from manylora.protocol.wire import record
+from manylora.protocol.wire import Channel, record
 
 if TYPE_CHECKING:
     from manylora.storage.identity import File
@@ -45,6 +48,19 @@ class Hello:
     is_for_core: bool = False  # this connection carries the command stream; the other one is the supervisor's
     cpus: int = 0  # how many the rank may run on, shared with the other ranks on its host
     log: str | None = None  # the path of its output, on its host
+
+
+def read_hello(connection: socket.socket, token: str) -> Hello | None:
+    """Reads a new connection's first message. Closes the connection unless that is a Hello with this token."""
+    channel, hello = Channel(connection), None
+    connection.settimeout(5)
+    with contextlib.suppress(OSError):
+        hello = channel.receive(limit=4096)
+    if not isinstance(hello, Hello) or not secrets.compare_digest(ascii(hello.token), ascii(token)):
+        channel.close()
+        return None
+    connection.settimeout(None)
+    return hello
 
 
 @record()

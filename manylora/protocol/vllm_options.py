@@ -27,6 +27,7 @@ RULES: dict[str, Rule] = {
     # Ours, under another name or with other words for the values.
     "tensor_parallel_size": Rule("tp"),
     "pipeline_parallel_size": Rule("pp"),
+    "data_parallel_size": Rule("dp"),
     "max_num_seqs": Rule("max_batch_size"),
     "kv_cache_memory_bytes": Rule("kv_cache_bytes"),
     "dtype": Rule("dtype", {"half": "float16", "float": "float32"}),
@@ -81,7 +82,6 @@ RULES: dict[str, Rule] = {
     **_each("task runner", "only generation is served", ("auto", "generate")),
     **_each("lora_dtype", "adapters run in the model's dtype", ("auto",)),
     **_each("lora_target_modules", "an adapter is always applied whole", ()),
-    **_each("data_parallel_size", "start an engine for each replica", ("1",)),
     **_each("nnodes", "join the nodes with Ray, and give its address", ("1",)),
     **_each("cpu_offload_gb", "weights stay on the device; quantise them, or use more ranks", ("0", "0.0")),
     **_each("num_gpu_blocks_override", "give kv_cache_bytes", ()),

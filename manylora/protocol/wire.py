@@ -96,6 +96,15 @@ class Channel:
         self._sending = threading.Lock()
         self._unread = bytearray()
 
+    def give_up_after(self, seconds: int) -> None:
+        """Makes a TCP connection fail once the peer's machine has been silent for this long, also amid a send."""
+        for name, value in (
+            (socket.TCP_KEEPIDLE, 1),
+            (socket.TCP_KEEPINTVL, 1),
+            (socket.TCP_USER_TIMEOUT, 1000 * seconds),
+        ):
+            self.socket.setsockopt(socket.IPPROTO_TCP, name, value)
+
     def send(self, message: object) -> None:
         self.send_within(encode(message), None)
 

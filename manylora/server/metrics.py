@@ -109,6 +109,8 @@ class Metrics(Collector):
         stats, admission = self._stats(), self._admission
         for name, text, value in (
             ("ready", "1 while the ranks are serving", stats.state == "ready"),
+            ("replicas", "Replicas, each with its own ranks", stats.replicas),
+            ("replicas_ready", "Replicas whose ranks are serving", stats.replicas_ready),
             ("answers_pending", "Answers admitted and not finished, which --max-pending bounds", admission.pending),
             ("pending_bytes", "Memory that open requests hold, which --max-pending-bytes bounds", self._memory.total),
             ("connections", "Open connections", len(self._connections.open)),

@@ -101,8 +101,8 @@ def test_the_garbage_collector_may_close_an_engine_during_its_recovery(zoo, monk
         monkeypatch.setattr(supervisor.gc, "collect", engine.close)
         with pytest.raises(ManyLoraError, match="closed"):
             engine.generate(prompts(5))
-        engine._engine._core._supervisor._thread.join(30)
-        assert not engine._engine._core._supervisor._thread.is_alive()
+        engine._engine._core.replicas[0].supervisor._thread.join(30)
+        assert not engine._engine._core.replicas[0].supervisor._thread.is_alive()
 
 
 def test_a_restart_keeps_the_device_of_the_first_start(zoo, llm, monkeypatch):

@@ -123,7 +123,7 @@ def test_ranks_that_die_asleep_start_again_only_at_wake_up(zoo, monkeypatch):
     monkeypatch.setattr(ranks, "_GRACE_SECONDS", 0.01)
     with zoo.engine() as llm:
         llm.sleep(2)
-        supervisor = llm._engine._core._supervisor
+        supervisor = llm._engine._core.replicas[0].supervisor
         (old := supervisor.deployment).ranks._channels[0].shut_down()
         wait_until(lambda: old.ranks._is_closed)
         supervisor._thread.join(0.5)

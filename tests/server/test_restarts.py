@@ -53,7 +53,7 @@ def test_while_the_model_loads_the_server_is_live_but_not_ready_and_requests_wai
 
 def test_a_pinned_adapter_is_loaded_at_the_start_and_never_evicted(zoo):
     with zoo.engine() as probe:
-        size = probe._engine._core._bytes_of(probe._engine._registry.find("five"))
+        size = probe._engine._core.bytes_of(probe._engine._registry.find("five"))
     adapters = dict.fromkeys("abc", zoo.adapters["five"])
     with (
         zoo.engine(adapters=adapters, adapter_cache_bytes=2 * size) as llm,

@@ -117,7 +117,7 @@ def test_the_engines_error_names_the_stage_whose_gpu_is_behind(tmp_path, monkeyp
     def report_a_stall_once_queued(self, plan):
         handle(self, plan)
         if queued.wait(60) == 0:
-            llm._engine._core._supervisor.deployment.ranks.interrupt("a step is late")
+            llm._engine._core.replicas[0].supervisor.deployment.ranks.interrupt("a step is late")
 
     def step_that_never_ends(self, plan):
         outputs = step(self, plan)

@@ -17,7 +17,7 @@ from manylora.cluster.deploy.ray_session import without_cloud_lookup
 from manylora.protocol.options import Options
 
 class Reporting(ray_launcher.RankActor):
-    def run(self, engine, token, rank, environment, interface):
+    def run(self, peers, token, rank, environment, interface):
         return [self.gpus(), environment]
 
 ray_launcher.RankActor = Reporting

@@ -1,10 +1,17 @@
-"""This machine's network interfaces."""
+"""This machine's network interfaces, and listeners on them."""
 
 import socket
 
 import psutil
 
 from manylora.errors import ManyLoraError, show, some
+
+Address = tuple[str, int]
+
+
+def listen(host: str) -> socket.socket:
+    """Returns a listener on a free port."""
+    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024)
 
 
 def address_of(interface: str) -> str:

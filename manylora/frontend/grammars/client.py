@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -40,8 +40,9 @@ class Grammar:
     first_mask: Future[bytes] = field(default_factory=Future)  # fails if the schema cannot be honoured
     texts: dict[int, _Text] = field(default_factory=dict)  # by sequence, so that a new process can catch up
 
-    def for_another_request(self) -> "Grammar":
-        return replace(self, texts={})
+    def for_another_request(self, begun: Iterable[tuple[int, list[int]]] = ()) -> "Grammar":
+        """`begun` has the index and the tokens of each sequence that does not start from nothing."""
+        return replace(self, texts={index: _text(tokens) for index, tokens in begun})
 
 
 @dataclass(frozen=True)
@@ -203,6 +204,13 @@ class Grammars:
         if child:
             child[1].close()
         return child and describe_exit(child[0])
+
+
+def _text(tokens: list[int]) -> _Text:
+    text: _Text = None
+    for token in tokens:
+        text = (text, token)
+    return text
 
 
 def _tokens(text: _Text) -> tuple[int, ...]:
