@@ -1,7 +1,7 @@
 """Finds this GPU's launch settings, and writes them into kernels/triton/settings.json: python benchmarks/tune.py
 
-It times recorded steps on two layers of Llama-3-8B's shape, and tries each setting's neighbours in turn. A value is
-kept only if it compiles, gives the same result, and is quicker.
+It times recorded steps on two layers of Llama-3-8B's shape, changed where a kernel needs another family, and tries each
+setting's neighbours in turn. A value is kept only if it compiles, gives the same result, and is quicker.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from manylora.worker.comm.groups import ThreadFabric
 from manylora.worker.model.weights import WeightReader
 from manylora.worker.runner import Runner
 
-LEAST = {"programs": 1, "splits": 1, "warps": 2, "stages": 1}  # a block's sides are at least 16
+LEAST = {"programs": 1, "splits": 1, "strip": 4, "warps": 1, "stages": 1}  # a block's sides are at least 16
 MOST = {"splits": 16, "warps": 16, "stages": 5}  # LoraScratch has room for 16 splits
 LEAST_GAIN = 0.005  # a smaller one may be noise
 
@@ -46,10 +46,20 @@ PROMPTS = [Shape(8, 128, 0), Shape(1, 2048, 4000)]
 TOY = [Shape(2, 1, 20)]
 SHAPES = {  # where the rest of a step would hide the kernel's time, or the usual shapes would miss the kernel
     "experts, few tokens": DECODES[:3],
+    "quantised experts, few tokens": DECODES[:3],
+    "delta net": [DECODES[2], *PROMPTS],
     "quantised, few tokens": [Shape(1, 1, 16), Shape(16, 1, 16)],
     "quantised, some tokens": [Shape(32, 1, 16), Shape(64, 1, 16), Shape(256, 1, 16)],
     "quantised, many tokens": [Shape(4, 128, 0), Shape(16, 128, 0)],
 }
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 768}
+HYBRID = {"model_type": "qwen3_5_text", "num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 256}
+HYBRID |= {"num_key_value_heads": 2}
+
+
+def family_for(kernel):
+    """Returns the changes to Llama's config that make a step use this row of the table."""
+    return EXPERTS if "experts" in kernel else HYBRID if kernel in ("delta net", "attention, wide prompts") else {}
 
 
 def quantised_tensors(model):
@@ -78,9 +88,10 @@ class Stand:
         """Returns a step's seconds and its log-probabilities, with the kernels' present settings."""
         peers, length = ThreadFabric(1, 1).communicator(0), shape.context + shape.tokens
         runner = Runner(self.weights, self.tables, self.layout, self.options, self.kernels, peers)
-        runner.allocate(Allocate(shape.rows * blocks_for(length), length))
+        runner.allocate(Allocate(shape.rows * blocks_for(length), length, num_states=shape.rows))
         torch.manual_seed(0)
         runner._caches.normal_()
+        runner._states.normal_()
         tokens, rows = np.arange(length, dtype=np.int32) % self.layout.spec.vocab_size, range(shape.rows)
         blocks = np.indices((shape.rows, blocks_for(length))).reshape(2, -1)
         common = {
@@ -89,7 +100,7 @@ class Stand:
             "tokens": np.tile(tokens[shape.context :], shape.rows),
             "targets": np.full(shape.rows, SAMPLE, np.int32),
         }
-        opened = tuple(OpenRow(row, row, Sampling(prompt_length=length), tokens) for row in rows)
+        opened = tuple(OpenRow(row, row, Sampling(prompt_length=length), tokens, state=row) for row in rows)
         first = Step(
             opened=opened, new_blocks=np.array([0 * blocks[0], *blocks, range(blocks.shape[1])], np.int32).T, **common
         )
@@ -143,14 +154,14 @@ def main():
 
     deadline, stands, table = time.monotonic() + 60 * arguments.minutes, {}, {}
     config = TINY if arguments.tiny else LLAMA_3_8B | {"num_hidden_layers": 2}
-    experts = {"model_type": "mixtral", "num_local_experts": 8, "num_hidden_layers": 1}
     kernels = arguments.kernels or list(settings_for("default"))
     for done, kernel in enumerate(kernels):
-        has_experts, is_quantised = kind = kernel.startswith("experts"), kernel.startswith("quantised")
+        family, is_quantised = family_for(kernel), kernel.startswith("quantised")
+        kind = (family.get("model_type"), is_quantised)
         usual = PROMPTS if kernel.endswith(("many tokens", "prompts")) else DECODES
         if kind not in stands:
             stands.clear()  # frees the last one's memory first
-            model = Model(config | experts if has_experts else config)
+            model = Model(config | family)
             stands[kind] = Stand(model, TOY if arguments.tiny else DECODES + PROMPTS, is_quantised)
         now = time.monotonic()
         share = (deadline - now) / (len(kernels) - done)  # or the last rows might get no time at all

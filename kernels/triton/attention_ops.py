@@ -40,7 +40,7 @@ class AttentionOps(TritonBase):
         )
 
     def _sizes(self, head_size: int, *, for_prompts: bool) -> dict[str, int]:
-        """Returns a launch's settings. Heads of over 256 bytes take fewer rows and keys, for registers and shared memory."""
+        """Returns a launch's settings. Heads of over 256 bytes need smaller tiles, to fit."""
         settings = self.settings["attention, prompts" if for_prompts else "attention, decodes"]
         row_bytes = power_of_2(head_size, 16) * self.dtype.itemsize
         if row_bytes <= 256:

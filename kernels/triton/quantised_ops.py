@@ -110,7 +110,7 @@ class QuantisedOps(TritonBase):
     ) -> None:
         """Multiplies by the stack that starts with `first`. `out` and `bias` may be some columns of wider matrices."""
         x, is_thin = self._in_run_order(x, first, dispatch.bounds), has_few_rows(dispatch)
-        settings = self.settings[f"quantised, {'few' if is_thin else 'some'} tokens"]
+        settings = self.settings[f"quantised experts, {'few' if is_thin else 'many'} tokens"]
         tokens = min(settings["tokens"], power_of_2(len(dispatch.places), 8))
         strides = (first.scales.numel(), first.runs.numel() if first.runs is not None and first.has_own_order else 0)
         self.launch(

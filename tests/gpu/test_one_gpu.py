@@ -23,6 +23,8 @@ from manylora.kernels.stream import CudaStream
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and `make test-gpu`")
 GPU = torch.device("cuda", 0)
+FAMILIES = ["mixtral", "gemma2", "falcon rw", "qwen3", "gemma3_text", "ministral3", "qwen2_moe", "gpt_oss"]
+FAMILIES += ["qwen3_next", "qwen3_5_moe_text"]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -109,7 +111,7 @@ def test_bfloat16_is_as_close_as_pefts_and_its_bits_repeat(zoo, tmp_path):
     assert first == second
 
 
-@pytest.mark.parametrize("variant", ["mixtral", "gemma2", "falcon rw", "qwen3"])
+@pytest.mark.parametrize("variant", FAMILIES)
 def test_families(tmp_path, variant):
     model, adapter = build(tmp_path, variant)
     with LLM(model, {"a": adapter}, **SMALL) as llm:

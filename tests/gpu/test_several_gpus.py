@@ -8,15 +8,24 @@ from pathlib import Path
 
 import pytest
 import torch
+from families import build
 from gpu_options import SMALL
 from processes import Inspector, use_processes
-from tiny import prompts, sampled
+from tiny import assert_serves, prompts, sampled
 
-from manylora import ManyLoraError
+from manylora import LLM, ManyLoraError
 from manylora.doctor import examine
 from manylora.protocol.options import Options
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs, and `make test-gpu`")
+
+
+@pytest.mark.parametrize("variant", ["gemma3_text", "gpt_oss", "qwen3_5_moe_text"])
+def test_windows_experts_and_states_over_two_ranks(tmp_path, monkeypatch, variant):
+    model, adapter = build(tmp_path, variant)
+    use_processes(monkeypatch, "cuda")
+    with LLM(model, {"a": adapter}, tp=2, **SMALL) as llm:
+        assert_serves(llm, model, {None: None, "a": adapter})
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(2, 1), (1, 2), (2, 2), (1, 3)])

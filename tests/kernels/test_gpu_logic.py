@@ -8,7 +8,7 @@ import pytest
 import seq2seq
 import torch
 from fake_cuda import FakeCuda
-from families import build
+from families import VARIANTS, build
 from tiny import assert_matches, make_adapter, make_model, prompts, sampled
 
 from manylora import LLM, ManyLoraError
@@ -188,6 +188,34 @@ def test_experts_replay_in_the_middle_of_a_pipeline(tmp_path, monkeypatch):
         cuda.counts.clear()
         assert_matches(llm.generate(prompts(2), sampled(3), "a")[0], model, adapter)
     assert cuda.counts["replays"] == 6
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("variant", "sizes"),
+    [
+        ("gemma3_text", {"num_hidden_layers": 2, "sliding_window_pattern": 2}),
+        ("qwen3_5_text", {"num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1}),
+    ],
+    ids=["sliding", "recurrent"],
+)
+def test_windows_and_states_in_padded_graphs(tmp_path, monkeypatch, steps, variant, sizes):
+    """Chunked prompts, steps that run ahead, a fork and a cached prefix all go through the graphs of the warm-up."""
+    monkeypatch.setitem(VARIANTS, variant, VARIANTS[variant] | sizes | {"num_key_value_heads": 1})
+    (model, adapter), cuda = build(tmp_path, variant), FakeCuda(monkeypatch)
+    monkeypatch.setattr(TritonKernels, "bucket", lambda _, tokens, most, has_prompts: most if has_prompts else 3)
+    monkeypatch.setattr(warmup, "dummy_steps", lambda *_: [warmup.dummy_step(warmup.SLOT, [n], 1) for n in (2, 1)])
+    (prompt,) = prompts(35)
+    options = SMALL | {"max_batch_size": 3, "max_num_batched_tokens": 24, "max_model_len": 48}
+    with LLM(model, {"a": adapter}, **options) as llm:
+        cuda.counts.clear()
+        results = llm.generate([prompt, prompt[:2]], sampled(3), "a")
+        results += llm.generate([[*prompt[:33], 5, 6]], sampled(2, n=2), "a")
+    for result in results:
+        assert_matches(result, model, adapter)
+    assert results[-1].num_cached_tokens == 32
+    assert (cuda.counts["captures"], cuda.counts["replays"]) == (0, len(steps))
+    assert any(LAST_SAMPLE in step.tokens for step in steps)
 
 
 @pytest.mark.thorough

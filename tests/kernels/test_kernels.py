@@ -27,17 +27,21 @@ BACKENDS = [("cpu", dtype) for dtype in (torch.float32, torch.float16, torch.bfl
 BACKENDS += [("4 lanes", torch.float16), ("16 lanes", torch.bfloat16), ("triton", torch.float16)]
 
 
-def marks_of(backend, case):
-    is_slow_to_interpret = any(
-        word in case for word in ("many tokens", "FP8 and", "Llama 3", "soft cap", "long window")
-    )
-    return pytest.mark.thorough if "lanes" in backend or (backend == "triton" and is_slow_to_interpret) else ()
+SLOW_TO_INTERPRET = ("many tokens", "FP8 and", "Llama 3", "soft cap", "long window", "sinks", "scaled", "delta net")
+SLOW_TO_INTERPRET += ("quantised experts", "512", "held")
+
+
+def marks_of(backend, dtype, case):
+    if backend == "triton":
+        return pytest.mark.thorough if any(word in case for word in SLOW_TO_INTERPRET) else ()
+    repeats_a_stack = dtype != torch.bfloat16 and ("quantised experts" in case or "512" in case)
+    return pytest.mark.thorough if "lanes" in backend or repeats_a_stack else ()
 
 
 @pytest.mark.parametrize(
     ("backend", "dtype", "case"),
     [
-        pytest.param(backend, dtype, case, marks=marks_of(backend, case))
+        pytest.param(backend, dtype, case, marks=marks_of(backend, dtype, case))
         for backend, dtype in BACKENDS
         for case in CASES
     ],
@@ -53,6 +57,15 @@ def test_against_the_reference(backend, dtype, case):
 )
 def test_rounded_inputs_against_the_reference(backend, case):
     check(make_kernels(backend, torch.bfloat16), ROUNDED_INPUTS[case])
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize(
+    "case",
+    ["experts, some held", "quantised experts, each with its own groups, many tokens, rounded", "delta net, narrow"],
+)
+def test_other_numbers_of_threads(case, threads):
+    check(select_kernels("cpu", CPU, torch.bfloat16, threads)[0], (CASES | ROUNDED_INPUTS)[case])
 
 
 @pytest.mark.parametrize(("width", "count"), [(9001, 10), (9001, 256), (70, 70), (1, 1)])

@@ -12,11 +12,10 @@ import triton
 from caches import keyed_folder
 from packaging.version import Version
 
-from manylora.kernels.triton import attention, experts, lora, quantised, rowwise, sampling
+from manylora.kernels.triton import attention, delta_net, experts, lora, quantised, rowwise, sampling
 
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # per block; sm_86 and sm_89 have less than sm_80 itself
-HELPERS = {"activation_of", "pointer_to", "vector_or", "from_fp8", "to_fp8", "widened", "rebiased"}
-NOT_IN_LLAMA = {"choose", "sort_by_expert", "scatter", "multiply", "combine"}
+HELPERS = {"activation_of", "pointer_to", "vector_or", "from_fp8", "to_fp8", "widened", "rebiased", "find_tile"}
 
 
 def kernels_of(*modules):
@@ -51,10 +50,8 @@ def test_the_lora_kernels_compile_to_tensor_core_instructions(cache):
 def test_llama_3(capability, model, cache):
     report = compile_ahead(cache, capability, model)
     variants = report["variants"]
-    unused = NOT_IN_LLAMA | ({"search_turn"} if model == "8B" else set())  # that is for TP
-    assert {variant["kernel"] for variant in variants} == kernels_of(
-        attention, experts, lora, rowwise, sampling
-    ) - unused
+    unused = {"gate"} | ({"search_turn"} if model == "8B" else set())  # that one is for TP
+    assert {variant["kernel"] for variant in variants} == kernels_of(attention, lora, rowwise, sampling) - unused
     # Other batches, other ways of sampling, a rank of 777 and a 301st slot need nothing new.
     assert (report["compiled later"], report["recorded later"]) == ([], 0)
     assert_fit(variants, capability)
@@ -73,6 +70,35 @@ def test_llama_3(capability, model, cache):
     assert unmasked["FSEL"] + unmasked["ISETP"] < scores / 2
     assert masked["FSEL"] >= scores
     assert capability != 90 or unmasked.total() < 450
+
+
+@pytest.mark.thorough
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ("Qwen3-30B-A3B", kernels_of(experts)),
+        ("Gemma-3-27B", set()),
+        ("gpt-oss-120b", kernels_of(experts) - {"multiply"} | {"multiply_codes"}),
+        ("Qwen3.5", kernels_of(experts, delta_net) | {"gate"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_newer_families_on_sm_90(model, expected, cache):
+    """Steps have up to 4,096 tokens, and compile_ahead.py checks each launch's grid against CUDA's limits."""
+    report = compile_ahead(cache, 90, model)
+    variants = report["variants"]
+    assert {variant["kernel"] for variant in variants} >= expected | kernels_of(attention, lora)
+    assert (report["compiled later"], report["recorded later"]) == ([], 0)
+    assert_fit(variants, 90)
+    assert [(v["kernel"], v["constants"]) for v in variants if v["spilled"]] == []
+    for variant in variants:
+        if variant["kernel"] in ("shrink", "attend", "multiply", "multiply_codes"):
+            assert variant["tensor cores"], variant
+            assert variant["16-byte loads"], variant
+        if variant["kernel"] == "recur":  # a prompt's time is its length times this loop
+            (loop,) = variant["loops"]
+            assert len(loop) < 450
 
 
 @pytest.mark.thorough
@@ -113,9 +139,10 @@ def test_quantised_weights_and_an_fp8_cache(capability, cache):
 @pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
 def test_what_llama_does_not_use(capability, cache):
     """Sizes matter little here, but the widest heads set the need for shared memory, of which older GPUs are short."""
-    cases = ["experts, few tokens", "experts, many tokens", "norms of 54", "bottleneck"]
+    cases = ["experts, few tokens", "experts, many tokens", "norms of 54", "bottleneck", "delta net, narrow"]
+    cases += ["quantised experts, each with its own groups, few tokens"]
     wide = ["attention, wide heads", "attention, soft cap", "attention, bias by key", "attention, wide heads: float32"]
     variants = compile_ahead(cache, capability, *cases, *(wide if capability < 90 else []))["variants"]
-    assert {variant["kernel"] for variant in variants} >= NOT_IN_LLAMA
+    assert {variant["kernel"] for variant in variants} >= kernels_of(experts)
     assert_fit(variants, capability)
     assert all(variant["tensor cores"] for variant in variants if variant["kernel"] == "multiply")
