@@ -94,7 +94,8 @@ def _flattened(config: Fields) -> Fields:
 def stated_dtype(config: Fields) -> str:
     config = _flattened(config)
     dtype = config.get("dtype") or config.get("torch_dtype")
-    return dtype if dtype in FLOAT_TYPES[1:] else "float32"
+    default = "bfloat16" if config.get("quantization_config") else "float32"  # gpt-oss's config states no type
+    return dtype if dtype in FLOAT_TYPES[1:] else default
 
 
 def read_generation(folder: Path, config: Fields) -> tuple[Fields, tuple[int, ...]]:

@@ -144,7 +144,7 @@ def _read_integers(module: ModuleTensors, scheme: _Scheme) -> Packed:
     zeros = _read_zeros(module, tile, bits) if module.get("weight_zero_point") or not scheme.is_symmetric else None
     if scheme.is_shuffled:
         module.peek("weight_g_idx")
-    index = module.take_group_index("weight_g_idx", scales.shape[1])
+    index = module.take_group_index("weight_g_idx", tile[1])
     format = integers(bits, scales.dtype, has_zeros=not scheme.is_symmetric)
     return module.packed(format, codes, ScaleGrid(scales, tile[0]), tile[1], zeros, index)
 

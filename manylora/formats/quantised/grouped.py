@@ -31,5 +31,5 @@ def read_grouped(
             "Is checkpoint_format in config.json right? gptq stores each zero less 1, and gptq_v2 does not"
         )
     format = integers(bits, scales.dtype, has_zeros=not is_symmetric or first != [middle])
-    index = module.take_group_index("g_idx", count)
+    index = module.take_group_index("g_idx", size)
     return module.packed(format, codes, ScaleGrid(scales.transposed()), size, zeros, index)

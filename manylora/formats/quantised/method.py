@@ -104,12 +104,14 @@ class ModuleTensors:
         strides = iter(stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if size != 1)
         return replace(tensor, shape=shape, strides=tuple(1 if size == 1 else next(strides) for size in shape))
 
-    def take_group_index(self, name: str, count: int) -> LazyTensor | None:
-        """Returns each column's group, of which there are `count`; or None if the module has no such tensor."""
+    def take_group_index(self, name: str, group_size: int) -> LazyTensor | None:
+        """Returns each column's group; or None if the module has no such tensor, or its groups are in order."""
         if not self.get(name):
             return None
         index = self.take(name, ["int32", "int64"], (self.columns,))
-        low, high = map(int, index.read().aminmax())
+        if (groups := index.read()).equal(torch.arange(self.columns, dtype=groups.dtype) // group_size):
+            return None
+        (low, high), count = map(int, groups.aminmax()), -(-self.columns // group_size)
         if low < 0 or high >= count:
             raise ManyLoraError(f"{index.label} names groups from {low} to {high}, but there are {count} scales a row")
         return index
