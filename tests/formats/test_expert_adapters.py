@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -323,3 +324,12 @@ def test_a_layers_experts_are_read_as_three_stacks(tmp_path, stacks_experts):
         bytes_on_a_rank(model, 3, [], 1, 1),
     )
     assert planned - size == (2 * 12 * 3 * 48 * 4 if stacks_experts else 0)  # a stacked gate and up share their A
+
+
+def test_stacks_have_the_version_that_earlier_releases_gave_to_the_same_experts():
+    recorded = Path(__file__).parents[1] / "support/trainers"
+    model = open_model(recorded / "models/mixtral")
+    adapter = open_adapter(recorded / "mlx_lm/experts", model)
+    changes = with_stacks(adapter.changes, model.spec.num_experts)
+    assert changes.stacks
+    assert version_of(replace(adapter, changes=changes)) == "6fc7761f096209ce"
