@@ -187,7 +187,8 @@ class Account:
                 self._record(file.name, "unneeded", "another adapter, or weights that this one or the base has too")
 
     def _take_tokenizer(self, model: Checkpoint) -> None:
-        names = [name for name in self._undecided if name in tokenizer_files.TOKENIZER_FILES and name != TEMPLATE_FILE]
+        own = tokenizer_files.files_to_read(self._folder)
+        names = [name for name in self._undecided if name in own and name != TEMPLATE_FILE]
         if not names:
             return
         if self._stored.as_peft and (files := tokenizer_files.read_tokenizer_files(self._folder)):

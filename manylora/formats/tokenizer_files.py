@@ -90,11 +90,17 @@ def _read(file: Path) -> bytes:
         return file.read_bytes()
 
 
+def files_to_read(folder: Path) -> list[str]:
+    """Returns the names of the folder's tokenizer files. A translation model's own add nothing to tokenizer.json."""
+    names = [name for name in TOKENIZER_FILES if (folder / name).exists()]
+    return [name for name in names if name not in _FOR_TRANSLATION or "tokenizer.json" not in names]
+
+
 def read_tokenizer_files(folder: Path | None) -> TokenizerFiles | None:
     """Returns the folder's tokenizer files, or None if it has no vocabulary."""
     if folder is None or not any((folder / name).exists() for name in _VOCABULARIES):
         return None
-    return _shared(folder, {name: _read(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()})
+    return _shared(folder, {name: _read(folder / name) for name in files_to_read(folder)})
 
 
 def read_model_tokenizer(folder: Path | None) -> TokenizerFiles | None:

@@ -7,7 +7,7 @@ from manylora.errors import ManyLoraError, some
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".p", ".ckpt", ".nemo", ".gguf", ".npy")
 WHOLE_FILE_SUFFIXES = (".gguf", ".nemo")  # such a file needs none beside it
-_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "recipe.yaml"]
+_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.spm", "*.jinja", "recipe.yaml"]
 _WEIGHTS = (  # a group is downloaded only if the folder has no file of the groups before it
     ["model*.safetensors", "adapter_model.safetensors"],
     ["pytorch_model*.bin", "adapter_model.bin", "pytorch_adapter.bin"],

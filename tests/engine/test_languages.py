@@ -1,6 +1,7 @@
 """NLLB, M2M100, mBART and Marian with a language for each request, against transformers and PEFT."""
 
 import json
+import shutil
 
 import openai
 import pytest
@@ -14,6 +15,7 @@ from transformers import AutoTokenizer
 from translators import ENGLISH, FRENCH, make_translator
 
 from manylora import LLM, ManyLoraError, SamplingParams, inspect, merge
+from manylora.storage.selection import model_files
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")]
 
@@ -104,6 +106,22 @@ def test_a_merged_model_keeps_its_tokenizer(make, name, tmp_path):
     ids, theirs = their_request(model, name, None, "fr")
     assert result.prompt_token_ids == ids
     assert_generates(result, reference(model, adapter), {"max_tokens": 6} | theirs)
+
+
+def test_an_adapter_may_bring_a_tokenizer_and_a_spare_sentencepiece_file_keeps_its_version(make, tmp_path):
+    model, adapter = make("nllb")
+    AutoTokenizer.from_pretrained(model, src_lang="deu_Latn").save_pretrained(shutil.copytree(adapter, tmp_path / "a"))
+    (shutil.copytree(tmp_path / "a", tmp_path / "b") / "sentencepiece.bpe.model").write_bytes(b"unused")
+    with LLM(model, tmp_path) as llm:
+        one, other = llm.generate([ENGLISH] * 2, SamplingParams(max_tokens=1), ["a", "b"])
+    assert one.adapter_version == other.adapter_version
+    assert one.prompt_token_ids == their_request(model, "nllb", "deu_Latn", "fra_Latn")[0]
+
+
+@pytest.mark.parametrize("name", ["m2m100", "marian apart"])
+def test_a_download_has_all_of_a_translation_models_files(make, name):
+    names = sorted(file.name for file in make(name)[0].iterdir())
+    assert model_files(names) == names
 
 
 def test_marians_saved_position_tables_are_used(tmp_path):
