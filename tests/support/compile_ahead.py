@@ -1,8 +1,8 @@
 """Compiles what a GPU would launch, with no driver: python tests/support/compile_ahead.py 90 8B > report.json
 
 After the capability comes a model from MODELS or FAMILIES, or "quantised", or else names of kernel checks. The real
-runner warms up on the model's shape while a stand-in driver names the target, so Triton specialises every argument as it
-would there. This needs a process of its own, without TRITON_INTERPRET.
+runner warms up on the model's shape while a stand-in driver names the target, so Triton specialises every argument as
+it would there. This needs a process of its own, without TRITON_INTERPRET.
 """
 
 import json
