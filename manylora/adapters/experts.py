@@ -16,23 +16,34 @@ class ExpertChanges:
     loras: dict[int, Lora] = field(default_factory=dict)  # by expert
     offsets: dict[int, Offset] = field(default_factory=dict)
 
+    @property
+    def highest_rank(self) -> int:
+        """The highest rank that any expert has beside the stacks."""
+        return max((sum(term.rank for term in lora.terms) for lora in self.loras.values()), default=0)
+
 
 def is_expert(module: Module) -> bool:
     return stack_of(module[1]) != module[1]
+
+
+def _stack(module: Module) -> Module:
+    return module[0], stack_of(module[1])
+
+
+def _expert(module: Module) -> int:
+    return int(module[1].partition(".")[2])
 
 
 def by_stack(changes: Changes) -> dict[Module, ExpertChanges]:
     found = defaultdict[Module, ExpertChanges](ExpertChanges)
     for stack in changes.stacks:
         found[stack.module].stacks.append(stack)
-    for change in (*changes.loras, *changes.offsets):
-        layer, name = change.module
-        if (stacked := stack_of(name)) != name:
-            own, expert = found[layer, stacked], int(name.partition(".")[2])
-            if isinstance(change, Lora):
-                own.loras[expert] = change
-            else:
-                own.offsets[expert] = change
+    for lora in changes.loras:
+        if is_expert(lora.module):
+            found[_stack(lora.module)].loras[_expert(lora.module)] = lora
+    for offset in changes.offsets:
+        if is_expert(offset.module):
+            found[_stack(offset.module)].offsets[_expert(offset.module)] = offset
     return found
 
 
@@ -47,5 +58,5 @@ def with_stacks(changes: Changes, num_experts: int) -> Changes:
             a, b = Stack.of([term.a for term in plain]), Stack.of([term.b for term in plain])
             if a and b:
                 stacks[module] = StackedLora(module, a, b, plain[0].scale)
-    loras = tuple(lora for lora in changes.loras if (lora.module[0], stack_of(lora.module[1])) not in stacks)
+    loras = tuple(lora for lora in changes.loras if _stack(lora.module) not in stacks)
     return replace(changes, loras=loras, stacks=(*changes.stacks, *stacks.values()))

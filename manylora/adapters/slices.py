@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from manylora.adapters.experts import ExpertChanges, by_stack, is_expert
-from manylora.errors import ManyLoraError
-from manylora.formats.canonical import Bottleneck, Changes, Lora, Offset, Replacement, Rows
+from manylora.adapters.values import Block, read_blocks, read_checked, read_experts, read_floats, read_offset
+from manylora.formats.canonical import Bottleneck, Changes, Lora, Offset, Replacement, Rows, StackedLora, Term
 from manylora.kernels.interface import ROW_ALIGNMENT, Cell
 from manylora.model.layout import Layout
-from manylora.model.spec import ACTIVATIONS, ModelSpec, Module
-from manylora.storage.stacks import Stack
+from manylora.model.spec import ACTIVATIONS, ModelSpec, Module, stacked_modules_of
 from manylora.storage.tensors import Computed, LazyTensor, bands
 
 
@@ -28,15 +27,6 @@ class TableField(IntEnum):
     """A cell's three Tables.pointers and two Tables.extras. For a norm, OFFSET is the bias and WEIGHTS the gain."""
 
     A, B, GAIN, OFFSET, WEIGHTS = range(5)
-
-
-class Block(NamedTuple):
-    """Rows and columns of a stored matrix."""
-
-    tensor: LazyTensor
-    rows: range | None
-    columns: range | None
-    is_transposed: bool
 
 
 @dataclass(frozen=True)
@@ -77,59 +67,6 @@ class Dora(NamedTuple):
         return self.entry.tensors[TableField.GAIN].shape[1]
 
 
-def is_finite_in(dtype: torch.dtype, values: Tensor) -> bool:
-    return all(abs(extreme.item()) <= torch.finfo(dtype).max for extreme in values.aminmax())
-
-
-def read_checked(tensor: LazyTensor, dtype: torch.dtype, *spans: range | None) -> Tensor:
-    """Reads these rows and columns of a tensor, and refuses values that are not finite in `dtype`."""
-    values = tensor.read(*spans)
-    if not is_finite_in(dtype, values):
-        fault = f"values too large for {dtype}" if values.isfinite().all() else "NaN or infinite values"
-        raise ManyLoraError(f"{tensor.label} holds {fault}; did its training diverge?")
-    return values
-
-
-def _read_floats(tensor: LazyTensor, span: range | None = None) -> Tensor:
-    return read_checked(tensor, torch.float32, span).float()
-
-
-def _read_blocks(blocks: list[Block], dtype: torch.dtype) -> Tensor:
-    parts = [read_checked(block.tensor, dtype, block.rows, block.columns) for block in blocks]
-    return torch.cat([part.T if block.is_transposed else part for block, part in zip(blocks, parts, strict=True)])
-
-
-def _read_offset(offset: Offset, span: range) -> Tensor:
-    return torch.stack([_read_floats(values, span) * scale for values, scale in offset.terms]).sum(0)
-
-
-def _read_stack(stack: Stack, dtype: torch.dtype, experts: range, *spans: range | None) -> Tensor:
-    values = stack.read(experts, *spans)
-    if not is_finite_in(dtype, values):
-        for expert in experts:  # to name the tensor at fault
-            read_checked(stack.item(expert), dtype, *spans)
-    return values
-
-
-def _read_experts(own: ExpertChanges, experts: range, dtype: torch.dtype, which: TableField, span: range) -> Tensor:
-    """Returns A or the transposed B as [expert, rank, span]: the stacks' rows, each expert's own, and then zeros."""
-    is_b = which == TableField.B
-    spans = (span, None) if is_b else (None, span)
-    parts = [_read_stack(stack.b if is_b else stack.a, dtype, experts, *spans) for stack in own.stacks]
-    parts = [part.mT if is_b else part for part in parts]
-    if own.loras:
-        parts.append(torch.zeros(len(experts), _highest_rank(own), len(span), dtype=dtype))
-        for expert in own.loras.keys() & experts:
-            blocks = [Block(term.b if is_b else term.a, *spans, is_b) for term in own.loras[expert].terms]
-            values = _read_blocks(blocks, dtype)
-            parts[-1][expert - experts.start, : len(values)] = values
-    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-
-
-def _highest_rank(own: ExpertChanges) -> int:
-    return max((sum(term.rank for term in lora.terms) for lora in own.loras.values()), default=0)
-
-
 def _identity(tensor: LazyTensor) -> object:
     """Returns a key that only equal tensors share. A computed tensor has no offset in a file to tell it by."""
     if isinstance(tensor.source, Computed):
@@ -143,6 +80,7 @@ class SlicePacking:
     def __init__(self, changes: Changes, layout: Layout, dtype: torch.dtype) -> None:
         self._layout = layout
         self._dtype = dtype
+        self._modules = stacked_modules_of(layout.spec)
         self.vocab = layout.vocab_share(changes.vocab_size)
         self._axes = layout.axes | {"vocab": self.vocab}
         self.entries: dict[Cell, TableEntry] = {}
@@ -185,7 +123,7 @@ class SlicePacking:
         return range(bisect_left(rows.tokens, self.vocab.start), bisect_left(rows.tokens, self.vocab.stop))
 
     def _spans(self, module: Module) -> list[range]:
-        return [self._axes[axis] for axis in self._layout.spec.axes_of(module)]
+        return [self._axes[axis] for axis in self._modules[module]]
 
     def _entry(self, module: Module) -> TableEntry | None:
         cell = self._layout.cell(module)
@@ -207,7 +145,7 @@ class SlicePacking:
 
     def _factor(self, shape: tuple[int, int], blocks: list[Block]) -> PackedTensor:
         """Reserves room for these blocks, one below the other."""
-        read = partial(_read_blocks, blocks, self._dtype)
+        read = partial(read_blocks, blocks, self._dtype)
         return self._tensor(shape, self._dtype, read, block=blocks[0] if len(blocks) == 1 else None)
 
     def _vector(self, size: int, read: Callable[[], Tensor]) -> PackedTensor:
@@ -225,7 +163,7 @@ class SlicePacking:
         b = [Block(term.b, outputs, None, is_transposed=True) for term in terms]
         if is_embedding:
             shape = (len(inputs), entry.rank)
-            entry.tensors[TableField.A] = self._tensor(shape, dtype, lambda: _read_blocks(a, dtype).T, unit=1)
+            entry.tensors[TableField.A] = self._tensor(shape, dtype, lambda: read_blocks(a, dtype).T, unit=1)
         else:  # the parts of a module that was fused in training have one A
             key = (inputs, *(_identity(term.a) for term in terms))
             if key not in self._shared_a:
@@ -236,7 +174,7 @@ class SlicePacking:
             weights = [term.scale / entry.scale for term in terms for _ in range(term.rank)]
             entry.tensors[TableField.WEIGHTS] = self._vector(entry.rank, lambda: torch.FloatTensor(weights))
         if lora.magnitude:  # DoRA; AdapterSlice.finish divides the magnitude by the row norms
-            entry.tensors[TableField.GAIN] = self._vector(len(outputs), partial(_read_floats, lora.magnitude, outputs))
+            entry.tensors[TableField.GAIN] = self._vector(len(outputs), partial(read_floats, lora.magnitude, outputs))
             is_sharded = self._layout.tp > 1 if is_embedding else self._layout.has_partial_sums(lora.module)
             self.doras.append(Dora(lora.module, entry, 0, is_sharded))
 
@@ -254,15 +192,16 @@ class SlicePacking:
         experts, dtype, (outputs, inputs) = self._layout.experts, self._dtype, self._spans(module)
         terms = {expert: lora.terms for expert, lora in own.loras.items()}
         scales = [stack.scale for stack in own.stacks] + [term.scale for each in terms.values() for term in each]
-        entry.rank = rank = sum(stack.rank for stack in own.stacks) + _highest_rank(own)
+        entry.rank = rank = sum(stack.rank for stack in own.stacks) + own.highest_rank
         entry.scale = scale = max(scales, key=abs)
 
         def factor(which: TableField, span: range) -> PackedTensor:
-            read = partial(_read_experts, own, experts, dtype, which, span)
+            read = partial(read_experts, own, experts, dtype, span, is_b=which == TableField.B)
             return self._tensor((len(experts) * rank, len(span)), dtype, read)
 
         def weights(expert: int) -> Tensor:
-            rows = [each.scale / scale for each in (*own.stacks, *terms.get(expert, ())) for _ in range(each.rank)]
+            parts: list[StackedLora | Term] = [*own.stacks, *terms.get(expert, ())]
+            rows = [each.scale / scale for each in parts for _ in range(each.rank)]
             return torch.FloatTensor(rows + [0] * (rank - len(rows)))
 
         key = (  # gate and up have one A if they were fused in training
@@ -278,7 +217,7 @@ class SlicePacking:
         magnitudes: dict[int, Callable[[], Tensor]] = {}
         for expert, lora in sorted(own.loras.items()):
             if lora.magnitude and expert in experts:
-                magnitudes[expert] = partial(_read_floats, lora.magnitude, outputs)
+                magnitudes[expert] = partial(read_floats, lora.magnitude, outputs)
                 self.doras.append(
                     Dora(lora.module, entry, expert - experts.start, self._layout.has_partial_sums(module))
                 )
@@ -289,7 +228,7 @@ class SlicePacking:
         if offsets and self._layout.adds_bias(module) and (entry := self._entry(module)):
             span = self._spans(module)[0]
             entry.tensors[TableField.OFFSET] = self._expert_vectors(
-                len(span), 0, {expert: partial(_read_offset, offset, span) for expert, offset in offsets.items()}
+                len(span), 0, {expert: partial(read_offset, offset, span) for expert, offset in offsets.items()}
             )
 
     def _add_bottleneck(self, own: Bottleneck) -> None:
@@ -302,21 +241,21 @@ class SlicePacking:
         entry.tensors = {
             TableField.A: self._tensor((rank, width), dtype, lambda: read_checked(own.down, dtype)),
             TableField.B: self._tensor((rank, width), dtype, lambda: read_checked(own.up, dtype).T),
-            TableField.OFFSET: self._vector(width, lambda: _read_floats(own.up_bias) * own.scale),
-            TableField.WEIGHTS: self._vector(rank + 1, lambda: torch.cat([_read_floats(own.down_bias), kind])),
+            TableField.OFFSET: self._vector(width, lambda: read_floats(own.up_bias) * own.scale),
+            TableField.WEIGHTS: self._vector(rank + 1, lambda: torch.cat([read_floats(own.down_bias), kind])),
         }
 
     def _add_offset(self, offset: Offset) -> None:
         if self._layout.adds_bias(offset.module) and (entry := self._entry(offset.module)):
             span = self._spans(offset.module)[0]
-            entry.tensors[TableField.OFFSET] = self._vector(len(span), partial(_read_offset, offset, span))
+            entry.tensors[TableField.OFFSET] = self._vector(len(span), partial(read_offset, offset, span))
 
     def _add_replacement(self, replacement: Replacement) -> None:
         (layer, name, kind), values = replacement.key, replacement.values
         if entry := self._entry((layer, name)):
             which = TableField.WEIGHTS if kind == "weight" else TableField.OFFSET
             shift = self._layout.spec.gain_offset_of(name) if kind == "weight" else 0
-            entry.tensors[which] = self._vector(values.shape[0], lambda: _read_floats(values) + shift)
+            entry.tensors[which] = self._vector(values.shape[0], lambda: read_floats(values) + shift)
 
 
 def check_values(changes: Changes, spec: ModelSpec, dtype: str) -> None:

@@ -72,7 +72,7 @@ def random_changes(model: Checkpoint, rank: int, modules: Sequence[str]) -> Chan
             loras += [Lora(module, (Term(a, part, 2.0),)) for module, part in site.unfuse(b)]
         elif site.name.endswith(".0"):
             pairs = zip(*(_factors(site.shape, model.dtype, rank, 2 * index + more) for more in (0, 2)), strict=True)
-            all_a, all_b = (Stack.spaced(*two, model.spec.num_experts) for two in pairs)
+            all_a, all_b = (Stack.spaced(first, second, model.spec.num_experts) for first, second in pairs)
             stacks.append(StackedLora((site.layer, stack_of(site.name)), all_a, all_b, 2.0))
     return Changes(vocab_size=model.spec.vocab_size, loras=tuple(loras), stacks=tuple(stacks))
 

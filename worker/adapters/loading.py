@@ -9,15 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manylora.adapters.slices import (
-    Dora,
-    PackedTensor,
-    SlicePacking,
-    TableEntry,
-    TableField,
-    is_finite_in,
-    read_checked,
-)
+from manylora.adapters.slices import Dora, PackedTensor, SlicePacking, TableEntry, TableField
+from manylora.adapters.values import is_finite_in, read_checked
 from manylora.formats.canonical import Changes, Rows
 from manylora.kernels.interface import Cell, Kernels, Weight
 from manylora.model.budgets import LoraScratch
