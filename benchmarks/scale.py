@@ -52,6 +52,41 @@ def stage_seconds(layout, step, adapters):
     return len(layout.layers) * (LAYER_LATENCY + linears + lora + attention + all_reduces) + head * layout.is_last_stage
 
 
+def queue_step(stages, free_at, step, adapters, sent):
+    """Queues a step behind those that the stages have. Returns when its outputs are back, and its busy time."""
+    arrives, busy = sent + MESSAGE_LATENCY, 0
+    for stage, layout in enumerate(stages):
+        seconds = stage_seconds(layout, step, adapters)
+        free_at[stage], busy = max(arrives, free_at[stage]) + seconds, busy + seconds
+        arrives = free_at[stage] + COLLECTIVE_LATENCY + 4 * len(step.tokens) * SPEC.hidden_size / NETWORK
+    return free_at[-1] + MESSAGE_LATENCY, busy
+
+
+def random_request(rng, key, adapter, tenant, options):
+    def about(mean):
+        return int(rng.integers(mean // 4, mean * 7 // 4 + 1))
+
+    length = about(options.input_len)
+    return messages.Generate(
+        id=key,
+        owner=messages.Owner(tenant=str(tenant), weight=1 + tenant % 3, call=key, salt=tenant.to_bytes(16)),
+        adapter=adapter,
+        tokens=rng.integers(1, SPEC.vocab_size, length, np.int32),
+        source=np.zeros(0, np.int32),
+        max_length=length + about(options.output_len),
+        sampling=Sampling(prompt_length=length, stop_token_ids=(0,)),  # which is looked for, and never comes
+        seeds=(0,),
+        forced={},
+        mask=None,
+        beams=None,
+    )
+
+
+def random_outputs(rng, step):
+    tokens = rng.integers(1, SPEC.vocab_size, len(step.targets), np.int32)
+    return Outputs(tokens=tokens, logprobs=np.zeros(len(tokens), np.float32), top_logprobs={})
+
+
 def available(channel):
     """All the messages that have been sent to it."""
     received = []
@@ -91,24 +126,8 @@ class Simulation:
         self.unsent, self.running = 2 * options.running, 0
 
     def request(self):
-        def about(mean):
-            return int(self.rng.integers(mean // 4, mean * 7 // 4 + 1))
-
-        length = about(self.options.input_len)
-        tenant = int(self.rng.integers(self.options.tenants))
-        return messages.Generate(
-            id=(key := next(self.ids)),
-            owner=messages.Owner(tenant=str(tenant), weight=1 + tenant % 3, call=key, salt=tenant.to_bytes(16)),
-            adapter=int(self.rng.integers(ADAPTERS)) + 1,
-            tokens=self.rng.integers(1, SPEC.vocab_size, length, np.int32),
-            source=np.zeros(0, np.int32),
-            max_length=length + about(self.options.output_len),
-            sampling=Sampling(prompt_length=length, stop_token_ids=(0,)),  # which is looked for, and never comes
-            seeds=(0,),
-            forced={},
-            mask=None,
-            beams=None,
-        )
+        tenant, adapter = int(self.rng.integers(self.options.tenants)), int(self.rng.integers(ADAPTERS)) + 1
+        return random_request(self.rng, next(self.ids), adapter, tenant, self.options)
 
     def turn(self):
         if count := min(self.unsent, 16):  # few enough for the socket's buffer
@@ -139,15 +158,9 @@ class Simulation:
     def run_step(self, step):
         self.slots |= {opened.row: opened.slot for opened in step.opened}
         adapters = len({self.slots[row] for row in step.segments[:, 0].tolist()})
-        arrives, busy = self.now + MESSAGE_LATENCY, 0
-        for stage, layout in enumerate(self.stages):
-            seconds = stage_seconds(layout, step, adapters)
-            self.free_at[stage], busy = max(arrives, self.free_at[stage]) + seconds, busy + seconds
-            arrives = self.free_at[stage] + COLLECTIVE_LATENCY + 4 * len(step.tokens) * SPEC.hidden_size / NETWORK
-        tokens = self.rng.integers(1, SPEC.vocab_size, len(step.targets), np.int32)
-        outputs = Outputs(tokens=tokens, logprobs=np.zeros(len(tokens), np.float32), top_logprobs={})
-        heapq.heappush(self.replies, (self.free_at[-1] + MESSAGE_LATENCY, len(self.records), outputs))
-        self.records.append((self.free_at[-1], busy, self.spent, len(tokens), self.running))
+        back, busy = queue_step(self.stages, self.free_at, step, adapters, self.now)
+        heapq.heappush(self.replies, (back, len(self.records), random_outputs(self.rng, step)))
+        self.records.append((self.free_at[-1], busy, self.spent, len(step.targets), self.running))
         self.spent = 0
 
 

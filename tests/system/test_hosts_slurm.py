@@ -59,7 +59,7 @@ def test_a_batch_on_two_nodes_beside_a_server_that_outlives_it(slurm, zoo, llm, 
     engine = (zoo.model, "--adapters", zoo.folder, "--start-timeout=240")
     server = slurm.submit(folder, ["-N1", "-wn1"], ["serve", *engine, "--launcher=ray"])
     files = ("-i", "in.jsonl", "-o", "out.jsonl")
-    batch = slurm.submit(folder, ["-N2", "-c2"], ["batch", *engine, "--pp=2", *files], TMPDIR=long_temp)
+    batch = slurm.submit(folder, ["-N2", "-c2"], ["batch", *engine, "--dp=2", *files], TMPDIR=long_temp)
 
     batch.wait_for(lambda: "Ray runs on n[1-2], at 10.77.0.1:" in batch.log())
     url_file = folder / f"manylora-{server.number}.url"
