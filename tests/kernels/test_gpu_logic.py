@@ -2,7 +2,6 @@
 
 import gc
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import seq2seq
@@ -18,7 +17,9 @@ from manylora.kernels.stream import CudaStream
 from manylora.kernels.triton import sampling_ops
 from manylora.kernels.triton.backend import TritonKernels
 from manylora.model.budgets import LOADING_BYTES, compute_budgets
+from manylora.model.families import parse_config
 from manylora.protocol.commands import LAST_SAMPLE, Loaded
+from manylora.protocol.fields import Fields
 from manylora.protocol.options import Options
 from manylora.worker import warmup
 from manylora.worker.adapters import tables
@@ -254,7 +255,8 @@ def test_what_triton_cannot_do_here_is_refused(zoo, monkeypatch):
 
 
 def test_kv_gets_what_the_weights_the_scratch_and_the_adapters_leave():
-    spec, about = SimpleNamespace(max_positions=64, encoder_layers=0), {"warnings": (), "free_host_bytes": 10_000}
+    spec = parse_config(Fields({"model_type": "llama", "max_position_embeddings": 64}, ""))
+    about = {"warnings": (), "free_host_bytes": 10_000}
 
     def budgets(**options):
         ranks = [
