@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
-from manylora.cli import batch, bench, convert, doctor, generate, inspect, merge, plan, serve
+from manylora.cli import batch, bench, convert, doctor, generate, inspect, launch_files, merge, plan, serve
 from manylora.cli.console import report
 from manylora.cli.vllm_flags import ServeCommand
 from manylora.errors import ManyLoraError
 from manylora.protocol.version import installed_version
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _module in (generate, batch, serve, inspect, convert, merge, plan, bench, doctor):
+for _module in (generate, batch, serve, inspect, convert, merge, plan, bench, doctor, launch_files):
     _command = getattr(_module, _module.__name__.rpartition(".")[2])  # each has a function of its own name
     app.command(cls=ServeCommand if _module is serve else None)(_command)
 

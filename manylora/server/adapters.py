@@ -49,7 +49,7 @@ def adapter_routes(service: Service) -> APIRouter:
 
     async def read(request: Request, model: type[UnloadBody], *, is_allowed: bool) -> Any:
         if not is_allowed:
-            raise Refusal("adapters cannot be changed here; start the server with --allow-adapters-from DIR", 403)
+            raise Refusal(f"adapters cannot be changed here; {settings.how_to_allow('--allow-adapters-from DIR')}", 403)
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise Refusal("expected Content-Type: application/json", 415)  # which no other site's page can send
         visit: Visit = request.state.visit

@@ -21,6 +21,7 @@ from manylora.results import Piece
 from manylora.server.adapters import adapter_routes
 from manylora.server.calls import Answering, Work
 from manylora.server.gate import Gate
+from manylora.server.gateway import GATEWAY_PATH
 from manylora.server.metrics import label
 from manylora.server.native import native_routes
 from manylora.server.responses import responses_work
@@ -158,5 +159,9 @@ def _monitor_routes(service: Service) -> APIRouter:
     @router.get("/metrics")
     def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get(GATEWAY_PATH)
+    async def gateway_metrics() -> Response:
+        return Response(generate_latest(service.gateway), media_type=CONTENT_TYPE_LATEST)
 
     return router

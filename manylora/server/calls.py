@@ -102,6 +102,7 @@ class Answering(Response):
             meter = _Meter(service, visit, work, call, size, is_streamed=self._is_streamed)
             meter.start()
             service.meters.add(meter)
+            service.gateway.enter(call, work.requests)
             try:
                 if self._is_streamed:
                     await self._stream(work, call, scope, send)
@@ -109,6 +110,7 @@ class Answering(Response):
                 await call.finish_async(work.requests)
             finally:
                 service.meters.remove(meter)
+                service.gateway.leave(call)
                 meter.charge(self._account(visit, work.requests))
         parts = deque(await list_off_loop(work.body()))
         del work
@@ -131,7 +133,7 @@ class Answering(Response):
     async def _stream(self, work: Work, call: Call, scope: Scope, send: Send) -> None:
         """Sends server-sent events. The status waits for the first piece, so that it can report a failed load."""
         start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-        visit, transport = scope["state"]["visit"], scope["state"]["transport"]
+        visit, transport = scope["state"]["visit"], scope["state"].get("transport")  # none under Ray Serve
         scope["state"]["error_event"] = work.error_event  # for the gate, which sends every error
 
         def write_chunk(events: deque[Event]) -> None:
@@ -149,7 +151,7 @@ class Answering(Response):
                 if visit.status is None:
                     await send(start)
                 await send({"type": "http.response.body", "body": b"".join(map(work.event, pieces)), "more_body": True})
-                if scope["http_version"] == "1.1":  # HTTP/1.0 has no chunks
+                if transport and scope["http_version"] == "1.1":  # HTTP/1.0 has no chunks
                     call.shortcut = write_chunk
         if visit.status is None:
             await send(start)

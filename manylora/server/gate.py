@@ -13,6 +13,7 @@ from manylora.errors import EngineError, ManyLoraError
 from manylora.frontend.openai.errors import Refusal, error_body, status_of
 from manylora.protocol.uploads import UPLOAD_PATH
 from manylora.server.bodies import CLIENT_LEFT, body_parts
+from manylora.server.gateway import GATEWAY_PATH
 from manylora.server.logs import log, logger
 from manylora.server.memory import parsed_bytes
 from manylora.server.service import Service
@@ -20,9 +21,9 @@ from manylora.server.tenants import ADMINISTRATOR, MONITOR
 from manylora.server.visit import Visit, event, json_response
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_HEALTH = ("/health", "/health/live")
-_METRICS = "/metrics"
-_ADMINISTRATORS = (_METRICS, "/sleep", "/wake_up")
+HEALTH = ("/health", "/health/live")
+METRICS = ("/metrics", GATEWAY_PATH)
+_ADMINISTRATORS = (*METRICS, "/sleep", "/wake_up")
 
 
 class Gate:
@@ -32,6 +33,10 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
+        authorization = headers.get("authorization", "")
+        # The gateway's scraper sends no headers, so its key is in the path, which must not reach the log.
+        if (key := scope["path"].removeprefix(f"{GATEWAY_PATH}/")) != scope["path"]:
+            scope["path"], authorization = GATEWAY_PATH, f"Bearer {key}"
         given_id = headers.get("x-request-id", "")
         visit = scope["state"]["visit"] = Visit(given_id if _REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex)
 
@@ -44,10 +49,10 @@ class Gate:
 
         error = None
         try:
-            if scope["path"] in _HEALTH:  # anyone may ask, so no body is kept
+            if scope["path"] in HEALTH:  # anyone may ask, so no body is kept
                 await self._app(scope, receive, send_with_id)
             else:
-                self._check_key(visit, scope["path"], headers.get("authorization", ""))
+                self._check_key(visit, scope["path"], authorization)
                 visit.task = asyncio.ensure_future(self._answer(visit, headers, scope, receive, send_with_id))
                 await visit.task
         except asyncio.CancelledError:
@@ -72,11 +77,11 @@ class Gate:
         if path.endswith("\n"):  # some releases of Starlette would route it as the path without that
             raise Refusal("the path ends in a line break", 404)
         if account is MONITOR:
-            if path != _METRICS:
+            if path not in METRICS:
                 raise Refusal("this key is for /metrics alone", 403)
         elif path in _ADMINISTRATORS and account is not ADMINISTRATOR:
             raise Refusal(f"{path} is for the administrator's key", 403)
-        elif path == _METRICS and settings.metrics_key and not settings.api_key:
+        elif path in METRICS and settings.metrics_key and not settings.api_key:
             raise Refusal("the metrics key is missing or wrong; send the header Authorization: Bearer KEY", 401)
 
     async def _answer(self, visit: Visit, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
@@ -112,7 +117,7 @@ class Gate:
                 headers["Retry-After"] = str(error.retry_after)
             await json_response(body, status, headers)(scope, receive, send)
         else:  # a stream, whose status has long gone out
-            if visit.abortion and (transport := scope["state"]["transport"]).get_write_buffer_size():
+            if visit.abortion and (transport := scope["state"].get("transport")) and transport.get_write_buffer_size():
                 transport.abort()  # its client is not reading
                 await asyncio.sleep(0)  # for uvicorn to hear of that
             await send({"type": "http.response.body", "body": (scope["state"].get("error_event") or event)(body)})
@@ -121,7 +126,7 @@ class Gate:
 
     def _record(self, scope: Scope, visit: Visit) -> None:
         status = visit.status or 500
-        if scope["path"] in (*_HEALTH, _METRICS) and status not in (401, 403):
+        if scope["path"] in (*HEALTH, *METRICS) and status not in (401, 403):
             return
         if status >= 400:
             self._service.metrics.count_error(visit, status)

@@ -144,8 +144,7 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         """uvicorn calls this ten times a second."""
         service = self.service
-        for meter in list(service.meters):
-            meter()
+        service.run_meters()
         if counter % 5 == 0:
             service.connections.sweep()
         if self._should_reload:

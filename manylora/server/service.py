@@ -11,6 +11,7 @@ from manylora.frontend.engine import Engine
 from manylora.server.admission import Admission, TokenRates
 from manylora.server.catalogue import Catalogue
 from manylora.server.connections import Connections
+from manylora.server.gateway import GatewayGauges
 from manylora.server.memory import Memory
 from manylora.server.metrics import Metrics
 from manylora.server.redaction import Redactor
@@ -31,6 +32,8 @@ class Service:
         self.memory = Memory(settings.pending_bytes)
         self.connections = Connections(settings.client_timeout)
         self.metrics = Metrics(lambda: self.engine.stats(), self.admission, self.memory, self.connections)
+        self.gateway = GatewayGauges(lambda: self.engine)
+        self.metrics.registry.register(self.gateway)
         self.redact = Redactor((), settings.model_name)
         self.meters: set[Callable[[], None]] = set()  # of the requests in the engine; the server calls them often
         self.is_loading = True
@@ -64,6 +67,10 @@ class Service:
                 raise ManyLoraError(f"--pin-adapter is {show(name)}: {error}") from None
         engine.load_tokenizer()
         self.is_loading = False
+
+    def run_meters(self) -> None:
+        for meter in list(self.meters):
+            meter()
 
     def turn_to_load(self, account: Account) -> AbstractAsyncContextManager[None]:
         """A tenant's loads and uploads run one at a time, so that they cannot take all the threads and places."""

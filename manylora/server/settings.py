@@ -8,6 +8,11 @@ from manylora.protocol.fields import integer, number
 from manylora.storage.stores import Place
 from manylora.storage.urls import check_prefix
 
+ALONE_ONLY = (
+    "a client's load, upload, unload or order to sleep would reach only one of several copies. "
+    "Change the copies' shared adapters folder instead, or run one copy with dp replicas"
+)
+
 
 def check_key(name: str, key: str) -> str:
     if not (key and all("!" <= character <= "~" for character in key)):
@@ -34,6 +39,7 @@ class Settings:
     client_timeout: float = 60
     pinned_adapters: tuple[str, ...] = ()
     kept_file: Path | None = None
+    has_peers: bool = False  # it is one of several copies under Ray Serve, or may come to be
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -43,6 +49,10 @@ class Settings:
     def pending_bytes(self) -> int:
         """The memory that open requests may hold. By default, any body that is allowed fits."""
         return self.max_pending_bytes or max(2 << 30, 128 * self.max_body_bytes)
+
+    def how_to_allow(self, flag: str) -> str:
+        """The advice for a client whose change is refused because this flag is off."""
+        return ALONE_ONLY if self.has_peers else f"start the server with {flag}"
 
     def __post_init__(self) -> None:
         integer("--max-pending", self.max_pending)
@@ -59,6 +69,14 @@ class Settings:
                 check_key(name, key)
         if self.metrics_key and self.metrics_key == self.api_key:
             raise ManyLoraError("the metrics key is the API key, which opens every route; give it one of its own")
+        changing = {
+            "allow_adapters_from": self.adapter_folders or self.adapter_urls,
+            "allow_adapter_uploads": self.allows_uploads,
+            "keep_adapters": self.kept_file,
+            "enable_sleep_mode": self.allows_sleep,
+        }
+        if self.has_peers and (given := [name for name, value in changing.items() if value]):
+            raise ManyLoraError(f"{', '.join(given)} needs num_replicas: 1 and no autoscaling above that: {ALONE_ONLY}")
         for folder in self.adapter_folders:
             if not folder.is_dir():
                 raise ManyLoraError(f"--allow-adapters-from is {show(str(folder))}, which is not a folder")

@@ -31,7 +31,7 @@ def training_routes(service: Service) -> APIRouter:
     @router.put(UPLOAD_PATH)
     async def upload_adapter(request: Request) -> Response:
         if not settings.allows_uploads:
-            raise Refusal("adapters cannot be uploaded here; start the server with --allow-adapter-uploads", 403)
+            raise Refusal(f"adapters cannot be uploaded here; {settings.how_to_allow('--allow-adapter-uploads')}", 403)
         if (name := _query(request, "name").get("name", "")) in ("", *settings.model_names):
             raise ManyLoraError(f"name is {show(name)}; expected a name for the adapter, other than the base model's")
         visit = request.state.visit
@@ -53,7 +53,7 @@ def training_routes(service: Service) -> APIRouter:
 
     def require_sleep_mode(request: Request) -> None:
         if not settings.allows_sleep:
-            raise Refusal("this server cannot sleep; start it with --enable-sleep-mode", 403)
+            raise Refusal(f"this server cannot sleep; {settings.how_to_allow('--enable-sleep-mode')}", 403)
         if "origin" in request.headers:  # a POST with no body is one that any site's page can send
             raise Refusal("a web page may not put the engine to sleep or wake it", 403)
 

@@ -83,6 +83,10 @@ def test_an_installed_copy_runs_on_the_c_kernels(zoo, tmp_path, source):
     done = call(tmp_path / "env/bin/manylora", "generate", zoo.model, "hi", "--adapters", zoo.folder, cwd=tmp_path)
     assert "cpu kernels" in done.stderr
     assert "wide" in done.stdout
+    call(tmp_path / "env/bin/manylora", "launch-files", cwd=tmp_path)
+    assert {path.name for path in (tmp_path / "launch").iterdir()} == {
+        path.name for path in (ROOT / "launch").iterdir()
+    }
 
 
 def test_what_a_file_does_not_record_is_a_flag(zoo, llm, run, tmp_path):
