@@ -102,13 +102,14 @@ def test_every_route_with_another_tenants_key_and_with_none(server, zoo):
     theirs, absent = (calls_naming(name, upload_of(zoo.adapters["one"])) for name in ("globex-secret", "globex-absent"))
     for_anyone = {("GET", "/health"), ("GET", "/health/live")}
     for_tenants = {("GET", "/v1/models"), ("GET", "/manylora/v1/info"), ("GET", "/is_sleeping"), ("GET", "/version")}
-    for_administrator = {("GET", "/metrics"), ("POST", "/sleep"), ("POST", "/wake_up")}
+    for_monitor = {("GET", "/metrics"), ("GET", "/metrics/gateway")}
+    for_administrator = for_monitor | {("POST", "/sleep"), ("POST", "/wake_up")}
     assert routes == for_anyone | for_tenants | for_administrator | theirs.keys()
     version = complete(server, "globex", model="globex-secret").json()["adapter_version"]
 
     for route in routes:
         statuses = [ask(server, key, *route).status_code for key in (None, "wrong", "sha256:x", "monitor")]
-        assert statuses == ([200] * 4 if route in for_anyone else [401, 401, 401, 200 if "/metrics" in route else 403])
+        assert statuses == ([200] * 4 if route in for_anyone else [401, 401, 401, 200 if route in for_monitor else 403])
     for route in for_administrator:
         assert ask(server, "acme", *route).status_code == 403
     for route in for_tenants:
