@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gguf
 import httpx
 import torch
-from workloads import AT_ONCE, download
+from workloads import AT_ONCE, SHAPES, download
 
 from manylora import LLM, SamplingParams
 from manylora.formats.detect import open_adapter
@@ -21,6 +21,7 @@ from manylora.worker.host import usable_cores
 
 _GGUF_NAMES = {ours: theirs for theirs, ours in NAMES.items()}
 _GGUF_NAMES |= {"attention_norm": "attn_norm", "mlp_norm": "ffn_norm", "final_norm": "output_norm"}
+_GGUF_NAMES |= {"q_norm": "attn_q_norm", "k_norm": "attn_k_norm", "router": "ffn_gate_inp"}
 
 
 @contextlib.contextmanager
@@ -41,11 +42,15 @@ def manylora(workload, root, options):
 def peft(workload, root, options):
     """One mixed batch in float32, its fastest type on a CPU without bfloat16 instructions."""
     from peft import PeftModel
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    if workload.is_1b or len(workload.prompt) > 1:
-        raise SystemExit("PEFT runs only the 135M model, on requests of one length")
-    model, folder = AutoModelForCausalLM.from_pretrained(download(), dtype=torch.float32), workload.adapter_folder(root)
+    if len(workload.prompt) > 1:
+        raise SystemExit("PEFT runs only requests of one length")
+    dtype, folder = getattr(torch, options.get("dtype", "float32")), workload.adapter_folder(root)
+    if workload.shape:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[workload.shape]), dtype=dtype)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(download(), dtype=dtype)
     for name in workload.names[:1]:
         model = PeftModel.from_pretrained(model, folder / name, name)
     for name in workload.names[1:]:
@@ -105,7 +110,7 @@ def _is_ready(http):
 
 def gguf_of(model, root, kind):
     """Returns the model's file in one of llama.cpp's types, such as F16, Q8_0 or Q4_0."""
-    if not (file := root / f"{model.spec.hidden_size}-{kind}.gguf").exists():
+    if not (file := root / f"{model.spec.family}-{model.spec.hidden_size}-{kind}.gguf").exists():
         if kind == "F16":
             _write_base(file, model)
         else:
@@ -114,21 +119,31 @@ def gguf_of(model, root, kind):
 
 
 def _write_base(file, model):
-    """A tied Llama with plain rotary positions. Prompts are token ids, so its vocabulary is made up."""
-    spec, writer = model.spec, gguf.GGUFWriter(file, "llama")
+    """A tied Llama or Qwen3-MoE with plain rotary positions. Prompts are token ids, so its vocabulary is made up."""
+    spec = model.spec
+    writer = gguf.GGUFWriter(file, family := "qwen3moe" if spec.num_experts else "llama")
     sizes = {"context_length": spec.max_positions, "embedding_length": spec.hidden_size, "block_count": spec.num_layers}
     sizes |= {"feed_forward_length": spec.ffn_size, "attention.head_count": spec.num_heads}
+    if spec.num_experts:
+        sizes |= {"expert_count": spec.num_experts, "expert_used_count": spec.experts_per_token}
+        sizes |= {"expert_feed_forward_length": spec.expert_ffn_size}
+        sizes |= {"attention.key_length": spec.head_size, "attention.value_length": spec.head_size}
     for key, size in (sizes | {"attention.head_count_kv": spec.num_kv_heads}).items():
-        writer.add_uint32(f"llama.{key}", size)
+        writer.add_uint32(f"{family}.{key}", size)
     writer.add_layer_norm_rms_eps(spec.norm_epsilon)
     writer.add_rope_freq_base(spec.layers[0].rotary.frequencies[1] ** (-spec.head_size / 2))
     writer.add_tokenizer_model("llama")
     writer.add_add_bos_token(False)
     writer.add_token_list([f"<0x{token:02X}>" if token < 256 else f"t{token}" for token in range(spec.vocab_size)])
     for (layer, name, _), tensor in model.tensors.items():
-        if name != "head":
-            values = paired(tensor.read(), spec.head_size) if name in ("q", "k") else tensor.read()
-            values = values.half() if values.dim() == 2 else values.float()
+        kind, _, expert = name.partition(".")
+        if expert == "0":
+            stack = [model.tensors[layer, kind + suffix, "weight"].read().half() for suffix in spec.expert_suffixes]
+            writer.add_tensor(f"blk.{layer}.ffn_{kind}_exps.weight", torch.stack(stack).numpy())
+        elif name != "head" and not expert:
+            is_paired = name in ("q", "k") and family == "llama"
+            values = paired(tensor.read(), spec.head_size) if is_paired else tensor.read()
+            values = values.half() if values.dim() == 2 and name != "router" else values.float()
             writer.add_tensor(f"{'' if layer is None else f'blk.{layer}.'}{_GGUF_NAMES[name]}.weight", values.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

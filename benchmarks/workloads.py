@@ -17,6 +17,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_1B = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}
 LLAMA_1B |= {"max_position_embeddings": 8192, "dtype": "bfloat16"}
+# Four of Qwen3-30B-A3B's 48 layers, with a small vocabulary, so that the head does not outweigh them.
+EXPERTS = {"model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 32}
+EXPERTS |= {"num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8}
+EXPERTS |= {"moe_intermediate_size": 768, "norm_topk_prob": True, "vocab_size": 49152, "tie_word_embeddings": True}
+QWEN_3_5 = {"model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24}
+QWEN_3_5 |= {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16, "vocab_size": 248320}
+QWEN_3_5 |= {"tie_word_embeddings": True}
+SHAPES = {"1b": LLAMA_1B, "experts": EXPERTS, "qwen3.5": QWEN_3_5}
 KINDS = {"full": ([8, 16, 32, 64], []), "dora": ([8, 16, 32, 64], []), "16": ([16], []), "small": ([8], ["q", "v"])}
 AT_ONCE = 32
 
@@ -29,7 +37,7 @@ class Workload:
     answer: range = range(64, 65)
     kind: str = "full"
     mix: str = "distinct"
-    is_1b: bool = False
+    shape: str | None = None  # of random weights, in place of SmolLM2
 
     def draw(self, seed):
         """A new seed changes only the prompts' tokens, so that no prefix cache helps."""
@@ -46,13 +54,13 @@ class Workload:
         return [replace(request, prompt=request.prompt[:4], new_tokens=2) for request in self.draw(-1)[:AT_ONCE]]
 
     def model(self, root):
-        if not self.is_1b:
+        if not self.shape:
             return open_model(download())
-        (root / "1b.json").write_text(json.dumps(LLAMA_1B))
-        return random_model(root / "1b.json")
+        (config := root / f"{self.shape}.json").write_text(json.dumps({"dtype": "bfloat16"} | SHAPES[self.shape]))
+        return random_model(config)
 
     def adapter_folder(self, root):
-        folder = root / f"{'1b' if self.is_1b else '135m'}-{self.kind}-{self.adapters}"
+        folder = root / f"{self.shape or '135m'}-{self.kind}-{self.adapters}"
         if not folder.exists():
             write_random_loras(folder, model := self.model(root), self.names, *KINDS[self.kind])
             for name in self.names if self.kind == "dora" else ():
@@ -70,9 +78,12 @@ WORKLOADS = {
     "thousand": Workload(128, 1000, range(8, 129), range(8, 129), "small", "zipf"),
     "long": Workload(2, 2, range(2048, 2049)),
     "long-base": Workload(2, 0, range(2048, 2049)),
-    "1b": Workload(8, 8, range(16, 17), range(16, 17), is_1b=True),
-    "1b-base": Workload(8, 0, range(16, 17), range(16, 17), is_1b=True),
-    "1b-single": Workload(1, 1, range(16, 17), range(32, 33), "16", is_1b=True),
+    "1b": Workload(8, 8, range(16, 17), range(16, 17), shape="1b"),
+    "1b-base": Workload(8, 0, range(16, 17), range(16, 17), shape="1b"),
+    "1b-single": Workload(1, 1, range(16, 17), range(32, 33), "16", shape="1b"),
+    "experts": Workload(8, 8, answer=range(32, 33), kind="16", shape="experts"),
+    "experts-base": Workload(8, 0, answer=range(32, 33), shape="experts"),
+    "qwen3.5": Workload(8, 0, answer=range(32, 33), shape="qwen3.5"),
 }
 
 

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from manylora.cluster.decoding.beams import BeamSearch
+from manylora.cluster.decoding.ngrams import NgramDrafter
 from manylora.cluster.decoding.request import CoreRequest, GeneratingRequest, Sample
 from manylora.cluster.decoding.sampling import SampledAnswers
 from manylora.cluster.decoding.scoring import Scorer
+from manylora.cluster.decoding.speculation import Speculator
 from manylora.cluster.quarantine import MAX_FAULTS, Quarantine
 from manylora.cluster.scheduling.adapter_cache import AdapterCache, CachedAdapter
 from manylora.cluster.scheduling.adapter_queue import AdapterQueue
@@ -44,6 +46,9 @@ class Core:
         self._batch = self._scheduler.batch
         self._queue = AdapterQueue(self._adapters, self._policy, config.max_rows, self._batch.displace)
         self._quarantine = Quarantine(self._scheduler, self._adapters)
+        self._speculator = None
+        if config.max_draft_tokens:
+            self._speculator = Speculator(config, self._batch, NgramDrafter(*config.match_lengths))
         self._sleeper = Sleeper(config.num_ranks, self.to_front_end, self._forget)
         self._requests: dict[int, CoreRequest] = {}  # by id
         self._preloads: dict[int, Claim] = {}  # by request
@@ -166,6 +171,8 @@ class Core:
             adapter_loads=adapters.loads,
             adapter_evictions=adapters.evictions,
             adapter_limited_steps=self._adapter_limited_steps,
+            drafted_tokens=self._speculator.drafted if self._speculator else 0,
+            accepted_tokens=self._speculator.accepted if self._speculator else 0,
             busy_seconds=tuple(self._busy_seconds),
         )
 
@@ -220,7 +227,9 @@ class Core:
             self.to_front_end.append(messages.RestartsExplained(self._restarts_explained))
             self._restarts_explained = 0
         table, step = self._batch.rows, self._scheduler.in_flight.popleft()
-        live = (table.epoch[step.output_rows] == step.output_epochs).nonzero()[0]  # not finished or preempted since
+        is_live = table.epoch[step.output_rows] == step.output_epochs  # not finished or preempted since
+        accepted = self._speculator.settle(step, outputs, is_live) if self._speculator else {}
+        live = is_live.nonzero()[0]
         rows, tokens, logprobs = step.output_rows[live], outputs.tokens[live], outputs.logprobs[live]
         if self._quarantine:
             self._quarantine.credit(table.sequences[rows])
@@ -245,7 +254,13 @@ class Core:
                 )
             )
 
-        notable = (table.is_watched[rows] | is_last).nonzero()[0]
+        is_notable = table.is_watched[rows] | is_last
+        if self._speculator:
+            is_newest = np.diff(rows, append=-1) != 0  # a row's outputs are adjacent
+            is_notable &= is_newest | ~is_sampled
+            is_newest &= is_sampled
+            self._speculator.propose(rows[is_newest & ~is_last], rows[is_newest & is_last & ~is_broken])
+        notable = is_notable.nonzero()[0]
         for place, sequence in zip(notable.tolist(), table.sequences[rows[notable]].tolist(), strict=True):
             index = int(live[place])
             sample = Sample(
@@ -255,6 +270,7 @@ class Core:
                 top_logprobs=outputs.top_logprobs.get(index, {}),
                 candidates=outputs.candidates.get(index),
                 is_last=bool(is_last[place]),
+                num_tokens=1 + accepted.get(sequence.row, 0),
             )
             if sequence.row == NO_ROW:  # an earlier output of this step has ended it
                 continue
@@ -282,7 +298,7 @@ class Core:
         if not self._questions[word.request]:
             del self._questions[word.request]
         if isinstance(word, messages.Masks):
-            active.set_masks(word.masks)
+            active.set_masks(word)
         elif isinstance(active, BeamSearch):
             active.set_stops(word.found)
             self._remove_if_empty(active.groups[0])

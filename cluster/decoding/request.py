@@ -12,7 +12,7 @@ from manylora.cluster.scheduling.adapter_cache import CachedAdapter
 from manylora.cluster.scheduling.batch import Batch
 from manylora.cluster.scheduling.sequence import Sequence, SequenceGroup
 from manylora.protocol.commands import Sampling
-from manylora.protocol.messages import NO_TOKEN, Beam, CheckStops, Generate, NeedMasks
+from manylora.protocol.messages import Beam, CheckStops, Generate, Masks, NeedMasks
 
 
 class Sample(NamedTuple):
@@ -24,6 +24,7 @@ class Sample(NamedTuple):
     top_logprobs: dict[int, float]
     candidates: NDArray[np.float32] | None  # of a beam
     is_last: bool  # the sequence has reached a stop token or its longest
+    num_tokens: int = 1  # that the step gave the sequence. This is the last of them
 
 
 class CoreRequest(ABC):
@@ -63,10 +64,10 @@ class GeneratingRequest(CoreRequest):
     def _start(self) -> None:
         """Makes the groups."""
 
-    def set_masks(self, masks: dict[int, bytes]) -> None:
-        for index, mask in masks.items():
+    def set_masks(self, reply: Masks) -> None:
+        for index, mask in reply.masks.items():
             if sequence := self.sequences.get(index):
-                sequence.mask = mask
+                sequence.mask, sequence.draft = mask, reply.drafts.get(index)
                 self._batch.rows.update(sequence)
 
     def finish(self, sequence: Sequence) -> None:
@@ -92,12 +93,13 @@ class GeneratingRequest(CoreRequest):
         self.sequences[index] = group.sequences[0]
         return group.sequences[0]
 
-    def _ask_for_masks(self, parents: dict[Sequence, int]) -> None:
-        """Makes these sequences wait for their next masks. Each has one more token than its parent, by index, had."""
-        moves = []
+    def _ask_for_masks(self, parents: dict[Sequence, int], count: int = 1) -> None:
+        """Makes these sequences wait for masks. Each has `count` more tokens than its parent, by index, had."""
+        moves, markers = [], self._request.forced  # a marker, such as a language, is no part of the text
+        drafts = {sequence.index: sequence.draft for sequence in parents if sequence.draft}
         for sequence, parent in parents.items():
-            sequence.mask = None
+            sequence.mask = sequence.draft = None
             self._batch.rows.update(sequence)
-            is_marker = len(sequence.tokens) - 1 in self._request.forced  # such as a language; no part of the text
-            moves.append((sequence.index, parent, NO_TOKEN if is_marker else sequence.tokens[-1]))
-        self._ask(NeedMasks(self._request.id, tuple(moves)))
+            new = range(len(sequence.tokens) - count, len(sequence.tokens))
+            moves.append((sequence.index, parent, tuple(sequence.tokens[at] for at in new if at not in markers)))
+        self._ask(NeedMasks(self._request.id, tuple(moves), drafts))

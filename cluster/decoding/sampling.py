@@ -6,7 +6,6 @@ from dataclasses import replace
 from manylora.cluster.decoding.request import GeneratingRequest, Sample
 from manylora.cluster.scheduling.sequence import Sequence
 from manylora.protocol.commands import Sampling
-from manylora.protocol.messages import NO_TOKEN, NeedMasks
 
 
 class SampledAnswers(GeneratingRequest):
@@ -17,8 +16,8 @@ class SampledAnswers(GeneratingRequest):
             sequence = self._add_group(1, index, self._sampling(index))
             sequence.tokens = self._prompt + array("i", tokens.tobytes())
             if sequence.group.has_grammar:
-                sequence.mask, sequence.is_watched = None, True
-                self._ask(NeedMasks(request.id, ((index, index, NO_TOKEN),)))
+                sequence.is_watched = True
+                self._ask_for_masks({sequence: index}, 0)
         indices = sorted(set(range(len(request.seeds))).difference(request.begun, request.ended))
         width = self._batch.most_siblings(request.max_length, len(self._source))
         for start in range(0, len(indices), width):
@@ -40,7 +39,7 @@ class SampledAnswers(GeneratingRequest):
         if sample.is_last:
             self.finish(sequence)
         elif group.has_grammar:
-            self._ask_for_masks({sequence: sequence.index})
+            self._ask_for_masks({sequence: sequence.index}, sample.num_tokens)
         else:
             sequence.is_watched = False
             self._batch.rows.update(sequence)

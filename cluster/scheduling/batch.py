@@ -135,6 +135,25 @@ class Batch:
                 for _ in range(count):
                     table.append(self.pool.allocate())
 
+    def plan_draft(self, sequence: Sequence, limit: int) -> bool:
+        """Plans a decoding row's token with up to `limit` of its draft. False if there is no room to spare for that."""
+        assert sequence.draft is not None
+        position, count = len(sequence.tokens) - 1, min(limit, len(sequence.draft.tokens))
+        if count <= 0:
+            return False
+        self.grow(sequence, position + 1)  # takes nothing, but moves the windows up
+        if sum(self.kv.lacking(sequence, position + 1 + count)) > self.pool.free:
+            return False
+        if not (count := self.kv.save_draft_states(sequence, position, count, self.next_step)):
+            return False
+        self.grow(sequence, position + 1 + count)
+        self.send_blocks(sequence)
+        self.publish(sequence)
+        self.next_step.add_draft(sequence.row, position, sequence.tokens[-1], sequence.draft.tokens[:count])
+        self.rows.num_computed[sequence.row] = position + 1 + count
+        self.rows.last_step[sequence.row] = self.num_steps
+        return True
+
     def send_blocks(self, sequence: Sequence) -> None:
         """Tells the ranks of the sequence's new blocks, and of the sequence itself if it is new to them."""
         row, group, step = sequence.row, sequence.group, self.next_step

@@ -143,6 +143,27 @@ class KVCache:
                 self._saving[digest] = self.states.allocate()
                 step.state_saves.append((sequence.row, point - 1, self._saving[digest]))
 
+    def save_draft_states(self, sequence: Sequence, position: int, count: int, step: StepBuilder) -> int:
+        """Has the ranks keep the state before each of `count` drafted tokens. Returns for how many there is room."""
+        if not self.states.size:
+            return count
+        count = min(count, self._spare_states - len(self._saving))
+        self._spare_states -= count
+        sequence.draft_states = [self.states.allocate() for _ in range(count)]
+        step.state_saves += ((sequence.row, position + i, state) for i, state in enumerate(sequence.draft_states))
+        return count
+
+    def roll_back(self, sequence: Sequence, num_accepted: int, step: StepBuilder) -> None:
+        """Undoes a draft's rejected tokens. Their KV needs nothing, since it is written again before it is read."""
+        if num_accepted < len(sequence.draft_states):
+            step.state_copies.append((sequence.draft_states[num_accepted], sequence.state))
+        self._free_draft_states(sequence)
+
+    def _free_draft_states(self, sequence: Sequence) -> None:
+        self.states.release(sequence.draft_states)
+        self._spare_states += len(sequence.draft_states)
+        sequence.draft_states = []
+
     def publish_states(self) -> None:
         """Call once a step is planned. Only later steps can use its saved states, since a step's copies come first."""
         while self._saving:
@@ -155,6 +176,7 @@ class KVCache:
         self.publish(sequence, num_computed)
         self.blocks.release(blocks := self.blocks_of(sequence.tables, sequence.window_position))
         self.states.release([sequence.state] if self.states.size else [])
+        self._free_draft_states(sequence)
         sequence.tables = []
         return len(blocks)
 

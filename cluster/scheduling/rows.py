@@ -37,6 +37,7 @@ class RowTable:
         self.is_sampled = np.zeros(size, bool)  # each output's token is appended, unlike in beams and scoring
         self.is_watched = np.zeros(size, bool)
         self.is_steered = np.zeros(size, bool)  # an output may have a mask or a forced token
+        self.has_draft = np.zeros(size, bool)
         self.needs_result = np.zeros(size, bool)  # its next step cannot be planned before its last output is back
 
     def take(self, sequence: Sequence, num_computed: int, last_step: int) -> None:
@@ -56,7 +57,6 @@ class RowTable:
         self.is_beam[row] = sequence.is_beam
         self.is_sampled[row] = not sequence.is_beam and sequence.num_scored is None
         self.is_steered[row] = group.has_grammar or bool(group.forced)
-        self.needs_result[row] = group.has_grammar or sequence.is_beam or sequence.sampling.bans_runs
         self.update(sequence)
 
     def update(self, sequence: Sequence) -> None:
@@ -67,10 +67,17 @@ class RowTable:
             self.last_token[row] = sequence.tokens[-1]
             self.is_runnable[row] = sequence.mask is not None or not sequence.group.has_grammar
             self.is_watched[row] = sequence.is_watched
+            self.note_draft(sequence)
+
+    def note_draft(self, sequence: Sequence) -> None:
+        self.has_draft[sequence.row] = has_draft = bool(sequence.draft and sequence.draft.tokens)
+        self.needs_result[sequence.row] = (
+            has_draft or sequence.group.has_grammar or sequence.is_beam or sequence.sampling.bans_runs
+        )
 
     def append(self, rows: Ints, tokens: Ints) -> list[int]:
-        """Gives each of these rows its sampled token. Returns the rows for which that is a stop token."""
-        self.num_tokens[rows] += 1
+        """Gives these rows their sampled tokens, in order. Returns the rows whose last is a stop token."""
+        np.add.at(self.num_tokens, rows, np.int32(1))
         self.last_token[rows] = tokens
         deque(map(array.append, self.tokens[rows].tolist(), tokens.tolist()), 0)  # a loop, at half the cost
         may_stop = self.stop_bits[rows] >> (tokens % 64).astype(np.uint64) & np.uint64(1)

@@ -42,6 +42,7 @@ class Scheduler:
         self._micro_batches = stages + 1 if config.is_asynchronous and stages > 1 else stages
         self._max_rows = config.max_rows
         self._max_tokens = config.max_step_tokens
+        self._speculates = config.max_draft_tokens > 0
         self._adapters = adapters
         self._policy = policy
         self._waiting = policy.needing_rows
@@ -74,7 +75,8 @@ class Scheduler:
             limit = min(room, self._prefill_share(len(decoding), prefilling))
             self._plan_prompts(prefilling, self._newcomers() if only is None else filter(_has_masks, only), limit)
             decoding = decoding[rows.epoch[decoding] == epochs]  # a newcomer may have displaced some
-        self._decode(decoding[: self._max_tokens - step.num_tokens])
+        decoding = decoding[: self._max_tokens - step.num_tokens]
+        self._decode(self._plan_drafts(decoding) if self._speculates else decoding)
         if not step.num_tokens:
             return None
         self.batch.kv.publish_states()
@@ -119,6 +121,16 @@ class Scheduler:
         while count < len(ordered) and rows.admission[ordered[count]] == rows.admission[ordered[count - 1]]:
             count += 1
         return ordered[: min(count, self._max_tokens)]
+
+    def _plan_drafts(self, decoding: NDArray[np.intp]) -> NDArray[np.intp]:
+        """Plans those of these rows whose drafts fit in what is left of the step. Returns the others."""
+        rows, step = self._rows, self.batch.next_step
+        is_planned, num_left = np.zeros(len(decoding), bool), len(decoding)
+        for place in rows.has_draft[decoding].nonzero()[0].tolist():
+            if self.batch.plan_draft(rows.sequences[decoding[place]], self._max_tokens - step.num_tokens - num_left):
+                is_planned[place] = True
+                num_left -= 1
+        return decoding[~is_planned]
 
     def _decode(self, decoding: NDArray[np.intp]) -> None:
         """Plans one token for each of these rows."""

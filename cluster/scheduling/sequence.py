@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from manylora.cluster.scheduling.blocks import Tokens, chain_hash
 from manylora.cluster.scheduling.shares import Claim
 from manylora.protocol.commands import BLOCK_TOKENS, SAMPLE, Sampling
-from manylora.protocol.messages import BASE
+from manylora.protocol.messages import BASE, Draft
 
 NO_ROW = NO_STATE = -1
 
@@ -47,6 +47,8 @@ class Sequence:
     mask: bytes | None = None  # of the tokens that its grammar allows next; None until the front end has sent it
     num_scored: int | None = None  # where every position gives an output: how many of those have arrived
     is_watched: bool = False  # its request handles each of its outputs, and not just the last
+    draft: Draft | None = None
+    draft_states: list[int] = field(default_factory=list)  # for a draft in flight: the state before each of its tokens
     row: int = NO_ROW
     tables: list[list[int]] = field(default_factory=list)  # of blocks
     window_position: int = 0  # the blocks that lie behind this position's windows have been freed
@@ -69,6 +71,11 @@ class Sequence:
         if position + 1 < len(self.tokens):
             return self.tokens[position + 1]
         return self.group.forced.get(position + 1, SAMPLE)
+
+    def mask_at(self, position: int) -> bytes | None:
+        """Its grammar's mask for the token after this position, which may be that of a drafted token."""
+        drafted = position - len(self.tokens)
+        return self.draft.masks[drafted] if self.mask and self.draft and drafted >= 0 else self.mask
 
     def block_hash(self, index: int) -> bytes:
         while (known := len(self.hashes)) <= index:

@@ -1,5 +1,6 @@
 """A step while it is being planned, and then while it is in flight."""
 
+from array import array
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,6 +22,7 @@ class ScheduledStep:
     output_positions: Ints
     output_epochs: NDArray[np.int64]
     num_prompt_tokens: int
+    drafts: dict[int, tuple[int, ...]]  # by the index of the output that checks the first of these tokens
 
 
 @dataclass
@@ -36,6 +38,7 @@ class StepBuilder:
     source_tokens: list[int] = field(default_factory=list)
     num_tokens: int = 0
     num_prompt_tokens: int = 0
+    _drafts: dict[int, tuple[int, ...]] = field(default_factory=dict)  # by row
     first_to_answer: Claim | None = None  # the first whose prompt ends in this step
     _parts: list[tuple[Ints, Ints, Ints, Ints]] = field(default_factory=list)  # segments, tokens, and outputs
 
@@ -54,6 +57,12 @@ class StepBuilder:
         self.num_tokens += len(tokens)
         self.num_prompt_tokens += len(tokens)
 
+    def add_draft(self, row: int, position: int, token: int, draft: tuple[int, ...]) -> None:
+        """Adds a row's newest token and a guess at the next ones. Each gives an output."""
+        self.add_chunk(row, position, array("i", (token, *draft)), 1 + len(draft))
+        self.num_prompt_tokens -= 1 + len(draft)
+        self._drafts[row] = draft
+
     def build(self, rows: RowTable) -> ScheduledStep:
         columns = zip(*self._parts, strict=True)
         segments, tokens, output_rows, positions = (
@@ -63,8 +72,8 @@ class StepBuilder:
         for index in rows.is_steered[output_rows].nonzero()[0].tolist():
             sequence = rows.sequences[output_rows[index]]
             targets[index] = sequence.target(int(positions[index]))
-            if sequence.mask is not None:
-                masks[index] = sequence.mask
+            if mask := sequence.mask_at(int(positions[index])):
+                masks[index] = mask
         command = Step(
             opened=tuple(self.opened),
             copies=np.array(self.copies, np.int32).reshape(-1, 2),
@@ -79,4 +88,6 @@ class StepBuilder:
             state_saves=tuple(self.state_saves),
         )
         epochs = rows.epoch[segments[:, 0]]
-        return ScheduledStep(command, epochs, output_rows, positions, rows.epoch[output_rows], self.num_prompt_tokens)
+        drafts = {int((output_rows == row).argmax()): draft for row, draft in self._drafts.items()}
+        output_epochs = rows.epoch[output_rows]
+        return ScheduledStep(command, epochs, output_rows, positions, output_epochs, self.num_prompt_tokens, drafts)

@@ -98,7 +98,7 @@ class CpuKernels(Kernels):
 
     def bucket(self, tokens: int, max_tokens: int, *, has_prompts: bool) -> int | None:
         is_full = tokens == max_tokens  # as most steps with prompts are
-        return tokens if is_full or (tokens <= _LARGEST_RECORDED and not has_prompts) else None
+        return tokens if is_full or tokens <= _LARGEST_RECORDED else None
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         self._recording = recording = _Recording()

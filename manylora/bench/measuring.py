@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from manylora.bench.targets import CacheCounts, Target, Timing
+from manylora.bench.targets import Counts, Target, Timing
 from manylora.bench.workload import Case, Request, unseen
 from manylora.errors import ManyLoraError
 
@@ -34,13 +34,15 @@ class Figures:
     adapter_hits: int
     adapter_loads: int
     adapter_evictions: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass
 class _Tally:
     rates: list[float] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
-    counts: CacheCounts = CacheCounts(0, 0, 0)  # noqa: RUF009 (a tuple)
+    counts: Counts = Counts()  # noqa: RUF009 (a tuple)
 
 
 class Bench:
@@ -70,8 +72,8 @@ class Bench:
             self.run([Request([0], 2, name) for name in names[first : first + _WARMED_AT_ONCE]])
         tallies = [_Tally() for _ in cases]
         for done, (case, tally) in enumerate([*zip(cases, tallies, strict=True)] * runs, 1):
-            before, timings = self._target.cache_counts(), self.run(case.requests)
-            tally.counts = CacheCounts(*(np.array(tally.counts) + self._target.cache_counts() - before).tolist())
+            before, timings = self._target.counts(), self.run(case.requests)
+            tally.counts = Counts(*(np.array(tally.counts) + self._target.counts() - before).tolist())
             seconds = max(timing.tokens[-1] for timing in timings) - timings[0].arrived
             tally.rates.append(sum(len(timing.tokens) for timing in timings) / seconds)
             tally.timings += timings
@@ -97,7 +99,5 @@ def _figures(case: Case, tally: _Tally, base: _Tally) -> Figures:
         share_of_base=statistics.median(tally.rates) / statistics.median(base.rates),
         first_token_ms=_percentiles([timing.tokens[0] - timing.arrived for timing in tally.timings]),
         per_token_ms=_percentiles([gap for timing in tally.timings for gap in np.diff(timing.tokens).tolist()]),
-        adapter_hits=tally.counts.hits,
-        adapter_loads=tally.counts.loads,
-        adapter_evictions=tally.counts.evictions,
+        **tally.counts._asdict(),
     )

@@ -20,7 +20,8 @@ def table(figures: list[Figures]) -> Table:
     places = "/".join(map(str, PERCENTILES))
     result = Table("Mix", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     headings = ("Adapters", "Tokens/s", "Of base", f"First token ms {places}", f"Per token ms {places}", "Cache hits")
-    for heading in headings:
+    has_drafts = any(each.drafted_tokens for each in figures)
+    for heading in (*headings, "Drafts right") if has_drafts else headings:
         result.add_column(heading, justify="right", overflow="fold")
     for each in figures:
         asked = each.adapter_hits + each.adapter_loads
@@ -32,6 +33,7 @@ def table(figures: list[Figures]) -> Table:
             f"{each.share_of_base:.0%}",
             *("/".join(f"{ms:.{int(ms < 10)}f}" for ms in latency.values()) or "-" for latency in latencies),
             f"{each.adapter_hits / asked:.0%}" if asked else "-",
+            *([f"{each.accepted_tokens / each.drafted_tokens:.0%}" if each.drafted_tokens else "-"] * has_drafts),
         )
     return result
 

@@ -23,10 +23,14 @@ if TYPE_CHECKING:
 _MOST_CONNECTIONS = 512  # below the usual limit on open files. Later requests wait, and that counts as their latency
 
 
-class CacheCounts(NamedTuple):
-    hits: int
-    loads: int
-    evictions: int
+class Counts(NamedTuple):
+    """Totals of an engine, under the names of its stats and metrics."""
+
+    adapter_hits: int = 0
+    adapter_loads: int = 0
+    adapter_evictions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass
@@ -60,7 +64,7 @@ class Target(ABC):
         """Sends each at its time, whether or not the earlier ones have been answered."""
 
     @abstractmethod
-    def cache_counts(self) -> CacheCounts: ...
+    def counts(self) -> Counts: ...
 
 
 class InProcess(Target):
@@ -89,9 +93,9 @@ class InProcess(Target):
                         raise event.error
         return timings
 
-    def cache_counts(self) -> CacheCounts:
+    def counts(self) -> Counts:
         stats = self._engine.stats()
-        return CacheCounts(stats.adapter_hits, stats.adapter_loads, stats.adapter_evictions)
+        return Counts(*(getattr(stats, name) for name in Counts._fields))
 
 
 class OverHttp(Target):
@@ -119,8 +123,8 @@ class OverHttp(Target):
                 stopped.set()
         return timings
 
-    def cache_counts(self) -> CacheCounts:
+    def counts(self) -> Counts:
         with self._client._open("GET", "metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
         totals = {family.name: sum(sample.value for sample in family.samples) for family in families}
-        return CacheCounts(*(int(totals[f"manylora_adapter_{name}"]) for name in CacheCounts._fields))
+        return Counts(*(int(totals.get(f"manylora_{name}", 0)) for name in Counts._fields))

@@ -223,9 +223,9 @@ class CoreClient:
                     if placement.request in self._open and not placement.request.error:
                         placement.request.finish(message)
                     self._report_end(placement.request)
-            case messages.NeedMasks(request_id, moves):
+            case messages.NeedMasks(request_id):
                 if request := self._generation(request_id):
-                    self.grammars.advance(request, moves)
+                    self.grammars.advance(request, message)
             case messages.CheckStops(request_id, answers):
                 if request := self._generation(request_id):
                     replica.send(messages.StopsFound(request_id, tuple(map(request.ends_in_stop, answers))))

@@ -23,7 +23,10 @@ from manylora.protocol.session import Failed
 from manylora.protocol.wire import Channel, pack
 
 # The counts that go on when a core is replaced.
-_TOTALS = ("preemptions", "adapter_hits", "adapter_loads", "adapter_evictions", "adapter_limited_steps")
+_TOTALS = (
+    *("preemptions", "adapter_hits", "adapter_loads", "adapter_evictions", "adapter_limited_steps"),
+    *("drafted_tokens", "accepted_tokens"),
+)
 
 
 class FrontEnd(Protocol):
@@ -243,6 +246,7 @@ def _with_totals(stats: messages.Stats, earlier: messages.Stats) -> messages.Sta
 
 def _config_of(deployment: Deployment) -> messages.CoreConfig:
     options, budgets = deployment.options, deployment.budgets
+    speculation = options.speculation
     assert options.max_num_batched_tokens is not None
     return messages.CoreConfig(
         num_ranks=options.world_size,
@@ -258,4 +262,6 @@ def _config_of(deployment: Deployment) -> messages.CoreConfig:
         windows=table_windows(deployment.model.spec),
         num_states=budgets.num_states,
         max_idle_states=budgets.max_idle_states,
+        max_draft_tokens=speculation.num_speculative_tokens,
+        match_lengths=(speculation.prompt_lookup_min, speculation.prompt_lookup_max),
     )

@@ -231,7 +231,10 @@ class OpenRow:
 
 @record(kw_only=True)
 class Step:
-    """Run one forward pass. It lists only what has changed since the step before."""
+    """Run one forward pass. It lists only what has changed since the step before.
+
+    A segment that samples several outputs ends in a draft. The row's next segment starts where that draft went wrong.
+    """
 
     opened: tuple[OpenRow, ...]
     copies: Ints  # [n, 2]: source block and target block, to be done in order

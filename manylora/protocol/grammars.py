@@ -1,5 +1,8 @@
 """What the front end and the grammar process say to each other. The front end sends these in batches."""
 
+from dataclasses import field
+
+from manylora.protocol.messages import Draft, Move
 from manylora.protocol.wire import record
 
 
@@ -58,11 +61,12 @@ class Start:
 
 @record()
 class Advance:
-    """Moves a request's sequences along its grammar. The reply is a mask for each move, or the text of an error."""
+    """Moves a request's sequences along its grammar. The reply is a Masks, or the text of an error."""
 
     request: int
-    moves: tuple[tuple[int, int, int], ...]  # as in NeedMasks. A sequence that has never moved is at the start
+    moves: tuple[Move, ...]  # a sequence that has never moved is at the start
     may_defer: bool  # while its schema is still being compiled, the reply is None, and it is sent again
+    drafts: dict[int, Draft] = field(default_factory=dict)  # by sequence
 
 
 @record()

@@ -10,7 +10,9 @@ from manylora.protocol.commands import Ints, Sampling
 from manylora.protocol.wire import record
 
 BASE = 0  # as an adapter's id: the base model
-NO_TOKEN = -1  # in a grammar's move: the grammar stays where it is
+
+# A sequence under a grammar, its parent, and some tokens: its text is now the parent's former text and those tokens.
+Move = tuple[int, int, tuple[int, ...]]
 
 # From the front end to the core
 
@@ -32,6 +34,8 @@ class CoreConfig:
     windows: tuple[int, ...] = (0,)  # of each of a sequence's block tables, in tokens; 0 for the whole context
     num_states: int = 0  # of recurrent layers; more than max_rows in a model that has any
     max_idle_states: int = 0
+    max_draft_tokens: int = 0  # for one row in one step; 0 turns speculation off
+    match_lengths: tuple[int, int] = (1, 16)  # the fewest and the most tokens that a drafter compares
 
 
 @record()
@@ -175,11 +179,21 @@ class StopAnswer:
 
 
 @record()
+class Draft:
+    """A guess at a sequence's next tokens. A step checks them all at once."""
+
+    tokens: tuple[int, ...]
+    limit: int = 0  # a grammar may make it this long, with the tokens that it forces
+    masks: tuple[bytes, ...] = ()  # with a grammar: what may follow each of the tokens
+
+
+@record()
 class Masks:
     """The reply to a NeedMasks: by sequence, a bit for each token, set where the grammar allows it next."""
 
     request: int
     masks: dict[int, bytes]
+    drafts: dict[int, Draft] = field(default_factory=dict)  # as far as the grammar allows them
 
 
 @record()
@@ -195,7 +209,7 @@ class StopsFound:
 
 @record(kw_only=True)
 class StepOutputs:
-    """The tokens of one step. The four arrays have an entry per token."""
+    """The tokens of one step. The four arrays have an entry per token, and an answer may have several."""
 
     requests: NDArray[np.int64]
     answers: Ints  # the index of the answer within its request
@@ -206,13 +220,11 @@ class StepOutputs:
 
 @record()
 class NeedMasks:
-    """Sequences under a grammar have new tokens, and wait for their next masks.
-
-    A move is (sequence, parent, token): that sequence's text is now the parent's former text and the token.
-    """
+    """Sequences under a grammar have new tokens, and wait for their next masks."""
 
     request: int
-    moves: tuple[tuple[int, int, int], ...]
+    moves: tuple[Move, ...]
+    drafts: dict[int, Draft] = field(default_factory=dict)  # by sequence
 
 
 @record()
@@ -284,4 +296,6 @@ class Stats:
     adapter_loads: int = 0
     adapter_evictions: int = 0
     adapter_limited_steps: int = 0  # a total: steps with rows to spare, while requests waited for room for adapters
+    drafted_tokens: int = 0  # a total of those that steps have checked
+    accepted_tokens: int = 0
     busy_seconds: tuple[float, ...]  # by stage

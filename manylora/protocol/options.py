@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, field, fields
 from functools import partial
 from typing import Any
 
 from manylora.errors import ManyLoraError, show
 from manylora.protocol.fields import choice, flag, integer, number, size
+from manylora.protocol.speculation import Speculation, speculative_config
 from manylora.protocol.wire import record
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -96,6 +97,9 @@ class Options:
         "raw_logprobs, or processed_logprobs for the distribution that was sampled.",
         partial(choice, choices=LOGPROBS_MODES),
     )
+    speculative_config: Mapping[str, Any] | str | None = _option(
+        None, """Speculative decoding, which changes no answer, as in '{"method": "ngram"}'.""", speculative_config
+    )
     layer_split: tuple[int, ...] | None = _option(None, "The layers of each stage, such as 17,13.", _layer_counts)
     launcher: str = _option("auto", "auto, ray or threads.", _auto_or("ray", "threads"))
     address: str | None = _option(None, "The address of a running Ray cluster.", _address)
@@ -125,6 +129,11 @@ class Options:
     @property
     def world_size(self) -> int:
         return self.tp * self.pp
+
+    @property
+    def speculation(self) -> Speculation:
+        config = self.speculative_config
+        return Speculation(**config) if isinstance(config, Mapping) else Speculation(num_speculative_tokens=0)
 
     @property
     def codes_with_rounded_inputs(self) -> tuple[str, ...]:

@@ -85,7 +85,6 @@ RULES: dict[str, Rule] = {
     **_each("nnodes", "join the nodes with Ray, and give its address", ("1",)),
     **_each("cpu_offload_gb", "weights stay on the device; quantise them, or use more ranks", ("0", "0.0")),
     **_each("num_gpu_blocks_override", "give kv_cache_bytes", ()),
-    **_each("speculative_config", "there is no speculative decoding", ()),
     **_each("kv_transfer_config", "KV stays within one engine", ()),
     **_each("structured_outputs_config", "give reasoning_parser by itself; the rest is not a setting", ("{}",)),
     **_each("logits_processors middleware tool_parser_plugin reasoning_parser_plugin", "there are no plugins", ()),

@@ -129,6 +129,8 @@ class Metrics(Collector):
             ("adapter_limited_steps", "Steps that the room for adapters kept small", stats.adapter_limited_steps),
             ("preemptions", "Requests that gave up their room to others", stats.preemptions),
             ("connections_dropped", "Closed for not sending or not reading", self._connections.num_dropped),
+            ("drafted_tokens", "Guessed tokens that steps have checked", stats.drafted_tokens),
+            ("accepted_tokens", "Guessed tokens that were right", stats.accepted_tokens),
             ("restarts", "Restarts of the ranks", stats.restarts),
         ):
             yield CounterMetricFamily(f"manylora_{name}", text, value)

@@ -275,3 +275,20 @@ def test_kv_gets_what_the_weights_the_scratch_and_the_adapters_leave():
     assert budgets(kv_cache_bytes=55_000) == (550, 5_000)
     with pytest.raises(ManyLoraError, match="60000 bytes are free"):
         budgets(kv_cache_bytes=55_000, adapter_cache_bytes=40_000)
+
+
+@pytest.mark.thorough
+def test_drafts_run_in_recorded_steps_between_overlapping_ones(one_layer, monkeypatch, steps):
+    (model, adapters), params = one_layer, sampled(14, logit_bias={7: 12, 290: 12}, frequency_penalty=0.2)
+    with LLM(model, {"a": adapters["a"]}, **SMALL | {"backend": "cpu"}) as llm:
+        (expected,) = llm.generate(prompts(2), params, "a")[0].outputs
+    cuda = FakeCuda(monkeypatch)
+    monkeypatch.setattr(warmup, "dummy_steps", lambda *_: [warmup.dummy_step(warmup.SLOT, [n], 1) for n in (8, 1)])
+    with LLM(model, {"a": adapters["a"]}, speculative_config={"method": "ngram"}, **SMALL) as llm:
+        cuda.counts.clear(), steps.clear()
+        (output,) = llm.generate(prompts(2), params, "a")[0].outputs
+        stats = llm._engine.stats()
+    assert (output.token_ids, output.logprobs) == (expected.token_ids, pytest.approx(expected.logprobs, abs=1e-4))
+    assert stats.drafted_tokens > stats.accepted_tokens > 0
+    assert (cuda.counts["captures"], cuda.counts["replays"]) == (0, len(steps))
+    assert any(LAST_SAMPLE in step.tokens for step in steps)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from manylora.cluster.core import Core
+from manylora.cluster.decoding.speculation import Guess
 from manylora.protocol import messages
 from manylora.protocol.commands import (
     BLOCK_TOKENS,
@@ -38,6 +39,26 @@ def ranking(adapter, source, seed, context, mask):
 def mask_after(text):
     """The grammar: about half of the tokens, by the text so far."""
     return (hash(tuple(text)) % 2**VOCAB | 0b111).to_bytes(4, "little")
+
+
+def with_masks(text, draft):
+    masks = tuple(mask_after([*text, *draft.tokens[:end]]) for end in range(1, len(draft.tokens) + 1))
+    return messages.Draft(draft.tokens, masks=masks)
+
+
+class Oracle:
+    """A drafter that knows the model, and makes a mistake at every fourth token or so."""
+
+    def guess(self, sequence, limit):
+        group, tokens, known = sequence.group, sequence.tokens.tolist(), len(sequence.tokens)
+        while len(tokens) < known + limit:
+            mask = mask_after(tokens[sequence.sampling.prompt_length :]) if group.has_grammar else None
+            facts = (group.adapter.id if group.adapter else 0, group.source, sequence.sampling.seed, tokens, mask)
+            tokens.append(ranking(*facts)[hash((*tokens, known)) % 4 == 0][1])
+        return Guess(tuple(tokens[known:]), 50)
+
+    def remember(self, sequence):
+        pass
 
 
 def has_stop_string(text):
@@ -145,7 +166,16 @@ class Request:
 
 class Simulation:
     def __init__(
-        self, blocks=64, rows=8, tokens=64, stages=1, budget=10, is_asynchronous=False, windows=(0,), spare_states=0
+        self,
+        blocks=64,
+        rows=8,
+        tokens=64,
+        stages=1,
+        budget=10,
+        is_asynchronous=False,
+        windows=(0,),
+        spare_states=0,
+        drafts=0,
     ):
         self.config = messages.CoreConfig(
             num_ranks=1,
@@ -160,9 +190,12 @@ class Simulation:
             windows=windows,
             num_states=spare_states and rows + spare_states,
             max_idle_states=spare_states,
+            max_draft_tokens=drafts,
         )
         self.now, self.ids = 0, itertools.count(1)
         self.core = Core(self.config, lambda: self.now)
+        if drafts:
+            self.core._speculator._drafter = Oracle()
         self.open, self.finished, self.steps, self.stalls = {}, [], [], []
         self.submitted = []
         self.words = deque()  # from the front end, on their way to the core
@@ -250,10 +283,11 @@ class Simulation:
                         answer.append((token, logprob))
                         if request.is_stopped(answer):
                             self.words.append(messages.StopAnswer(key, index))
-            case messages.NeedMasks(key, moves):
+            case messages.NeedMasks(key, moves, drafts):
                 texts = self.open[key].texts
-                texts |= {index: [*texts.get(parent, []), token] for index, parent, token in moves}
-                self.words.append(messages.Masks(key, {index: mask_after(texts[index]) for index, _, _ in moves}))
+                texts |= {index: [*texts.get(parent, []), *tokens] for index, parent, tokens in moves}
+                masks = {index: mask_after(texts[index]) for index, _, _ in moves}
+                self.words.append(messages.Masks(key, masks, {i: with_masks(texts[i], drafts[i]) for i in drafts}))
             case messages.CheckStops(key, tails):
                 self.words.append(messages.StopsFound(key, tuple(map(has_stop_string, tails))))
             case messages.Finished(key) if key:

@@ -15,7 +15,7 @@ from tiny import TOLERANCE, VOCAB, assert_serves, prompts
 from manylora import LLM
 from manylora.bench.dataset import read_dataset
 from manylora.bench.measuring import Bench
-from manylora.bench.targets import CacheCounts, Timing
+from manylora.bench.targets import Counts, Timing
 from manylora.bench.workload import Length, Request, arriving, mixed, random_requests
 from manylora.formats.detect import open_model
 from manylora.formats.random_weights import random_model
@@ -72,8 +72,8 @@ def test_figures_follow_from_the_times():
                 for request, gap in zip(requests, gaps, strict=True)
             ]
 
-        def cache_counts(self):
-            return CacheCounts(0, 0, 0)
+        def counts(self):
+            return Counts()
 
     requests = [Request([1], 3), Request([2], 3, arrival=0.5)]
     cases = [mixed(requests, mix, ["a"], None) for mix in ("base", "identical")]

@@ -52,6 +52,7 @@ def test_every_row_reads_its_own_kv_every_answer_is_right_and_nothing_leaks(seed
         tokens=tokens,
         stages=rng.choice([1, 1, 2, 4]),
         is_asynchronous=seed % 2,
+        drafts=rng.choice([0, 0, 2, 20]),
     )
     adapters, stem = [sim.adapter(rng.randint(1, 10)) for _ in range(4)], [rng.randrange(3) for _ in range(50)]
     cancelled = set()
@@ -102,9 +103,22 @@ def test_every_row_reads_its_own_kv_every_answer_is_right_and_nothing_leaks(seed
     assert (sim.rank.prepared, cache.known, sim.stalls, sim.core.timeout()) == (set(), {}, [], None)
     assert len(batch.rows.free) == len(batch._free_source_rows) == sim.config.max_rows
     assert batch.kv.states.free == sim.config.num_states
+    assert batch.kv._spare_states == sim.config.num_states - sim.config.max_rows
     policy = sim.core._policy
     assert (policy._calls, policy._held.any(), policy._large) == ({}, False, ({}, {}))
     assert sorted(cache._free_slots) == list(range(cache._num_slots))
+
+
+@pytest.mark.parametrize("options", [{}, {"is_asynchronous": True}, {"stages": 2}, {"spare_states": 6}], ids=str)
+@pytest.mark.parametrize("grammar", [False, True])
+def test_good_drafts_save_steps(options, grammar):
+    sim = Simulation(drafts=6, **options)
+    request = sim.generate([1, 2, 3], 100, grammar=grammar)
+    sim.drain()
+    assert_is_right(request)
+    stats = sim.core.stats()
+    assert len(sim.steps) == 100 - stats.accepted_tokens < 50
+    assert stats.drafted_tokens > stats.accepted_tokens
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -20,16 +20,30 @@ class TokenCounts:
         self.table = kernels.buffer(max_rows, len(vocab) + _SPARE_TOKENS, torch.int32)
         self._num_counted = np.zeros(max_rows, np.int64)
         self._uncounted: dict[int, OpenRow] = {}  # by row
+        self._drafts: dict[int, Ints] = {}  # by row: the drafted tokens that were counted last
 
     def open(self, opened: OpenRow) -> None:
         """Notes a row's tokens so far. They are counted with its first output, when its vocabulary is known."""
         self._uncounted.pop(opened.row, None)
+        self._drafts.pop(opened.row, None)
         if opened.sampling.is_penalised:
             self._uncounted[opened.row] = opened
             self._num_counted[opened.row] = len(opened.history)
 
+    def note_segments(self, segments: Ints, drafts: dict[int, Ints]) -> None:
+        """Takes back the counts of drafted tokens that these segments replace, and notes the step's own drafts."""
+        places, width = [], self.table.shape[1]
+        for row, start in segments[:, :2].tolist() if self._drafts else ():
+            if (draft := self._drafts.pop(row, None)) is not None:
+                rejected = draft[len(draft) - (self._num_counted[row] - start) :].astype(np.int64)
+                places.append(row * width + (rejected - self._first_token).clip(-1, width - 1) % width)
+                self._num_counted[row] = start
+        if places and len(where := self._upload(np.concatenate(places))):
+            self.table.view(-1).index_add_(0, where, torch.full_like(where, -2, dtype=torch.int32))
+        self._drafts |= drafts
+
     def update(self, rows: Ints, positions: Ints, tokens: Tensor, vocab: range) -> None:
-        """Brings these penalised rows up to date, for outputs whose inputs are `tokens` at `positions`."""
+        """Brings these penalised rows up to date, for one output each, whose inputs are `tokens` at `positions`."""
         if len(vocab) >= self.table.shape[1]:
             wider = self._kernels.buffer(len(self.table), len(vocab) + _SPARE_TOKENS, torch.int32).zero_()
             wider[:, : self.table.shape[1] - 1] = self.table[:, :-1]

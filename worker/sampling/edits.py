@@ -39,14 +39,15 @@ class _Biases:
             self._last_tokens.setdefault(tuple(start), []).append(last)
         self._start_lengths = set(map(len, self._last_tokens))
 
-    def listed(self, *, bans_stopping: bool) -> list[tuple[NDArray[np.int64], NDArray[np.float32]]]:
+    def listed(self, position: int, *, bans_stopping: bool) -> list[tuple[NDArray[np.int64], NDArray[np.float32]]]:
         bans = [self._stop_tokens] if bans_stopping else []
-        if self._ngram_size and len(self.history) >= self._ngram_size:
-            runs = np.lib.stride_tricks.sliding_window_view(tokens := np.array(self.history), self._ngram_size)
+        history = self.history[: position + 1] if len(self.history) > position + 1 else self.history  # within a draft
+        if self._ngram_size and len(history) >= self._ngram_size:
+            runs = np.lib.stride_tricks.sliding_window_view(tokens := np.array(history), self._ngram_size)
             bans.append(runs[(runs[:, :-1] == tokens[len(tokens) + 1 - self._ngram_size :]).all(1), -1])
         for length in self._start_lengths:
-            start = len(self.history) - length
-            if start >= self._prompt_length and (found := self._last_tokens.get(tuple(self.history[start:]))):
+            start = len(history) - length
+            if start >= self._prompt_length and (found := self._last_tokens.get(tuple(history[start:]))):
                 bans.append(np.array(found, np.int64))
         return [self._own, *((tokens, np.full(len(tokens), -np.inf, np.float32)) for tokens in bans)]
 
@@ -59,6 +60,7 @@ class Editor:
         self._counts = TokenCounts(kernels, max_rows, vocab)
         self._biases: dict[int, _Biases] = {}  # by row
         self._banning_runs: set[int] = set()
+        self._is_penalised = np.zeros(2 * max_rows, bool)  # an encoder's sources have rows too
         self._allowed: dict[int, bytes] = {}  # by row
         bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
         self._byte_of_a_mask = self._upload(np.where(bits, 0, -np.inf).astype(np.float32))  # as 8 values to add
@@ -68,6 +70,7 @@ class Editor:
         for opened in step.opened:
             row, sampling = opened.row, opened.sampling
             self._counts.open(opened)
+            self._is_penalised[row] = sampling.is_penalised
             self._biases.pop(row, None)
             if sampling.logit_bias or sampling.min_tokens or sampling.bans_runs:
                 self._biases[row] = _Biases(sampling, opened.history)
@@ -76,49 +79,60 @@ class Editor:
             if sampling.allowed_tokens:
                 self._allowed[row] = sampling.allowed_tokens
         end = 0
-        for row, start, length, _ in step.segments.tolist() if self._banning_runs else ():
+        drafts: dict[int, Ints] = {}
+        has_drafts = len(step.tokens) > len(step.segments) and step.segments[:, 3].max() > 1
+        for row, start, length, num_outputs in step.segments.tolist() if self._banning_runs or has_drafts else ():
             end += length
-            if row in self._banning_runs and (unseen := start + length - len(self._biases[row].history)) > 0:
-                self._biases[row].history += step.tokens[end - unseen : end].tolist()
+            if row in self._banning_runs and num_outputs:
+                self._biases[row].history[start:] = step.tokens[end - length : end].tolist()
+            if num_outputs > 1 and self._is_penalised[row]:
+                drafts[row] = step.tokens[end - length + 1 : end]
+        self._counts.note_segments(step.segments, drafts)
 
     def edit(self, logits: Tensor, log_sums: Tensor, vocab: range, at: Positions, rules: Rules) -> Tensor:
         """Returns the edited logits of this rank's `vocab`. `logits` stays as it is, for the log-probabilities."""
-        if len(counted := np.flatnonzero(rules["is_penalised"])):
-            self._counts.update(at.rows[counted], at.positions[counted], at.tokens[self._upload(counted)], vocab)
+        counted = np.flatnonzero(rules["is_penalised"])
         is_free, bans_stopping = at.targets == SAMPLE, at.positions < rules["first_stop"]
         biased = np.flatnonzero(is_free & (rules["has_biases"] | bans_stopping))
-        penalised = counted[is_free[counted]]
         masked = [index for index in at.masks if 0 <= index < len(logits) and is_free[index]]
         rows = at.rows.tolist() if self._allowed else []
         limited = [index for index, row in enumerate(rows) if row in self._allowed and is_free[index]]
-        if not (len(biased) or len(penalised) or masked or limited):
+        if not (len(biased) or len(counted) or masked or limited):
             return logits
-        if masked == list(range(len(logits))) and not (len(biased) or len(penalised) or limited):
+        if masked == list(range(len(logits))) and not (len(biased) or len(counted) or limited):
             return self._mask_values(vocab, [at.masks[index] for index in masked]).add_(logits).contiguous()  # one pass
         edited = logits.clone()
         if len(biased):
-            self._add_biases(edited, vocab, biased, at.rows[biased], bans_stopping[biased])
-        if len(penalised):
-            where = self._upload(np.stack([penalised, at.rows[penalised]], 1).astype(np.int32))
-            penalties = self._upload(rules["penalties"][penalised])
-            # transformers penalises a beam's log-probabilities, and elsewhere the logits.
-            if len(beams := np.flatnonzero(rules["candidates"][penalised])):
-                whole_sums = self._group.all_gather(log_sums).logsumexp(0)
-                penalties[self._upload(beams), 3] = whole_sums[self._upload(penalised[beams])]
-            self._kernels.penalise(edited, self._counts.table, where, penalties)
+            self._add_biases(edited, vocab, biased, at, bans_stopping)
+        while len(counted):  # in a draft, each position's penalties count the tokens before it
+            is_first = np.diff(at.rows[counted], prepend=-1) != 0
+            now, counted = counted[is_first], counted[~is_first]
+            self._counts.update(at.rows[now], at.positions[now], at.tokens[self._upload(now)], vocab)
+            if len(penalised := now[is_free[now]]):
+                self._penalise(edited, log_sums, penalised, at.rows[penalised], rules[penalised])
         if masked:
             self._add_masks(edited, vocab, masked, [at.masks[index] for index in masked])
         if limited:
             self._add_masks(edited, vocab, limited, [self._allowed[rows[index]] for index in limited])
         return edited
 
+    def _penalise(self, logits: Tensor, log_sums: Tensor, indices: NDArray[np.intp], rows: Ints, rules: Rules) -> None:
+        penalties = self._upload(rules["penalties"].copy())
+        # transformers penalises a beam's log-probabilities, and elsewhere the logits.
+        if len(beams := np.flatnonzero(rules["candidates"])):
+            whole_sums = self._group.all_gather(log_sums).logsumexp(0)
+            penalties[self._upload(beams), 3] = whole_sums[self._upload(indices[beams])]
+        where = self._upload(np.stack([indices, rows], 1).astype(np.int32))
+        self._kernels.penalise(logits, self._counts.table, where, penalties)
+
     def _add_biases(
-        self, logits: Tensor, vocab: range, indices: NDArray[np.intp], rows: Ints, bans_stopping: NDArray[np.bool_]
+        self, logits: Tensor, vocab: range, indices: NDArray[np.intp], at: Positions, bans_stopping: NDArray[np.bool_]
     ) -> None:
+        facts = (each[indices].tolist() for each in (at.rows, at.positions, bans_stopping))
         parts = [
             (index, *part)
-            for index, row, bans in zip(indices.tolist(), rows.tolist(), bans_stopping.tolist(), strict=True)
-            for part in self._biases[row].listed(bans_stopping=bans)
+            for index, row, position, bans in zip(indices.tolist(), *facts, strict=True)
+            for part in self._biases[row].listed(position, bans_stopping=bans)
         ]
         owners, tokens, values = zip(*parts, strict=True)
         columns = np.concatenate(tokens) - vocab.start

@@ -18,7 +18,7 @@ from manylora.frontend import limits
 from manylora.frontend.requests import Generation, Request, new_id
 from manylora.frontend.text import Tokenizer
 from manylora.protocol.grammars import Advance, Constraint, Forget, Start, Vocabulary
-from manylora.protocol.messages import NO_TOKEN, Masks
+from manylora.protocol.messages import Draft, Masks, Move, NeedMasks
 from manylora.protocol.processes import describe_exit, next_batch, start_child
 from manylora.protocol.wire import Channel
 
@@ -26,7 +26,6 @@ _POLL_SECONDS = 0.002  # between questions about a schema that is being compiled
 _GATHER_SECONDS = 0.002  # that masks wait for the next one
 _PROCESS = "manylora.frontend.grammars.process"
 
-_Moves = tuple[tuple[int, int, int], ...]
 _Text: TypeAlias = "tuple[_Text, int] | None"  # a sequence's tokens, as a linked list from the last
 
 
@@ -42,7 +41,7 @@ class Grammar:
 
     def for_another_request(self, begun: Iterable[tuple[int, list[int]]] = ()) -> "Grammar":
         """`begun` has the index and the tokens of each sequence that does not start from nothing."""
-        return replace(self, texts={index: _text(tokens) for index, tokens in begun})
+        return replace(self, texts={index: _extended(None, tokens) for index, tokens in begun})
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,8 @@ class _Task:
     id: int
     grammar: Grammar
     request: Request | None
-    moves: _Moves
+    moves: tuple[Move, ...]
+    drafts: dict[int, Draft] = field(default_factory=dict)
     is_retry: bool = False  # after a crash. It is not done in the background, so a second crash shows its cause
     created: float = field(default_factory=time.monotonic)
 
@@ -89,13 +89,13 @@ class Grammars:
                 self._thread.start()
             grammar = Grammar(known[key], constraint, tenant)
             grammar.first_mask.set_running_or_notify_cancel()  # so that a caller who leaves cannot cancel it
-            self._inbox.put(_Task(new_id(), grammar, None, ((0, 0, NO_TOKEN),)))
+            self._inbox.put(_Task(new_id(), grammar, None, ((0, 0, ()),)))
         return grammar
 
-    def advance(self, request: Generation, moves: _Moves) -> None:
-        """Sends the core the masks that follow these moves, or fails the request."""
+    def advance(self, request: Generation, need: NeedMasks) -> None:
+        """Sends the core the masks that it needs, or fails the request."""
         assert request.grammar is not None
-        self._inbox.put(_Task(request.id, request.grammar, request, moves))
+        self._inbox.put(_Task(request.id, request.grammar, request, need.moves, need.drafts))
 
     def forget(self, request_id: int) -> None:
         if self._thread:
@@ -184,19 +184,19 @@ class Grammars:
                 {i: _tokens(text) for i, text in grammar.texts.items()},
             )
         self._known |= {vocabulary.id, task.id}
-        yield Advance(task.id, task.moves, may_defer=not task.request and not task.is_retry)
+        yield Advance(task.id, task.moves, may_defer=not task.request and not task.is_retry, drafts=task.drafts)
 
-    def _finish(self, task: _Task, outcome: tuple[bytes, ...] | ManyLoraError) -> None:
+    def _finish(self, task: _Task, outcome: Masks | ManyLoraError) -> None:
         grammar = task.grammar
         if isinstance(outcome, ManyLoraError):
             self._fail(task.request, outcome) if task.request else grammar.first_mask.set_exception(outcome)
         elif task.request:
             before = {parent: grammar.texts.get(parent) for _, parent, _ in task.moves}
-            for index, parent, token in task.moves:
-                grammar.texts[index] = before[parent] if token == NO_TOKEN else (before[parent], token)
-            self._masks.append(Masks(task.id, {move[0]: mask for move, mask in zip(task.moves, outcome, strict=True)}))
+            for index, parent, tokens in task.moves:
+                grammar.texts[index] = _extended(before[parent], tokens)
+            self._masks.append(outcome)
         else:
-            grammar.first_mask.set_result(outcome[0])
+            grammar.first_mask.set_result(outcome.masks[0])
 
     def _end_process(self) -> str | None:
         """Returns how the process ended, if there was one."""
@@ -206,8 +206,7 @@ class Grammars:
         return child and describe_exit(child[0])
 
 
-def _text(tokens: list[int]) -> _Text:
-    text: _Text = None
+def _extended(text: _Text, tokens: Iterable[int]) -> _Text:
     for token in tokens:
         text = (text, token)
     return text

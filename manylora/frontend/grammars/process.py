@@ -16,7 +16,7 @@ from manylora.errors import ManyLoraError
 from manylora.frontend.grammars.composing import compose, grammar_of, parts_of
 from manylora.frontend.limits import GRAMMAR_BYTES
 from manylora.protocol.grammars import Advance, Constraint, Forget, Start, Vocabulary
-from manylora.protocol.messages import NO_TOKEN
+from manylora.protocol.messages import Draft, Masks
 from manylora.protocol.processes import connect_to_parent
 from manylora.protocol.wire import Channel
 
@@ -56,9 +56,33 @@ class Matcher:
             self._inner.consume_token(token)
         self._check()
 
+    def follow(self, draft: Draft, mask: bytes) -> Draft:
+        """Returns the part of a draft that the grammar allows, and then any tokens that it forces, with their masks.
+
+        `mask` is the present one. The matcher itself stays where it is.
+        """
+        ahead, guesses = self, list(draft.tokens)
+        tokens: list[int] = []
+        masks: list[bytes] = []
+        with contextlib.suppress(ManyLoraError):  # a guess must not fail an answer that would never have gone there
+            while len(tokens) < draft.limit:
+                if not (guesses and _allows(mask, guesses[0])):
+                    guesses = ahead._inner.compute_ff_tokens()
+                if not guesses or not _allows(mask, token := guesses.pop(0)) or token in self._end_tokens:
+                    break
+                ahead = self.copy() if ahead is self else ahead
+                ahead.accept(token)
+                masks.append(mask := ahead.mask())
+                tokens.append(token)
+        return Draft(tuple(tokens), masks=tuple(masks))
+
     def _check(self) -> None:
         if self._inner.is_error():
             raise _refusal(self._field, self._inner.get_error())
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return token < 8 * len(mask) and bool(mask[token // 8] >> token % 8 & 1)
 
 
 class Compiler:
@@ -116,16 +140,18 @@ class _Request:
         self._texts = texts
         self._matchers: dict[int, Matcher] = {}  # by sequence
 
-    def advance(self, moves: tuple[tuple[int, int, int], ...]) -> list[bytes]:
+    def advance(self, order: Advance) -> Masks:
+        moves = order.moves
         for parent in {parent for _, parent, _ in moves} - self._matchers.keys():
             self._matchers[parent] = self.start.result().copy()
             self._matchers[parent].accept(*self._texts.get(parent, ()))
         moved = {i: self._matchers[i] if i == parent else self._matchers[parent].copy() for i, parent, _ in moves}
         self._matchers |= moved  # all copies have been made before any matcher moves
-        for sequence, _, token in moves:
-            if token != NO_TOKEN:
-                moved[sequence].accept(token)
-        return [matcher.mask() for matcher in moved.values()]
+        for sequence, _, tokens in moves:
+            moved[sequence].accept(*tokens)
+        masks = {sequence: matcher.mask() for sequence, matcher in moved.items()}
+        drafts = {sequence: moved[sequence].follow(draft, masks[sequence]) for sequence, draft in order.drafts.items()}
+        return Masks(order.request, masks, drafts)
 
 
 def serve(front_end: Channel) -> None:
@@ -142,10 +168,10 @@ def serve(front_end: Channel) -> None:
                     requests.pop(key, None)
                 case Start(request, vocabulary, constraint, tenant, texts):
                     requests[request] = _Request(compilers[vocabulary].compile(constraint, tenant), texts)
-                case Advance(request, moves, may_defer):
+                case Advance(request, _, may_defer):
                     is_deferred = may_defer and not requests[request].start.done()
                     try:
-                        front_end.send(None if is_deferred else requests[request].advance(moves))
+                        front_end.send(None if is_deferred else requests[request].advance(message))
                     except ManyLoraError as error:
                         front_end.send(str(error))
 
