@@ -263,7 +263,7 @@ class ModelSpec:
     def axes_of(self, module: Module) -> Axes:
         """Returns the axes of a module's weight, or of one expert's. That is quicker than listing every module."""
         layer, name = module
-        return stacked_modules_of(self)[layer, stack_of(name)]
+        return (self.end_modules() if layer is None else self.layer_modules(layer))[stack_of(name)]
 
     def has_bias(self, module: Module) -> bool:
         is_norm = len(self.axes_of(module)) == 1
