@@ -6,7 +6,7 @@ can be replayed on another batch. T is the number of tokens in the step. All ten
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -44,6 +44,14 @@ class QuantisedWeight(Weight, ABC):
 
 
 @dataclass(frozen=True)
+class LoraCut:
+    """The columns that this rank's factors have, where both are cut over TP. Gains and offsets have all columns."""
+
+    inputs: range  # of x, in A
+    outputs: range | None  # of a linear with one part, in B; None for all
+
+
+@dataclass(frozen=True)
 class Linear:
     """Modules that share an input, stacked along `out`."""
 
@@ -55,6 +63,7 @@ class Linear:
     # from one call of Kernels.new_weights or Kernels.new_quantised_stack.
     experts: tuple[tuple[Weight, ...], ...] = ()
     below: tuple[Weight, ...] = ()  # the rows after those of `weight`, where the parts are not quantised alike
+    cut: LoraCut | None = None  # with one, A x is summed over the TP ranks by Routing.exchange
 
     @property
     def stack(self) -> list[tuple[int, Weight]]:
@@ -157,6 +166,14 @@ class Tables:
 
 
 @dataclass(frozen=True)
+class Exchange:
+    """Sums A x over the TP ranks, as float32 [place in order, part, width]. What no adapter writes holds anything."""
+
+    all_reduce: Callable[[Tensor], None]
+    width: int  # a multiple of 16, and at least the rank of each of the step's cut LoRAs. A recording freezes it
+
+
+@dataclass(frozen=True)
 class Routing:
     """Which adapter each token uses. Tokens in no chunk use the base."""
 
@@ -166,6 +183,7 @@ class Routing:
     num_chunks: Tensor  # int32 [1]: only padding comes after that many
     slots: Tensor  # int32 [T]: each token's slot, or -1 for the base
     bottlenecks: frozenset[str] = frozenset()  # the modules where any of these adapters has one
+    exchange: Exchange | None = None
 
 
 @dataclass(frozen=True)
@@ -273,7 +291,7 @@ class Kernels(ABC):
         if routing is not None:
             rows = torch.arange(tokens * choices, dtype=torch.int32, device=self.device)
             most_chunks = min(experts * len(routing.chunks), len(rows))
-            routing = Routing(routing.tables, rows, ints(most_chunks, 4), ints(1), ints(0))
+            routing = replace(routing, order=rows, chunks=ints(most_chunks, 4), num_chunks=ints(1), slots=ints(0))
         return Dispatch(ints(tokens, choices), ints(tokens, choices).view(torch.float32), ints(experts + 1), routing)
 
     def bucket(self, tokens: int, max_tokens: int, *, has_prompts: bool) -> int | None:
@@ -314,7 +332,7 @@ class Kernels(ABC):
     def linear(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> None:
         """out = gain * (W x + scale * B (weights * A x)) + bias + offset, each token and part by its own adapter.
 
-        out is in the activation type, or float32.
+        out is in the activation type, or float32. With a Routing, a linear that has a `cut` makes one all-reduce.
         """
 
     @abstractmethod

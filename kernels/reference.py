@@ -19,6 +19,7 @@ from manylora.kernels.interface import (
     Dispatch,
     Gating,
     Linear,
+    LoraCut,
     Norm,
     QuantisedWeight,
     Recurrence,
@@ -163,19 +164,32 @@ class ReferenceKernels(DenseKernels):
     def _adapt(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing | None) -> None:
         if routing is None:
             return
-        tables, parts = routing.tables, len(linear.bounds) - 1
-        chunks = routing.chunks[: int(routing.num_chunks)].tolist()
-        for (start, length, slot, expert), part in itertools.product(chunks, range(parts)):
-            tokens, (first, end) = routing.order[start : start + length].long(), linear.bounds[part : part + 2]
-            cell, width = (linear.cell[0] + part, linear.cell[1], slot), end - first
-            memory, rank, y = tables.memory.get(slot, x), int(tables.ranks[cell]), out[tokens, first:end]
-            (a, b, gain), (offset, weights) = tables.pointers[cell].tolist(), tables.extras[cell].tolist()
+        tables, parts, cut = routing.tables, len(linear.bounds) - 1, linear.cut or LoraCut(range(x.shape[1]), None)
+        jobs = [
+            (slice(start, start + length), part, (linear.cell[0] + part, linear.cell[1], slot), expert)
+            for start, length, slot, expert in routing.chunks[: int(routing.num_chunks)].tolist()
+            for part in range(parts)
+        ]
+        exchange = routing.exchange if linear.cut else None
+        sums = x.new_zeros(len(x), parts, exchange.width if exchange else max([0, *(tables.ranks[j[2]] for j in jobs)]))
+        for places, part, cell, expert in jobs:
+            if rank := int(tables.ranks[cell]):
+                memory, address = tables.memory[cell[2]], int(tables.pointers[cell][0])
+                a = _at(memory, address, self.dtype, rank, len(cut.inputs), expert=expert)
+                sums[places, part, :rank] = x[routing.order[places].long(), cut.inputs.start : cut.inputs.stop] @ a.T
+        if exchange:
+            exchange.all_reduce(sums)
+        for places, part, cell, expert in jobs:
+            tokens, (first, end) = routing.order[places].long(), linear.bounds[part : part + 2]
+            memory, rank, y = tables.memory.get(cell[2], x), int(tables.ranks[cell]), out[tokens, first:end]
+            (_, b, gain), (offset, weights) = tables.pointers[cell].tolist(), tables.extras[cell].tolist()
             if rank:
-                shrunk = x[tokens] @ _at(memory, a, self.dtype, rank, x.shape[1], expert=expert).T
+                shrunk, own = sums[places, part, :rank], cut.outputs or range(end - first)
                 shrunk *= _vector_at(memory, weights, rank, 1, expert)
-                y += tables.scales[cell] * (shrunk @ _at(memory, b, self.dtype, rank, width, expert=expert))
-            y *= _vector_at(memory, gain, width, 1, expert)
-            out[tokens, first:end] = y + _vector_at(memory, offset, width, 0, expert)
+                delta = shrunk @ _at(memory, b, self.dtype, rank, len(own), expert=expert)
+                y[:, own.start : own.stop] += tables.scales[cell] * delta
+            y *= _vector_at(memory, gain, end - first, 1, expert)
+            out[tokens, first:end] = y + _vector_at(memory, offset, end - first, 0, expert)
 
     def bottleneck(self, out: Tensor, x: Tensor, cell: Cell, routing: Routing) -> None:
         tables, width = routing.tables, x.shape[1]

@@ -37,6 +37,7 @@ class _StepKind(NamedTuple):
     tokens: int
     has_prompts: bool
     bottlenecks: frozenset[str] | None  # those in use; None for a step without adapters
+    exchange_width: int  # of fully sharded adapters, or 0
 
 
 def _decoder_class(spec: ModelSpec) -> type[LayerStack]:
@@ -103,7 +104,9 @@ class Runner:
             # cache, which a decoder layer may then fill with its cross-attention KV.
             self._encoder.attach([(self._caches[0], 0)] * len(self._layout.encoder_layers), self._max_length)
         most_tokens = max(self._max_tokens, self._max_source_tokens)
-        self._inputs = InputBuilder(kernels, self._layout, self.tables, self._max_rows, most_tokens, self._max_length)
+        self._inputs = InputBuilder(
+            kernels, self._layout, self.tables, self._peers.group, self._max_rows, most_tokens, self._max_length
+        )
 
     def warm_up(self, report: Callable[[], None], *, record: bool) -> None:
         """Compiles every kernel, and with `record` records every bucket. Nothing is sent between the stages."""
@@ -168,7 +171,9 @@ class Runner:
             self._kernels.stream.mark()()  # waits, since queued steps may still use the others
             self._recorded_tables = self.tables.current
             self._recordings = {key: replay for key, replay in self._recordings.items() if key.bottlenecks is None}
-        key = _StepKind(len(inputs.tokens), inputs.has_prompts, inputs.routing.bottlenecks if inputs.routing else None)
+        routing = inputs.routing
+        width = routing.exchange.width if routing and routing.exchange else 0
+        key = _StepKind(len(inputs.tokens), inputs.has_prompts, routing.bottlenecks if routing else None, width)
         if key not in self._recordings:
             self._recordings[key] = self._kernels.record(lambda: self._decoder.forward(inputs))
         return self._recordings[key]

@@ -189,7 +189,7 @@ class CpuKernels(Kernels):
             experts = (None, None, 0) if bounds is None else (bounds, table_of(weights), len(weights))
             fields = (*fields_of(weight), out, x, linear.bias, 0, *out.shape, first, *experts)
             is_last = first + weight.shape[0] == out.shape[1]  # LoRA is added once the whole base product is there
-            if routing and is_last:
+            if routing and is_last and not linear.cut:
                 fields += self._routing_fields(x, linear.cell, linear.bounds, routing)
             if isinstance(weight, PackedCodes) and weight.rounds_inputs:
                 runs = max(each.coding.num_runs for each in weights if isinstance(each, PackedCodes))
@@ -197,6 +197,23 @@ class CpuKernels(Kernels):
                 self.call("integer_linear", self._scratch("rounded inputs", size), runs, *fields)
             else:
                 self.call("linear", *fields)
+        if routing and linear.cut:
+            self._add_sharded_lora(out, x, linear, routing)
+
+    def _add_sharded_lora(self, out: Tensor, x: Tensor, linear: Linear, routing: Routing) -> None:
+        cut, exchange = linear.cut, routing.exchange
+        assert cut is not None
+        assert exchange is not None
+        size = 4 * len(x) * (len(linear.bounds) - 1) * exchange.width
+        sums, outputs = self._scratch("sums", size)[:size].view(torch.float32), cut.outputs or range(0)
+        fields = (
+            *(out, x.view(-1)[cut.inputs.start :], linear.bias, sums, exchange.width, x.shape[1], len(cut.inputs)),
+            *(TYPES[self.dtype], outputs.start, len(outputs)),
+            *self._routing_fields(x, linear.cell, linear.bounds, routing),
+        )
+        self.call("shrink_sharded", *fields)
+        exchange.all_reduce(sums)
+        self.call("expand_sharded", *fields)
 
     def _routing_fields(self, x: Tensor, cell: Cell, bounds: tuple[int, ...], routing: Routing) -> tuple[Argument, ...]:
         parts = len(bounds) - 1

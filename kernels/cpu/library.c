@@ -7,3 +7,4 @@
 #include "linear.h"
 #include "rowwise.h"
 #include "sampling.h"
+#include "sharded.h"

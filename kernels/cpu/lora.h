@@ -86,34 +86,55 @@ static __attribute__((noinline)) void shrink(const float **x, long rows, long ty
     WITH_TYPE(type, switch (rows) { UP_TO_3(shrink_rows(ROWS, TYPE, x, a, ranks, depth, out)) })
 }
 
+// Some of a job's rows, and some rows of its factors, from j on.
+typedef struct {
+    long first, rows, j, ranks;
+} lora_tile;
+
+// Moves to the next rows, or else to the first rows and the next ranks. Returns false after the job's last tile.
+INLINE bool next_tile(const lora_job *job, lora_tile *t) {
+    if ((t->first += t->rows) == job->row_count) t->first = 0, t->j += RANKS_AT_ONCE;
+    t->rows = next_rows(job->row_count - t->first), t->ranks = min(RANKS_AT_ONCE, job->rank - t->j);
+    return t->ranks > 0;
+}
+
+#define EACH_TILE(tile, job) for (lora_tile tile = {0}; next_tile(job, &tile);)
+
+INLINE void shrink_tile(const lora_job *job, lora_tile t, const float *x, long x_stride, long depth, long type,
+                        float (*shrunk)[RANKS_AT_ONCE]) {
+    const char *a = job->a + t.j * round_up(depth, ROW_ALIGNMENT) * size_of(type);
+    const float *inputs[TILE_ROWS];
+    for (long row = 0; row < t.rows; row++) inputs[row] = x + job->rows[t.first + row] * x_stride;
+    for (long row = 0; row < t.rows; row += 3)
+        shrink(inputs + row, min(3, t.rows - row), type, a, t.ranks, depth, shrunk[row]);
+}
+
+INLINE void expand_tile(const lora_job *job, lora_tile t, float (*shrunk)[RANKS_AT_ONCE], long type,
+                        long delta_stride) {
+    const long b_stride = round_up(job->width, ROW_ALIGNMENT) * size_of(type);
+    float *out = job->deltas + t.first * delta_stride;
+    if (job->weights)
+        for (long row = 0; row < t.rows; row++)
+            for (long i = 0; i < t.ranks; i++) shrunk[row][i] *= job->weights[t.j + i];
+    if (job->inner_bias)
+        for (long row = 0; row < t.rows; row++)
+            for (long i = 0; i < t.ranks; i += LANES) {
+                vec sum = load_some(shrunk[row] + i, t.ranks - i, 0) + load(job->inner_bias + t.j + i);
+                store(shrunk[row] + i, activation_of(job->inner_bias[job->rank], sum));
+            }
+    product expand = {
+        .x = shrunk[0], .x_stride = RANKS_AT_ONCE, .w = job->b + t.j * b_stride, .w_stride = b_stride,
+        .start = t.j ? out : 0, .start_stride = delta_stride, .out = out, .out_stride = delta_stride, .depth = t.ranks,
+    };
+    multiply_plain(&expand, t.rows, type, round_up(job->width, ROW_ALIGNMENT));
+}
+
 static void run_job(const lora_job *job, const float *x, long depth, long type, long delta_stride) {
-    long a_stride = round_up(depth, ROW_ALIGNMENT) * size_of(type);
-    long b_stride = round_up(job->width, ROW_ALIGNMENT) * size_of(type);
-    for (long j = 0; j < job->rank; j += RANKS_AT_ONCE)
-        for (long first = 0, rows; first < job->row_count; first += rows) {
-            long ranks = min(RANKS_AT_ONCE, job->rank - j);
-            rows = next_rows(job->row_count - first);
-            const float *inputs[TILE_ROWS];
-            float shrunk[TILE_ROWS][RANKS_AT_ONCE], *out = job->deltas + first * delta_stride;
-            for (long row = 0; row < rows; row++) inputs[row] = x + job->rows[first + row] * depth;
-            for (long row = 0; row < rows; row += 3)
-                shrink(inputs + row, min(3, rows - row), type, job->a + j * a_stride, ranks, depth, shrunk[row]);
-            if (job->weights)
-                for (long row = 0; row < rows; row++)
-                    for (long i = 0; i < ranks; i++) shrunk[row][i] *= job->weights[j + i];
-            if (job->inner_bias)
-                for (long row = 0; row < rows; row++)
-                    for (long i = 0; i < ranks; i += LANES) {
-                        vec sum = load_some(shrunk[row] + i, ranks - i, 0) + load(job->inner_bias + j + i);
-                        store(shrunk[row] + i, activation_of(job->inner_bias[job->rank], sum));
-                    }
-            product expand = {
-                .x = shrunk[0], .x_stride = RANKS_AT_ONCE, .w = job->b + j * b_stride, .w_stride = b_stride,
-                .start = j ? out : 0, .start_stride = delta_stride, .out = out, .out_stride = delta_stride,
-                .depth = ranks,
-            };
-            multiply_plain(&expand, rows, type, round_up(job->width, ROW_ALIGNMENT));
-        }
+    EACH_TILE(tile, job) {
+        float shrunk[TILE_ROWS][RANKS_AT_ONCE];
+        shrink_tile(job, tile, x, depth, depth, type, shrunk);
+        expand_tile(job, tile, shrunk, type, delta_stride);
+    }
 }
 
 // Adds a job's deltas to `out`, which holds W x + bias. DoRA's gain does not scale the bias.

@@ -124,14 +124,24 @@ class TritonKernels(AttentionOps, ExpertOps, QuantisedOps, SamplingOps):
         depth = shrink["depth"] * 2 // self.dtype.itemsize
         splits = min(shrink["splits"], blocks(x.shape[1], depth), tables.scratch_rows // (len(x) * parts))
         assert splits, "the scratch is too small for this step"
+        scratch, exchange, inputs, outputs = tables.scratch, None, x, range(0)
+        if linear and (cut := linear.cut):
+            exchange, inputs, outputs = (
+                routing.exchange,
+                x[:, cut.inputs.start : cut.inputs.stop],
+                cut.outputs or outputs,
+            )
+            assert exchange is not None
+            scratch, splits = self._scratch(len(x), parts, exchange.width), 1
         programs = min(shrink["programs"] * self.processors, chunks * parts * splits)
         work = (routing.order, routing.chunks, routing.num_chunks)
-        lookup = (tables.pointers[cell], tables.ranks[cell], tables.scratch)
+        lookup = (tables.pointers[cell], tables.ranks[cell], scratch, exchange and exchange.width)
         self.launch(
             lora.shrink,
             (programs,),
-            *(x, *work, *lookup, tables.ranks.stride(0), splits),
-            DEPTH=x.shape[1],
+            *(inputs, *work, *lookup, tables.ranks.stride(0), splits),
+            X_STRIDE=x.shape[1],
+            DEPTH=inputs.shape[1],
             IS_STACK=is_stack,
             PARTS=parts,
             BLOCK_M=self.chunk_tokens(tokens),
@@ -139,6 +149,8 @@ class TritonKernels(AttentionOps, ExpertOps, QuantisedOps, SamplingOps):
             BLOCK_K=depth,
             **compiler_options(shrink),
         )
+        if exchange:
+            exchange.all_reduce(scratch)
         widths = [end - start for start, end in itertools.pairwise(edges)]
         columns, one_row = (min(expand[name], power_of_2(max(widths), 16)) for name in ("columns", "one_row_columns"))
         spans = sum(blocks(width, columns) for width in widths)
@@ -147,6 +159,8 @@ class TritonKernels(AttentionOps, ExpertOps, QuantisedOps, SamplingOps):
             (min(expand["programs"] * self.processors, chunks * spans),),
             *(out, bias, *work, *lookup, tables.scales[cell], tables.extras[cell], tables.ranks.stride(0)),
             *(programs, splits, *(*edges, edges[-1], edges[-1])[1:4]),
+            B_FIRST=outputs.start,
+            B_COLUMNS=len(outputs),
             DTYPE=_TYPES[self.dtype],
             IS_BOTTLENECK=linear is None,
             IS_STACK=is_stack,

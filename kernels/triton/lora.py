@@ -65,20 +65,29 @@ def _expert_vector(address, expert, size):
 
 
 @triton.jit
-def _find_job(chunk, part, scratch, module_stride):
-    """Returns a chunk's start and length, its cell in the tables, and its adapter's scratch with that one's stride."""
+def _find_job(chunk, part, scratch, sums_width, module_stride):
+    """Returns a chunk's start and length, its cell in the tables, and the memory for its A x with that one's stride.
+
+    `scratch` is the table of each adapter's own. With a `sums_width`, it is one tensor, which the TP ranks then sum.
+    """
     slot = tl.load(chunk + 2)
     cell = part.to(tl.int64) * module_stride + slot
-    stride = tl.multiple_of(tl.load(scratch + 2 * slot + 1).to(tl.int32), 16)
-    return tl.load(chunk), tl.load(chunk + 1), cell, pointer_to(tl.load(scratch + 2 * slot), tl.float32), stride
+    if sums_width is None:
+        stride = tl.multiple_of(tl.load(scratch + 2 * slot + 1).to(tl.int32), 16)
+        partials = pointer_to(tl.load(scratch + 2 * slot), tl.float32)
+    else:
+        partials, stride = scratch, sums_width
+    return tl.load(chunk), tl.load(chunk + 1), cell, partials, stride
 
 
 @triton.jit
-def _shrink_tile(job, DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr):
+def _shrink_tile(
+    job, X_STRIDE: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr
+):
     """Computes one split's partial sum of A x, for a chunk of at most ROWS tokens."""
     x, order, length, a, rank, partials, row_stride, split, splits = job
     rows = tl.arange(0, ROWS)[:, None]
-    inputs = x + tl.load(order + rows, mask=rows < length, other=0).to(tl.int64) * DEPTH
+    inputs = x + tl.load(order + rows, mask=rows < length, other=0).to(tl.int64) * X_STRIDE
     for first in range(0, rank, BLOCK_R):
         js = first + tl.arange(0, BLOCK_R)[None, :]
         factors = a + js * ((DEPTH + 15) // 16 * 16)
@@ -100,8 +109,10 @@ def shrink(
     pointers,
     ranks,
     scratch,  # points to float32 [place in order, part, split, rank]
+    sums_width,
     module_stride,
     max_splits,
+    X_STRIDE: tl.constexpr,
     DEPTH: tl.constexpr,
     IS_STACK: tl.constexpr,
     PARTS: tl.constexpr,
@@ -114,16 +125,16 @@ def shrink(
     splits = _splits_for(jobs, tl.num_programs(0), max_splits)
     for task in range(tl.program_id(0), jobs * splits, tl.num_programs(0)):
         chunk, part, split = chunks + task // splits // PARTS * 4, task // splits % PARTS, task % splits
-        start, length, cell, partials, stride = _find_job(chunk, part, scratch, module_stride)
+        start, length, cell, partials, stride = _find_job(chunk, part, scratch, sums_width, module_stride)
         a, rank = pointer_to(tl.load(pointers + cell * 3), x.dtype.element_ty), tl.load(ranks + cell)
         if IS_STACK:
             a += tl.load(chunk + 3).to(tl.int64) * rank * ((DEPTH + 15) // 16 * 16)
         partials += ((start.to(tl.int64) * PARTS + part) * splits + split) * stride
         job = (x, order + start, length, a, rank, partials, PARTS * splits * stride, split, splits)
         if BLOCK_M > THIN_ROWS and length > THIN_ROWS:
-            _shrink_tile(job, DEPTH, BLOCK_M, BLOCK_R, BLOCK_K)
+            _shrink_tile(job, X_STRIDE, DEPTH, BLOCK_M, BLOCK_R, BLOCK_K)
         elif length > 0:
-            _shrink_tile(job, DEPTH, THIN_ROWS, BLOCK_R, BLOCK_K)
+            _shrink_tile(job, X_STRIDE, DEPTH, THIN_ROWS, BLOCK_R, BLOCK_K)
 
 
 @triton.jit
@@ -149,6 +160,8 @@ def _expand_tiles(
     job,
     sums,
     bias,
+    B_FIRST: tl.constexpr,
+    B_COLUMNS: tl.constexpr,
     IS_BOTTLENECK: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -166,8 +179,12 @@ def _expand_tiles(
         delta = tl.zeros((ROWS, BLOCK_N), tl.float32)
         for first in range(0, rank, BLOCK_R):
             js = first + tl.arange(0, BLOCK_R)
-            is_factor = (js[:, None] < rank) & (columns[None, :] < _padded(end_column))
-            factors = tl.load(b + js[:, None].to(tl.int64) * stride + columns[None, :], mask=is_factor, other=0.0)
+            own = columns[None, :] - B_FIRST
+            if B_COLUMNS:
+                is_factor = (js[:, None] < rank) & (own >= 0) & (own < B_COLUMNS)
+            else:
+                is_factor = (js[:, None] < rank) & (own < _padded(end_column))
+            factors = tl.load(b + js[:, None].to(tl.int64) * stride + own, mask=is_factor, other=0.0)
             shrunk = _shrunk(sums, rows, js, IS_BOTTLENECK).to(factors.dtype)
             if ROWS == 1:  # a matrix instruction would spend 15 of its 16 rows on padding
                 delta += tl.sum(tl.trans(shrunk).to(tl.float32) * factors.to(tl.float32), 0)[None, :]
@@ -189,6 +206,7 @@ def expand(
     pointers,
     ranks,
     scratch,
+    sums_width,
     scales,
     extras,
     module_stride,
@@ -197,6 +215,8 @@ def expand(
     second,  # the columns where the second and third parts start, and the end
     third,
     width,
+    B_FIRST: tl.constexpr,  # the columns that B has. With 0 of them, it has all of each part's
+    B_COLUMNS: tl.constexpr,
     DTYPE: tl.constexpr,
     IS_BOTTLENECK: tl.constexpr,
     IS_STACK: tl.constexpr,
@@ -226,26 +246,30 @@ def expand(
         size = second + past_second * (third - second) + past_third * (width - third) - part_start
         column = (task % spans - past_second * before_second - past_third * (before_third - before_second)) * span
         chunk = chunks + task // spans * 4
-        start, length, cell, partials, stride = _find_job(chunk, part, scratch, module_stride)
+        start, length, cell, partials, stride = _find_job(chunk, part, scratch, sums_width, module_stride)
         rank, offsets, weights = tl.load(ranks + cell), tl.load(extras + cell * 2), tl.load(extras + cell * 2 + 1)
         b, gains = pointer_to(tl.load(pointers + cell * 3 + 1), DTYPE), tl.load(pointers + cell * 3 + 2)
-        first_bias = part_start
+        first_bias, b_stride = part_start, _padded(size)
+        if B_COLUMNS:
+            b_stride = (B_COLUMNS + 15) // 16 * 16
         if IS_STACK:
             expert = tl.load(chunk + 3)
-            b, first_bias = b + expert.to(tl.int64) * rank * _padded(size), expert * width + part_start
+            b, first_bias = b + expert.to(tl.int64) * rank * b_stride, expert * width + part_start
             gains, offsets = _expert_vector(gains, expert, size), _expert_vector(offsets, expert, size)
             weights = _expert_vector(weights, expert, rank)
         partials += (start.to(tl.int64) * PARTS + part) * splits * stride
-        sums = (partials, PARTS * splits * stride, stride, splits, length, rank, weights)
         end, scale = tl.minimum(column + span, size), tl.load(scales + cell)
-        job = (out, width, order + start, part_start, first_bias, column, end, b, _padded(size), scale, gains, offsets)
+        if B_COLUMNS:  # only a gain or an offset changes the other columns
+            rank = tl.where(((column < B_FIRST + B_COLUMNS) & (end > B_FIRST)) | (gains != 0), rank, 0)
+        sums = (partials, PARTS * splits * stride, stride, splits, length, rank, weights)
+        job = (out, width, order + start, part_start, first_bias, column, end, b, b_stride, scale, gains, offsets)
         if (rank > 0) | (offsets != 0):
             if BLOCK_M > THIN_ROWS and length > THIN_ROWS:
-                _expand_tiles(job, sums, bias, IS_BOTTLENECK, BLOCK_M, BLOCK_R, BLOCK_N)
+                _expand_tiles(job, sums, bias, B_FIRST, B_COLUMNS, IS_BOTTLENECK, BLOCK_M, BLOCK_R, BLOCK_N)
             elif length > 1:
-                _expand_tiles(job, sums, bias, IS_BOTTLENECK, THIN_ROWS, BLOCK_R, BLOCK_N)
+                _expand_tiles(job, sums, bias, B_FIRST, B_COLUMNS, IS_BOTTLENECK, THIN_ROWS, BLOCK_R, BLOCK_N)
             elif length == 1:
-                _expand_tiles(job, sums, bias, IS_BOTTLENECK, 1, BLOCK_R, ONE_ROW_N)
+                _expand_tiles(job, sums, bias, B_FIRST, B_COLUMNS, IS_BOTTLENECK, 1, BLOCK_R, ONE_ROW_N)
 
 
 @triton.jit(do_not_specialize=["first_token", "end_token"])

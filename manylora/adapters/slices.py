@@ -61,10 +61,23 @@ class Dora(NamedTuple):
     entry: TableEntry
     row: int  # for an expert, its place among this rank's
     is_sharded: bool  # its inputs are, so that a row's norm is a sum over the TP ranks
+    # Where the slice has only a part of a factor: each reads A, or the transposed B, as wide as this rank's W.
+    read_factors: tuple[Callable[[], Tensor], ...] = ()
 
     @property
     def outputs(self) -> int:
         return self.entry.tensors[TableField.GAIN].shape[1]
+
+
+def _blocks(terms: tuple[Term, ...], span: range, *, is_b: bool) -> list[Block]:
+    """Returns these columns of each term's A, or of its transposed B."""
+    if is_b:
+        return [Block(term.b, span, None, is_transposed=True) for term in terms]
+    return [Block(term.a, None, span, is_transposed=False) for term in terms]
+
+
+def _read_factor(terms: tuple[Term, ...], dtype: torch.dtype, span: range, *, is_b: bool) -> Tensor:
+    return read_blocks(_blocks(terms, span, is_b=is_b), dtype)
 
 
 def _identity(tensor: LazyTensor) -> object:
@@ -125,6 +138,19 @@ class SlicePacking:
     def _spans(self, module: Module) -> list[range]:
         return [self._axes[axis] for axis in self._modules[module]]
 
+    def _factor_spans(self, module: Module) -> list[range]:
+        """Returns the outputs that this rank's B has, and the inputs that its A has."""
+        layout = self._layout
+        axes = self._axes | {"hidden": layout.hidden_share} if layout.cuts_both_factors(module) else self._axes
+        return [axes[axis] for axis in layout.spec.axes_of(module)]
+
+    def _add_dora(self, dora: Dora, read: Callable[..., Tensor]) -> None:
+        """`read` takes a span and `is_b`, and gives those columns of A or of the transposed B."""
+        if self._layout.cuts_both_factors(dora.entry.module):
+            outputs, inputs = self._spans(dora.entry.module)
+            dora = dora._replace(read_factors=(partial(read, inputs, is_b=False), partial(read, outputs, is_b=True)))
+        self.doras.append(dora)
+
     def _entry(self, module: Module) -> TableEntry | None:
         cell = self._layout.cell(module)
         return None if cell is None else self.entries.setdefault(cell, TableEntry(module))
@@ -156,11 +182,10 @@ class SlicePacking:
             return
         is_embedding = lora.module[1] == "embedding"
         terms, dtype = lora.terms, self._dtype
-        outputs, inputs = self._spans(lora.module)[:: -1 if is_embedding else 1]
+        outputs, inputs = self._factor_spans(lora.module)[:: -1 if is_embedding else 1]
         entry.rank = sum(term.rank for term in terms)
         entry.scale = max((term.scale for term in terms), key=abs)
-        a = [Block(term.a, None, inputs, is_transposed=False) for term in terms]
-        b = [Block(term.b, outputs, None, is_transposed=True) for term in terms]
+        a, b = _blocks(terms, inputs, is_b=False), _blocks(terms, outputs, is_b=True)
         if is_embedding:
             shape = (len(inputs), entry.rank)
             entry.tensors[TableField.A] = self._tensor(shape, dtype, lambda: read_blocks(a, dtype).T, unit=1)
@@ -174,9 +199,10 @@ class SlicePacking:
             weights = [term.scale / entry.scale for term in terms for _ in range(term.rank)]
             entry.tensors[TableField.WEIGHTS] = self._vector(entry.rank, lambda: torch.FloatTensor(weights))
         if lora.magnitude:  # DoRA; AdapterSlice.finish divides the magnitude by the row norms
-            entry.tensors[TableField.GAIN] = self._vector(len(outputs), partial(read_floats, lora.magnitude, outputs))
+            gains = self._spans(lora.module)[is_embedding]  # they scale all of this rank's W x
+            entry.tensors[TableField.GAIN] = self._vector(len(gains), partial(read_floats, lora.magnitude, gains))
             is_sharded = self._layout.tp > 1 if is_embedding else self._layout.has_partial_sums(lora.module)
-            self.doras.append(Dora(lora.module, entry, 0, is_sharded))
+            self._add_dora(Dora(lora.module, entry, 0, is_sharded), partial(_read_factor, terms, dtype))
 
     def _expert_vectors(self, size: int, default: float, reads: dict[int, Callable[[], Tensor]]) -> PackedTensor:
         """Reserves room for a vector per expert on this rank. Those that `reads` lacks are filled with `default`."""
@@ -189,7 +215,7 @@ class SlicePacking:
         """A stack has one rank and one scale. Zeros pad an expert's factors, and weights make up for its scale."""
         if not (own.stacks or own.loras) or (entry := self._entry(module)) is None:
             return
-        experts, dtype, (outputs, inputs) = self._layout.experts, self._dtype, self._spans(module)
+        experts, dtype, (outputs, inputs) = self._layout.experts, self._dtype, self._factor_spans(module)
         terms = {expert: lora.terms for expert, lora in own.loras.items()}
         scales = [stack.scale for stack in own.stacks] + [term.scale for each in terms.values() for term in each]
         entry.rank = rank = sum(stack.rank for stack in own.stacks) + own.highest_rank
@@ -215,14 +241,14 @@ class SlicePacking:
         if len(set(scales)) > 1:
             entry.tensors[TableField.WEIGHTS] = self._expert_vectors(rank, 0, {e: partial(weights, e) for e in experts})
         magnitudes: dict[int, Callable[[], Tensor]] = {}
+        gains = self._spans(module)[0]
         for expert, lora in sorted(own.loras.items()):
             if lora.magnitude and expert in experts:
-                magnitudes[expert] = partial(read_floats, lora.magnitude, outputs)
-                self.doras.append(
-                    Dora(lora.module, entry, expert - experts.start, self._layout.has_partial_sums(module))
-                )
+                magnitudes[expert] = partial(read_floats, lora.magnitude, gains)
+                dora = Dora(lora.module, entry, expert - experts.start, self._layout.has_partial_sums(module))
+                self._add_dora(dora, partial(read_experts, own, range(expert, expert + 1), dtype))
         if magnitudes:
-            entry.tensors[TableField.GAIN] = self._expert_vectors(len(outputs), 1, magnitudes)
+            entry.tensors[TableField.GAIN] = self._expert_vectors(len(gains), 1, magnitudes)
 
     def _add_expert_offsets(self, module: Module, offsets: dict[int, Offset]) -> None:
         if offsets and self._layout.adds_bias(module) and (entry := self._entry(module)):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,10 +17,11 @@ from manylora.cli.described import DescribedFlags
 from manylora.cli.flags import listed, with_flags, with_units
 from manylora.errors import ManyLoraError, show
 from manylora.protocol.fields import integer
-from manylora.protocol.options import MAX_RANKS, Options
+from manylora.protocol.options import MAX_RANKS, MAX_REPLICAS, Options
 
 if TYPE_CHECKING:
-    from manylora.tools.sizing import Choice, Sizing
+    from manylora.tools.advice import Advice, Sizing
+    from manylora.tools.sizing import Choice
 
 _SIZE = re.compile(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([KMGT])(i?)B?|(B))?\s*", re.IGNORECASE | re.ASCII)
 
@@ -45,6 +47,11 @@ def plan(
     num_adapters: Annotated[int, typer.Option(help="How many adapters should be on the GPUs at once.")] = 32,
     rank: Annotated[int, typer.Option(help="The LoRA rank of those adapters.")] = 16,
     modules: Annotated[str, typer.Option(help="The modules they adapt, such as q,v. By default, all linears.")] = "",
+    adapters: Annotated[
+        str | None, typer.Option(help="Their folder, for the command that is printed. It is not read.", metavar="DIR")
+    ] = None,
+    dp: Annotated[int | None, typer.Option(help="The number of replicas. By default, any.")] = None,
+    max_batch_size: Annotated[int, typer.Option(help="The most answers that a replica computes at once.")] = 256,
     dtype: Annotated[str, typer.Option(help="auto, float32, float16 or bfloat16.")] = "auto",
     quantization: Annotated[str | None, typer.Option(help="w8a16, w8a8, w4a16, w4a8 or fp8.")] = None,
     kv_cache_dtype: Annotated[str, typer.Option(help="auto, or fp8 for one byte a value.")] = "auto",
@@ -61,8 +68,9 @@ def plan(
 ) -> None:
     """Compare the ways to lay a model over some GPUs, from its config alone."""
     from manylora.formats.random_weights import model_to_size
+    from manylora.tools.advice import size_deployment
     from manylora.tools.random_adapters import MAX_RANK
-    from manylora.tools.sizing import Needs, size_deployment
+    from manylora.tools.sizing import Needs
 
     needs = Needs(
         gpus=integer("--gpus", gpus, high=MAX_RANKS),
@@ -72,21 +80,35 @@ def plan(
         adapters=integer("--num-adapters", num_adapters, 0),
         adapter_rank=integer("--rank", rank, high=MAX_RANK),
         modules=listed(modules),
+        dp=None if dp is None else integer("--dp", dp, high=MAX_REPLICAS),
     )
     options = Options(
         dtype=dtype,
+        max_batch_size=max_batch_size,
+        revision=revision,
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
         max_model_len=max_model_len,
         gpu_memory_utilization=gpu_memory_utilization,
         adapter_cache_bytes=adapter_cache_bytes,
     )
-    sizing = size_deployment(model_to_size(facts.describe(model), revision), options, needs)
+    source = facts.describe(model)
+    sizing = size_deployment(model_to_size(source, revision), options, needs)
+
+    def command(advice: "Advice") -> str:
+        return advice.command(source, adapters)
+
+    def summary(advice: "Advice | None") -> dict[str, object] | None:
+        names = ("dp", "tp", "pp", "fully_sharded_loras", "quantization", "kv_cache_dtype", "max_model_len")
+        return (
+            {name: getattr(advice.options, name) for name in names} | {"command": command(advice)} if advice else None
+        )
+
     if as_json:
-        best = sizing.best and {"tp": sizing.best.tp, "pp": sizing.best.pp}
-        print(json.dumps(asdict(sizing) | {"best": best}, indent=2))
+        print(json.dumps(asdict(sizing) | {"best": summary(sizing.best), "instead": summary(sizing.instead)}, indent=2))
     else:
-        _print(sizing, rank)
+        _print_choices(sizing, rank)
+        _print_advice(sizing, command)
     raise typer.Exit(int(sizing.best is None))
 
 
@@ -97,41 +119,54 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _print(sizing: "Sizing", rank: int) -> None:
+def _print_choices(sizing: "Sizing", rank: int) -> None:
     from manylora.storage.writing import in_units
 
     console = Console(highlight=False)
-    table = _table("TP", "PP", "Weights", "KV tokens", "Adapter room", "One adapter", "Adapters", "Copies*")
+    table = _table("DP", "TP", "PP", "Weights", "KV tokens", "Adapter room", "One adapter", "Adapters", "Fits")
     for choice in sizing.choices:
         weights = max(each.weight_bytes for each in choice.ranks)
         sizes = (choice.adapter_cache_bytes, max(each.bytes_per_adapter for each in choice.ranks))
         room = [f"{choice.kv_tokens:,}", *map(in_units, sizes), f"{choice.adapters:,}"]
-        copies = f"{choice.weight_copies:.2f} {choice.kv_copies:.1f} {choice.adapter_copies:.1f}"
-        table.add_row(
-            str(choice.tp), str(choice.pp), in_units(weights), *(room if choice.kv_tokens else ["no room"] * 4), copies
-        )
+        split = (str(choice.dp), f"{choice.tp}{'s' * choice.fully_sharded_loras}", str(choice.pp))
+        room = room if choice.kv_tokens else ["-"] * len(room)
+        table.add_row(*split, in_units(weights), *room, "yes" if choice.fits else "no")
     types = f"{sizing.dtype}, quantised ({sizing.quantization})" if sizing.quantization else sizing.dtype
     cache = "FP8 KV and " if sizing.kv_cache_dtype == "fp8" else ""
     console.print(f"In {types}, with {cache}adapters of rank {rank}. Sizes are those of the fullest rank.")
     console.print(table)
-    console.print("* Of the weights, of KV and of an adapter, on all ranks together: what is over 1 is replicated.")
+    console.print("Each of the DP replicas holds that much. An s marks --fully-sharded-loras.")
     for reason in sizing.ruled_out:
         console.print(plain(f"Ruled out: {reason}."))
-    if not sizing.best:
-        console.print(plain(f"\nNo choice: {sizing.reason}.", "bold red"))
-        return
-    console.print(plain(f"\nChoose --tp {sizing.best.tp} --pp {sizing.best.pp}: {sizing.reason}.", "bold"))
-    console.print(_ranks(sizing.best))
+
+
+def _print_advice(sizing: "Sizing", command: "Callable[[Advice], str]") -> None:
+    console = Console(highlight=False)
+    if advice := sizing.best:
+        choice = advice.choice
+        console.print(plain(f"\nChoose --dp {choice.dp} --tp {choice.tp} --pp {choice.pp}. {advice.reason}.", "bold"))
+    else:
+        console.print(plain(f"\nThis does not fit: {sizing.reason}.", "bold red"))
+        if not (advice := sizing.instead):
+            return
+        console.print(plain(f"\nIt fits with fewer bits, which changes the answers a little. {advice.reason}."))
+    console.print(_ranks(advice.choice))
+    if advice.options.address:
+        console.print("Join the nodes in a Ray cluster first, and then run this on one of them:")
+    console.print(plain(command(advice), "bold"), soft_wrap=True)
 
 
 def _ranks(choice: "Choice") -> Table:
     """Returns a table of the choice's ranks. Neighbouring ranks with equal figures share a row."""
     from manylora.storage.writing import in_units
 
-    table = _table("Ranks", "Stage", "Layers", "Weights", "KV a token", "One adapter")
+    has_states = any(each.state_bytes for each in choice.ranks)
+    table = _table(
+        "Ranks", "Stage", "Layers", "Weights", "KV a token", "One adapter", *["State a sequence"] * has_states
+    )
     rows = []
     for each in choice.ranks:
-        sizes = (each.weight_bytes, each.kv_bytes_per_token, each.bytes_per_adapter)
+        sizes = (each.weight_bytes, each.kv_bytes_per_token, each.bytes_per_adapter, *[each.state_bytes] * has_states)
         rows.append((str(each.stage), f"{each.first_layer}-{each.last_layer}", *map(in_units, sizes)))
     for row, group in itertools.groupby(range(len(rows)), rows.__getitem__):
         first, *others = group

@@ -42,7 +42,6 @@ RULES: dict[str, Rule] = {
     **_each("enable_lora!", "adapters are always on"),
     **_each("max_lora_rank lora_extra_vocab_size", "each adapter takes the room of its own rank and vocabulary"),
     **_each("max_loras max_cpu_loras", "adapters are limited by bytes: see adapter_cache_bytes and host_cache_bytes"),
-    **_each("fully_sharded_loras!", "how adapters are split over ranks is not a setting"),
     **_each("enable_auto_tool_choice!", "tool calls are always on"),
     **_each("enable_prefix_caching!", "the prefix cache is always on; a request's cache_salt keeps it apart"),
     **_each("enable_chunked_prefill!", "long prompts are always read in chunks"),

@@ -77,13 +77,13 @@ def _describe(path: Path, facts: Described, model: Checkpoint | None, base: Sour
     return _adapter(path, facts, opened, model, base) if isinstance(opened, Stored) else _model(path, facts, opened)
 
 
-def _stated(facts: Described) -> list[str]:
+def stated_flags(facts: Described) -> list[str]:
     """Returns the facts that the user stated, as flags for the next command."""
     stated = {f"--{name.replace('_', '-')}": value for name, value in vars(facts).items() if value and name != "path"}
     return [word for flag, value in stated.items() for word in ([flag] if value is True else [flag, str(value)])]
 
 
-def _runnable(base: Source | None) -> str:
+def runnable(base: Source | None) -> str:
     """Returns the model for the next command to name: the folder, if the base was given as its config.json."""
     return str(Path(base).parent if base and Path(base).name == "config.json" else base or "MODEL")
 
@@ -110,7 +110,7 @@ def _model(path: Path, facts: Described, model: Checkpoint) -> Inspection:
         quantization=model.quantisation,
         rescaled=(model.rescaling.is_certain or None) if model.rescaling else False,
         notes=(*notes, *([] if has_tokenizer else ["It has no tokenizer."])),
-        next_command=shlex.join(["manylora", "generate", str(facts), "Hello", *_stated(facts), *flags]),
+        next_command=shlex.join(["manylora", "generate", str(facts), "Hello", *stated_flags(facts), *flags]),
     )
 
 
@@ -153,7 +153,7 @@ def _form(source: Quantised) -> str:
 
 
 def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | None, base: Source | None) -> Inspection:
-    fits, problem, flags, changes = None, None, _stated(facts), None
+    fits, problem, flags, changes = None, None, stated_flags(facts), None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ManyLoraWarning)
         try:
@@ -170,7 +170,7 @@ def _adapter(path: Path, facts: Described, stored: Stored, model: Checkpoint | N
     if model and not (stored.records_scale or facts.alpha):  # whether it fits does not depend on alpha
         trial = _describe(path, replace(facts, alpha=1), model, base)
         fits, problem = trial.fits, trial.problem or problem
-    source, named = str(facts), _runnable(base or stored.base_name)
+    source, named = str(facts), runnable(base or stored.base_name)
     command = ["generate", named, "Hello", "--adapter", f"tuned={source}", *flags]
     if stored.format in ("raw", "trainer"):
         command = ["merge", named, source, "-o", "merged", *flags]
@@ -283,7 +283,7 @@ def _with_files(
     kinds = Counter(each.kind for each in usable.values())
     counts = [f"{count} {kind}{'s' if count > 1 else ''}" for kind, count in sorted(kinds.items())]
     misfit = next((each for each in adapters if each.fits is False), None)
-    command = ["manylora", "serve", _runnable(base), "--adapters", str(facts)]
+    command = ["manylora", "serve", runnable(base), "--adapters", str(facts)]
     return Inspection(
         path=str(facts),
         kind="folder",

@@ -1,21 +1,26 @@
-"""Computes the memory that each choice of TP and PP leaves for KV and adapters, from the model's shape alone."""
+"""Computes the memory that a deployment leaves for KV and adapters, from the model's shape alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
 from manylora.adapters.slices import SlicePacking
 from manylora.errors import ManyLoraError
-from manylora.formats.canonical import Changes, Checkpoint
-from manylora.formats.quantising import as_served
-from manylora.model.budgets import LoraScratch, compute_budgets, slot_bytes
+from manylora.formats.canonical import Checkpoint
+from manylora.model.budgets import AdaptersAtHand, Budgets, blocks_per_request, compute_budgets, slot_bytes, step_tokens
 from manylora.model.kv_spec import KVSpec
 from manylora.model.layout import Layout
+from manylora.model.spec import EVERY_EXPERT, TensorKey, stacked_modules_of
 from manylora.protocol.commands import BLOCK_TOKENS, Loaded
 from manylora.protocol.options import Options
 from manylora.storage.quantised import source_of
+from manylora.storage.tensors import LazyTensor
 from manylora.tools.random_adapters import random_changes
+
+ROOMY_TOKENS = 1024  # of KV for each row of a full batch
+_NO_ROOM = Budgets(num_blocks=0, max_idle_blocks=0, max_model_len=0, adapter_bytes=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +29,10 @@ class Needs:
     gpus_per_node: int
     gpu_bytes: int
     reserved_bytes: int  # on each GPU, for activations, CUDA, NCCL and graphs
-    adapters: int  # how many should be resident at once
+    adapters: int  # how many should be resident at once, on all replicas together
     adapter_rank: int
     modules: Sequence[str]
+    dp: int | None = None  # None for any number of replicas
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,14 +43,19 @@ class RankSize:
     first_layer: int
     last_layer: int
     weight_bytes: int
-    kv_bytes_per_token: int
+    kv_bytes_per_token: int  # while the token is inside every layer's window
+    state_bytes: int  # of one sequence, in recurrent layers
     bytes_per_adapter: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
+    """One way to use all the GPUs. Every figure is that of one replica."""
+
+    dp: int
     tp: int
     pp: int
+    fully_sharded_loras: bool
     ranks: list[RankSize]
     # The bytes on all ranks together, divided by the bytes that a single rank would hold.
     weight_copies: float
@@ -54,130 +65,123 @@ class Choice:
     kv_tokens: int
     adapter_cache_bytes: int
     adapters: int
+    holds_a_request: bool  # of full length
+    holds_the_adapters: bool  # its part of those that were asked for
+    holds_a_batch: bool  # of max_batch_size requests, each with ROOMY_TOKENS tokens
+
+    @property
+    def fits(self) -> bool:
+        return self.holds_a_request and self.holds_the_adapters
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sizing:
-    dtype: str
-    quantization: str | None  # the option, or else the checkpoint's own method
-    kv_cache_dtype: str
-    max_model_len: int
-    choices: list[Choice]
-    ruled_out: list[str]
-    best: Choice | None
-    reason: str
+def _matrix_bytes(tensor: LazyTensor, rows: range, columns: range, itemsize: int) -> int:
+    if not (source := source_of(tensor)):
+        return itemsize * len(rows) * len(columns)
+    return source.format.size(len(rows), len(columns), int(source.group_of(columns).bincount().count_nonzero()))
 
 
 def weight_bytes(model: Checkpoint, layout: Layout, itemsize: int) -> int:
     """Returns the bytes of a rank's weights, as WeightReader would store them on a GPU."""
-    sizes = {}
-    for key, axes in model.spec.tensors().items():
-        layer, name, kind = key
-        if not layout.cell((layer, name)):
+    spec, sizes = model.spec, dict[LazyTensor | TensorKey, int]()
+    for module, axes in stacked_modules_of(spec).items():
+        layer, name = module
+        if not layout.cell(module):
             continue
-        elements = torch.Size(len(layout.axes[axis]) for axis in axes).numel()
-        if name.endswith(("_norm", "position_bias")):
-            sizes[model.tensors[key]] = 4 * elements
-        elif source := source_of(model.tensors[key]):
-            rows, columns = (layout.axes[axis] for axis in axes)
-            groups = int(source.group_of(columns).bincount().count_nonzero())
-            sizes[model.tensors[key]] = source.format.size(len(rows), len(columns), groups)
-        elif kind == "weight" or layout.adds_bias((layer, name)):
-            sizes[model.tensors[key]] = itemsize * elements  # tied tables are one tensor
-    return sum(sizes.values())
+        count, spans = 1, [layout.axes[axis] for axis in axes]
+        if name.endswith(EVERY_EXPERT):  # a layer's experts are all stored alike
+            count, name = len(layout.experts), f"{name.removesuffix(EVERY_EXPERT)}.{layout.experts.start}"
+        weight = model.tensors[layer, name, "weight"]
+        if len(axes) == 1 or name.endswith("position_bias"):
+            size = 4 * torch.Size(map(len, spans)).numel() * (1 + spec.has_bias(module))
+        else:
+            size = _matrix_bytes(weight, spans[0], spans[1], itemsize)
+            if spec.has_bias(module) and layout.adds_bias(module):
+                sizes[layer, name, "bias"] = count * itemsize * len(spans[0])
+        sizes[weight] = count * size  # tied tables are one tensor
+    for layer in layout.layers:
+        for name, axes in spec.layer_constants(layer).items():
+            sizes[layer, name, "weight"] = 4 * torch.Size(len(layout.axes[axis]) for axis in axes).numel()
+    sides = sum(bool(layout.cell((None, name))) for name in spec.end_modules() if name.endswith("embedding"))
+    return sum(sizes.values()) + bool(spec.sinusoids) * sides * itemsize * spec.max_positions * spec.hidden_size
 
 
-def _rank_size(model: Checkpoint, layout: Layout, adapter: Changes, options: Options) -> RankSize:
-    dtype: torch.dtype = getattr(torch, options.dtype)
-    return RankSize(
-        rank=layout.rank,
-        stage=layout.stage,
-        tp_rank=layout.tp_rank,
-        first_layer=layout.layers[0],
-        last_layer=layout.layers[-1],
-        weight_bytes=weight_bytes(model, layout, dtype.itemsize),
-        kv_bytes_per_token=KVSpec.of(layout, options).block_bytes() // BLOCK_TOKENS,
-        bytes_per_adapter=SlicePacking(adapter, layout, dtype).total_bytes,
-    )
+class Sizer:
+    """Sizes deployments of one model, with the code that divides the memory at start-up."""
 
+    def __init__(self, model: Checkpoint, served: Checkpoint, options: Options, needs: Needs) -> None:
+        """`served` is the model as the ranks load it, which may be quantised."""
+        self._served = served
+        self._needs = needs
+        self._options = replace(options, max_num_batched_tokens=step_tokens(options, "cuda"))
+        self._dtype: torch.dtype = getattr(torch, options.dtype)
+        self._adapter = random_changes(model, needs.adapter_rank, needs.modules)
+        self._rank = cache(self._size_rank)
+        self._whole = self._rank(Layout(served.spec, 1, 1, 0))
 
-def _choice(model: Checkpoint, options: Options, needs: Needs, adapter: Changes, whole: RankSize) -> Choice:
-    layouts = [Layout(model.spec, options.tp, options.pp, rank) for rank in range(options.world_size)]
-    ranks = [_rank_size(model, layout, adapter, options) for layout in layouts]
-    usable = int(needs.gpu_bytes * options.gpu_memory_utilization) - needs.reserved_bytes
-    loaded = [
-        Loaded(
-            backend="triton",
-            is_asynchronous=True,
-            block_bytes=rank.kv_bytes_per_token * BLOCK_TOKENS,
-            free_bytes=max(0, usable - rank.weight_bytes),
-            warnings=(),
-            slot_bytes=slot_bytes(layout),
+    def choice(self, tp: int, pp: int, *, is_sharded: bool, max_model_len: int) -> Choice:
+        """Raises if the model cannot be split like this."""
+        needs, spec, whole = self._needs, self._served.spec, self._whole
+        dp = needs.gpus // (tp * pp)
+        options = replace(
+            self._options, dp=dp, tp=tp, pp=pp, fully_sharded_loras=is_sharded, max_model_len=max_model_len
         )
-        for rank, layout in zip(ranks, layouts, strict=True)
-    ]
-    places = [str(rank.rank) for rank in ranks]
-    try:
-        budgets = compute_budgets(replace(options, max_model_len=1), model.spec, "cuda", loaded, places, places)
-        blocks, room, slots = budgets.num_blocks, budgets.adapter_bytes, budgets.num_slots
-    except ManyLoraError:
-        blocks = room = slots = 0
-    own_scratch = LoraScratch.of("triton", options, model.spec).own_bytes(needs.adapter_rank)
-    return Choice(
-        tp=options.tp,
-        pp=options.pp,
-        ranks=ranks,
-        weight_copies=sum(rank.weight_bytes for rank in ranks) / whole.weight_bytes,
-        kv_copies=sum(rank.kv_bytes_per_token for rank in ranks) / whole.kv_bytes_per_token,
-        adapter_copies=sum(rank.bytes_per_adapter for rank in ranks) / whole.bytes_per_adapter,
-        kv_tokens=blocks * BLOCK_TOKENS,
-        adapter_cache_bytes=room,
-        adapters=min(slots, room // (own_scratch + max(rank.bytes_per_adapter for rank in ranks))),
-    )
+        layouts = [Layout.of(spec, options, rank) for rank in range(options.world_size)]
+        ranks = [self._rank(layout) for layout in layouts]
+        size = (max(rank.bytes_per_adapter for rank in ranks), needs.adapter_rank)
+        at_hand = AdaptersAtHand(needs.adapters, (size,), all_resident=True)
+        full = self._budgets(options, layouts, ranks, at_hand)
+        budgets = full or self._budgets(replace(options, max_model_len=1), layouts, ranks, at_hand) or _NO_ROOM
+        per_row = blocks_per_request(options, spec, "cuda", min(max_model_len, ROOMY_TOKENS))
+        return Choice(
+            dp=dp,
+            tp=tp,
+            pp=pp,
+            fully_sharded_loras=is_sharded,
+            ranks=ranks,
+            weight_copies=sum(rank.weight_bytes for rank in ranks) / whole.weight_bytes,
+            kv_copies=sum(rank.kv_bytes_per_token for rank in ranks) / whole.kv_bytes_per_token,
+            adapter_copies=sum(rank.bytes_per_adapter for rank in ranks) / whole.bytes_per_adapter,
+            kv_tokens=budgets.kv_tokens,
+            adapter_cache_bytes=budgets.adapter_bytes,
+            adapters=budgets.num_adapters,
+            holds_a_request=full is not None,
+            holds_the_adapters=budgets.num_adapters >= at_hand.on_a_replica(options),
+            holds_a_batch=min(budgets.max_rows, budgets.num_blocks // per_row) >= options.max_batch_size,
+        )
 
+    def _size_rank(self, layout: Layout) -> RankSize:
+        kv = KVSpec.of(layout, self._options)
+        return RankSize(
+            rank=layout.rank,
+            stage=layout.stage,
+            tp_rank=layout.tp_rank,
+            first_layer=layout.layers[0],
+            last_layer=layout.layers[-1],
+            weight_bytes=weight_bytes(self._served, layout, self._dtype.itemsize),
+            kv_bytes_per_token=kv.num_tables * kv.block_bytes() // BLOCK_TOKENS,
+            state_bytes=kv.state_bytes,
+            bytes_per_adapter=SlicePacking(self._adapter, layout, self._dtype).total_bytes,
+        )
 
-def size_deployment(model: Checkpoint, options: Options, needs: Needs) -> Sizing:
-    """Sizes every TP and PP that uses all the GPUs, and recommends one. `options.tp` and `options.pp` are ignored."""
-    spec, length = model.spec, options.max_model_len or model.spec.max_positions
-    if length > spec.max_positions:
-        raise ManyLoraError(f"max_model_len is {length}, but the model has {spec.max_positions} positions")
-    dtype = model.dtype if options.dtype == "auto" else options.dtype
-    options = replace(options, dtype=dtype)
-    adapter = random_changes(model, needs.adapter_rank, needs.modules)
-    model = as_served(model, options)
-    whole = _rank_size(model, Layout(spec, 1, 1, 0), adapter, options)
-    choices, ruled_out = [], []
-    for tp in (tp for tp in range(needs.gpus, 0, -1) if not needs.gpus % tp):
+    def _budgets(
+        self, options: Options, layouts: list[Layout], ranks: list[RankSize], at_hand: AdaptersAtHand
+    ) -> Budgets | None:
+        """Returns None where the engine would refuse to start."""
+        usable = int(self._needs.gpu_bytes * options.gpu_memory_utilization) - self._needs.reserved_bytes
+        loaded = [
+            Loaded(
+                backend="triton",
+                is_asynchronous=True,
+                block_bytes=KVSpec.of(layout, options).block_bytes(),
+                state_bytes=rank.state_bytes,
+                free_bytes=max(0, usable - rank.weight_bytes),
+                warnings=(),
+                slot_bytes=slot_bytes(layout),
+            )
+            for rank, layout in zip(ranks, layouts, strict=True)
+        ]
+        places = [str(rank.rank) for rank in ranks]
         try:
-            choices.append(_choice(model, replace(options, tp=tp, pp=needs.gpus // tp), needs, adapter, whole))
-        except ManyLoraError as error:
-            ruled_out.append(str(error))
-    best, reason = _best(choices, needs, length * (2 if spec.encoder_layers else 1))
-    return Sizing(
-        dtype=dtype,
-        quantization=options.quantization or model.quantisation,
-        kv_cache_dtype=options.kv_cache_dtype,
-        max_model_len=length,
-        choices=choices,
-        ruled_out=ruled_out,
-        best=best,
-        reason=reason,
-    )
-
-
-def _best(choices: list[Choice], needs: Needs, tokens: int) -> tuple[Choice | None, str]:
-    """Prefers wide TP, which shortens every step, but only within a node, since TP communicates twice a layer."""
-    if not (fitting := [choice for choice in choices if choice.kv_tokens]):
-        advice = "use more GPUs or larger ones, or lower --reserve and --adapter-cache-bytes"
-        return None, f"nothing is left for KV; {advice}" if choices else "use another --gpus"
-    local = [choice for choice in fitting if not min(needs.gpus, needs.gpus_per_node) % choice.tp]
-    near = local or fitting
-    if not (long_enough := [choice for choice in near if choice.kv_tokens >= tokens]):
-        best = max(near, key=lambda choice: choice.kv_tokens)
-        return best, "none has the KV for a request of full length, and this has the most; lower --max-model-len"
-    if not (roomy := [choice for choice in long_enough if choice.adapters >= needs.adapters]):
-        best = max(long_enough, key=lambda choice: choice.adapters)
-        return best, f"none holds {needs.adapters} adapters, and this holds the most; raise --adapter-cache-bytes"
-    if not local:
-        return roomy[-1], "no TP within a node fits, and this is the narrowest that does"
-    return roomy[0], f"it is the widest TP within a node that holds {needs.adapters} adapters and a full request"
+            return compute_budgets(options, self._served.spec, "cuda", loaded, places, places, at_hand)
+        except ManyLoraError:
+            return None

@@ -147,6 +147,8 @@ def _squares(adapter: AdapterSlice, dora: Dora, kernels: Kernels, base: Weights)
     values = {which: each.within(adapter.memory).chunk(count)[dora.row] for which, each in entry.tensors.items()}
     a, b = values[TableField.A], values[TableField.B]
     scales = entry.scale * values.get(TableField.WEIGHTS, b.new_ones(1, len(b), dtype=torch.float32))[0]
+    if dora.read_factors:
+        a, b = (read().to(kernels.device, kernels.dtype).flatten(0, -2) for read in dora.read_factors)
     is_embedding = entry.module[1] == "embedding"
     own_table = adapter.patches.get(entry.module[1])
     weight, first_row = (own_table[0].weight, 0) if own_table else base.places[dora.module]

@@ -11,14 +11,17 @@ from manylora.kernels.interface import Tables
 from manylora.kernels.stream import Stream
 from manylora.model.budgets import LoraScratch
 from manylora.model.layout import Layout
+from manylora.model.spec import Module
 from manylora.protocol.commands import Ints
 from manylora.worker.adapters.loading import AdapterSlice
 
 FIRST_SLOTS = 256
+_NARROWEST_EXCHANGE = 64  # it costs hardly more than a narrower one, and so most steps share their recordings
 
 
 class PointerTables:
     def __init__(self, layout: Layout, stream: Stream, scratch: LoraScratch) -> None:
+        self._layout = layout
         self._stream = stream
         self.lora_scratch = scratch
         self._shared_scratch = torch.empty(scratch.rows, scratch.shared_rank, dtype=torch.float32, device=stream.device)
@@ -37,6 +40,7 @@ class PointerTables:
         self._adapters: dict[int, AdapterSlice] = {}
         self._bottlenecks: dict[int, frozenset[str]] = {}  # by slot, for the adapters that have any
         self._bottleneck_modules = frozenset(layout.spec.bottleneck_modules())
+        self._cut_ranks: dict[int, int] = {}  # by slot: the highest rank of a LoRA whose factors are both cut
         self.changing_the_ends: dict[int, AdapterSlice] = {}  # by slot: adapters that change an end module
 
     def install(self, slot: int, adapter: AdapterSlice) -> None:
@@ -65,6 +69,8 @@ class PointerTables:
         self._adapters[slot] = adapter
         if own := self._bottleneck_modules.intersection(entry.module[1] for entry in adapter.entries.values()):
             self._bottlenecks[slot] = own
+        cut = (each.rank for each in adapter.entries.values() if self._is_cut(each.module))
+        self._cut_ranks[slot] = max(cut, default=0) if self._layout.fully_sharded_loras else 0
         has_own_tokens = adapter.patches or adapter.vocab_size != self._base_vocab_size
         if has_own_tokens or any(entry.module[0] is None for entry in adapter.entries.values()):
             self.changing_the_ends[slot] = adapter
@@ -74,6 +80,14 @@ class PointerTables:
         among = set(slots.tolist()) & self._bottlenecks.keys() if self._bottlenecks else ()
         return frozenset().union(*(self._bottlenecks[slot] for slot in among))
 
+    def exchange_width(self, slots: Ints) -> int:
+        """Returns Exchange.width for a step with these adapters. It is the same on all of a stage's TP ranks."""
+        highest = max(_NARROWEST_EXCHANGE, *(self._cut_ranks.get(slot, 0) for slot in set(slots.tolist())))
+        return 1 << (highest - 1).bit_length()
+
+    def _is_cut(self, module: Module) -> bool:
+        return module[1] not in self._bottleneck_modules and self._layout.cuts_both_factors(module)
+
     def clear(self, slot: int) -> AdapterSlice:
         """Empties a slot. The caller must keep the returned adapter alive until the queued steps have run."""
         for table in (self.current.pointers, self.current.ranks, self.current.extras):
@@ -81,6 +95,7 @@ class PointerTables:
         del self.current.memory[slot]
         self.changing_the_ends.pop(slot, None)
         self._bottlenecks.pop(slot, None)
+        del self._cut_ranks[slot]
         return self._adapters.pop(slot)
 
     def reserve(self, slots: int) -> None:

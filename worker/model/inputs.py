@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from manylora.kernels.batching import cut, group_by_adapter, spread
-from manylora.kernels.interface import Batch, Kernels, Recurrence, Routing, StepShape
+from manylora.kernels.interface import Batch, Exchange, Kernels, Recurrence, Routing, StepShape
 from manylora.model.kv_spec import table_windows
 from manylora.model.layout import Layout
 from manylora.protocol.commands import LAST_SAMPLE, NO_ADAPTER, Ints, Step, blocks_for
 from manylora.worker.adapters.tables import PointerTables
+from manylora.worker.comm.groups import TPGroup
 
 _WORDS_PER_TOKEN = 22  # six vectors, and four tables of four columns
 _ALIGNMENT = 4  # words; Triton would compile its kernels again for a part that is not aligned to 16 bytes
@@ -38,10 +39,18 @@ class InputBuilder:
     """Builds each step's Inputs. Those of one shape lie at the same addresses, so a recording can read them."""
 
     def __init__(
-        self, kernels: Kernels, layout: Layout, tables: PointerTables, max_rows: int, max_tokens: int, max_length: int
+        self,
+        kernels: Kernels,
+        layout: Layout,
+        tables: PointerTables,
+        group: TPGroup,
+        max_rows: int,
+        max_tokens: int,
+        max_length: int,
     ) -> None:
         self._kernels = kernels
         self._tables = tables
+        self._all_reduce = group.all_reduce if layout.fully_sharded_loras and layout.tp > 1 else None
         self._has_encoder = bool(layout.spec.encoder_layers)
         self._is_recurrent = bool(layout.spec.delta_net)
         self._largest = StepShape(
@@ -109,7 +118,10 @@ class InputBuilder:
         if len(host_chunks):
             order, chunks, num_chunks, slots = by_adapter
             bottlenecks = self._tables.bottlenecks_of(self.slots[rows])
-            routing = Routing(self._tables.current, order, chunks, num_chunks, slots, bottlenecks)
+            exchange = None
+            if self._all_reduce:
+                exchange = Exchange(self._all_reduce, self._tables.exchange_width(self.slots[rows]))
+            routing = Routing(self._tables.current, order, chunks, num_chunks, slots, bottlenecks, exchange)
         batches, *to_source = (
             tuple(Batch(positions, device_rows, own_tiles, table, tuple(tasks)) for table in self._each_table)
             for own_tiles, *tasks in on_device

@@ -43,6 +43,7 @@ class Sublayers:
         self._spec = spec = layout.spec
         self._kernels = kernels
         self._group = group
+        self._is_first_tp_rank = layout.tp_rank == 0
         self._gating = Gating(spec.experts_per_token, layout.experts, spec.renormalises_experts)
         sizes = Counter({axis: len(span) for axis, span in layout.axes.items()})  # 0 for an axis that the model lacks
         hidden, values = sizes["hidden"], sizes["delta_values"]
@@ -121,6 +122,11 @@ class Sublayers:
         gate_up = _rows(self._gate_up, rows, routed.gate_up.bounds[-1])
         activated = _rows(self._activated, rows, routed.down.weight.shape[1])
         scores = self._project(self._scores, x, weights.router, routing)
+        if routing and routed.down.cut:
+            # The ranks sum A x by sorted row, so all must sort alike, even on processors that round differently.
+            if not self._is_first_tp_rank:
+                kernels.add(scores, scores, None, 0)
+            self._group.all_reduce(scores)
         dispatch = kernels.dispatch(by_expert, x, scores, self._gating, routing)
         kernels.expert_linear(gate_up, by_expert, routed.gate_up, dispatch)
         kernels.activate(activated, gate_up, self._spec.activation)

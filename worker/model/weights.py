@@ -9,7 +9,7 @@ from torch import Tensor
 
 from manylora.errors import ManyLoraError
 from manylora.formats.sinusoids import sinusoid_table
-from manylora.kernels.interface import DeltaNet, FloatWeight, Kernels, Linear, Norm, QuantisedWeight, Weight
+from manylora.kernels.interface import DeltaNet, FloatWeight, Kernels, Linear, LoraCut, Norm, QuantisedWeight, Weight
 from manylora.model.layout import Layout
 from manylora.model.spec import ENCODER, Module, Sinusoids, TensorKey
 from manylora.storage.quantised import read_block, source_of
@@ -285,4 +285,13 @@ class WeightReader:
             cell=self._cell(layer, names[0]),
             experts=stacks,
             below=tuple(stack[0] for stack in stacks[1:]),
+            cut=self._cut((layer, names[0])),
         )
+
+    def _cut(self, module: Module) -> LoraCut | None:
+        layout = self._layout
+        if not layout.cuts_both_factors(module):
+            return None
+        if layout.has_partial_sums(module):
+            return LoraCut(range(len(self._spans((*module, "weight"))[1])), layout.hidden_share)
+        return LoraCut(layout.hidden_share, None)
