@@ -4,6 +4,7 @@ Layers with different windows need a sequence's blocks for different times, so e
 tables draw on one pool, which needs all blocks to be the same size. So the commoner kind is spread over several tables.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ def _with_kv(spec: ModelSpec, layers: Iterable[int]) -> list[int]:
     return [layer for layer in layers if spec.layers[layer].mixer == "causal_attention"]
 
 
+@functools.lru_cache(8)
 def table_windows(spec: ModelSpec) -> tuple[int, ...]:
     """Returns the window of each of a sequence's block tables, or 0 for none. The tables leave the least unused."""
     counts = Counter(sorted(spec.layers[layer].window for layer in _with_kv(spec, range(spec.num_layers)))) or {0: 1}

@@ -56,6 +56,10 @@ class Quantised(Computed):
         used, groups = self._grouping(columns)
         return used[groups]
 
+    def num_groups(self, columns: range) -> int:
+        """Returns how many groups these columns are in."""
+        return len(self._grouping(columns)[0])
+
     def _grouping(self, columns: range) -> tuple[Tensor, Tensor]:
         """Returns the groups that these columns are in, and each column's place among those."""
         shuffled = self.shuffled_groups(columns)

@@ -1,20 +1,23 @@
 """Weighs the ways to use some GPUs: replicas, TP, PP, full sharding of adapters, and at last quantisation."""
 
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
 from manylora.errors import ManyLoraError
 from manylora.formats.canonical import Checkpoint
 from manylora.formats.described import Described
 from manylora.formats.quantising import as_served
+from manylora.model.layout import Layout
 from manylora.protocol.options import Options
 from manylora.storage.urls import without_credentials
 from manylora.tools.inspection import runnable, stated_flags
-from manylora.tools.sizing import ROOMY_TOKENS, Choice, Needs, Sizer
+from manylora.tools.sizing import ROOMY_TOKENS, Choice, Needs, Sizer, adapter_sizes
 
 _SHORTEST = 4096  # tokens. Unless a length was asked for, the model's own is halved down to this to make it fit
-# What to try if nothing fits, from the least loss of quality to the most. Each runs on any GPU.
-_SAVINGS = (("w8a16", None), ("w8a16", "fp8"), ("w4a16", None), ("w4a16", "fp8"))
+# What to try if nothing fits, as (quantization, kv_cache_dtype). Each saves less than the one before, and loses less.
+_SAVINGS = (("w4a16", "fp8"), ("w4a16", None), ("w8a16", None))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,21 +58,26 @@ def size_deployment(model: Checkpoint, options: Options, needs: Needs) -> Sizing
         )
     if needs.dp and needs.gpus % needs.dp:
         raise ManyLoraError(f"{needs.dp} replicas cannot share {needs.gpus} GPUs evenly; change --dp or --gpus")
-    sizing = _size(model, options, needs)
+    dtype = model.dtype if options.dtype == "auto" else options.dtype
+    size = partial(_size, model, adapter_sizes(model, needs, dtype), dtype, needs)
+    sizing = size(options)
     if sizing.best or not sizing.choices:
         return sizing
-    savings = [(options.quantization, "fp8")] if sizing.quantization else _SAVINGS
-    for weights, kv in savings:
-        smaller = replace(options, quantization=weights, kv_cache_dtype=kv or options.kv_cache_dtype)
-        if smaller != options and (instead := _size(model, smaller, needs).best):
-            return replace(sizing, instead=instead)
-    return sizing
+    instead = None
+    for weights, kv in [(options.quantization, "fp8")] if sizing.quantization else _SAVINGS:
+        if not (
+            advice := size(replace(options, quantization=weights, kv_cache_dtype=kv or options.kv_cache_dtype)).best
+        ):
+            break
+        instead = advice
+    return replace(sizing, instead=instead)
 
 
-def _size(model: Checkpoint, options: Options, needs: Needs) -> Sizing:
-    dtype = model.dtype if options.dtype == "auto" else options.dtype
+def _size(
+    model: Checkpoint, adapter_bytes: Callable[[Layout], int], dtype: str, needs: Needs, options: Options
+) -> Sizing:
     typed = replace(options, dtype=dtype)
-    sizer = Sizer(model, as_served(model, typed), typed, needs)
+    sizer = Sizer(as_served(model, typed), adapter_bytes, typed, needs)
     length = full_length = options.max_model_len or model.spec.max_positions
     choices, ruled_out = _choices(sizer, needs, length)
     shorter = choices

@@ -1,8 +1,8 @@
 """Computes the memory that a deployment leaves for KV and adapters, from the model's shape alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -77,7 +77,7 @@ class Choice:
 def _matrix_bytes(tensor: LazyTensor, rows: range, columns: range, itemsize: int) -> int:
     if not (source := source_of(tensor)):
         return itemsize * len(rows) * len(columns)
-    return source.format.size(len(rows), len(columns), int(source.group_of(columns).bincount().count_nonzero()))
+    return source.format.size(len(rows), len(columns), source.num_groups(columns))
 
 
 def weight_bytes(model: Checkpoint, layout: Layout, itemsize: int) -> int:
@@ -101,20 +101,30 @@ def weight_bytes(model: Checkpoint, layout: Layout, itemsize: int) -> int:
     for layer in layout.layers:
         for name, axes in spec.layer_constants(layer).items():
             sizes[layer, name, "weight"] = 4 * torch.Size(len(layout.axes[axis]) for axis in axes).numel()
-    sides = sum(bool(layout.cell((None, name))) for name in spec.end_modules() if name.endswith("embedding"))
-    return sum(sizes.values()) + bool(spec.sinusoids) * sides * itemsize * spec.max_positions * spec.hidden_size
+    for name in spec.end_modules() if spec.sinusoids and not spec.learned_positions else ():
+        if name.endswith("embedding") and layout.cell((None, name)):  # the rank computes a table of positions for it
+            sizes[None, name, "positions"] = itemsize * spec.max_positions * spec.hidden_size
+    return sum(sizes.values())
+
+
+def adapter_sizes(model: Checkpoint, needs: Needs, dtype: str) -> Callable[[Layout], int]:
+    """Returns a function that gives a rank's bytes of an adapter like those that are needed."""
+    changes = random_changes(model, needs.adapter_rank, needs.modules)
+    return cache(lambda layout: SlicePacking(changes, layout, getattr(torch, dtype)).total_bytes)
 
 
 class Sizer:
     """Sizes deployments of one model, with the code that divides the memory at start-up."""
 
-    def __init__(self, model: Checkpoint, served: Checkpoint, options: Options, needs: Needs) -> None:
+    def __init__(
+        self, served: Checkpoint, adapter_bytes: Callable[[Layout], int], options: Options, needs: Needs
+    ) -> None:
         """`served` is the model as the ranks load it, which may be quantised."""
         self._served = served
+        self._adapter_bytes = adapter_bytes
         self._needs = needs
         self._options = replace(options, max_num_batched_tokens=step_tokens(options, "cuda"))
-        self._dtype: torch.dtype = getattr(torch, options.dtype)
-        self._adapter = random_changes(model, needs.adapter_rank, needs.modules)
+        self._weight_bytes = cache(partial(weight_bytes, served, itemsize=getattr(torch, options.dtype).itemsize))
         self._rank = cache(self._size_rank)
         self._whole = self._rank(Layout(served.spec, 1, 1, 0))
 
@@ -157,10 +167,10 @@ class Sizer:
             tp_rank=layout.tp_rank,
             first_layer=layout.layers[0],
             last_layer=layout.layers[-1],
-            weight_bytes=weight_bytes(self._served, layout, self._dtype.itemsize),
+            weight_bytes=self._weight_bytes(replace(layout, fully_sharded_loras=False)),
             kv_bytes_per_token=kv.num_tables * kv.block_bytes() // BLOCK_TOKENS,
             state_bytes=kv.state_bytes,
-            bytes_per_adapter=SlicePacking(self._adapter, layout, self._dtype).total_bytes,
+            bytes_per_adapter=self._adapter_bytes(layout),
         )
 
     def _budgets(

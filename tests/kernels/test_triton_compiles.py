@@ -146,3 +146,14 @@ def test_what_llama_does_not_use(capability, cache):
     assert {variant["kernel"] for variant in variants} >= kernels_of(experts)
     assert_fit(variants, capability)
     assert all(variant["tensor cores"] for variant in variants if variant["kernel"] == "multiply")
+
+
+@pytest.mark.thorough
+def test_fully_sharded_adapters(cache):
+    report = compile_ahead(cache, 90, "fully sharded")
+    variants = [variant for variant in report["variants"] if variant["kernel"] in ("shrink", "expand")]
+    assert any(variant["constants"].get("B_FIRST") == 3 * 1024 for variant in variants)
+    assert report["compiled later"] == []  # a rank of 777 records its steps anew, with the same kernels
+    assert report["recorded later"]
+    assert_fit(variants, 90)
+    assert [v for v in variants if v["spilled"] or v["2-byte loads"] or not v["tensor cores"]] == []

@@ -163,6 +163,9 @@ if __name__ == "__main__":
     pretend_gpu(capability)
     if names[0] in MODELS:
         report = compile_model(Compiling(torch.bfloat16, capability), *MODELS[names[0]])
+    elif names == ["fully sharded"]:
+        kernels = CompilingLayers(torch.bfloat16, capability)
+        report = compile_model(kernels, LLAMA_3_70B, 8, rank=3, fully_sharded_loras=True)
     elif names[0] in FAMILIES:
         kernels = CompilingLayers(torch.bfloat16, capability)
         report = compile_model(kernels, FAMILIES[names[0]], 1, max_num_batched_tokens=4096)

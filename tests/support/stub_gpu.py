@@ -124,7 +124,7 @@ def make_runner(kernels, config, *, rank=0, max_length=512, slots=0, kv_scales=N
         Path(folder, "config.json").write_text(json.dumps({"num_hidden_layers": options.pp} | config))
         model = as_served(replace(random_model(folder), kv_scales=kv_scales or {}), options)
     spec = model.spec
-    layout, peers = Layout(spec, options.tp, options.pp, rank), StubPeers(options.tp)
+    layout, peers = Layout.of(spec, options, rank), StubPeers(options.tp)
     with mock.patch("manylora.worker.model.weights.bands", return_value=[]):
         weights = WeightReader(model.tensors, layout, kernels, options.codes_with_rounded_inputs).read(lambda _: None)
     tables = PointerTables(layout, kernels.stream, LoraScratch.of(kernels.name, options, spec))
