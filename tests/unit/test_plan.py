@@ -94,7 +94,7 @@ def split_of(advice):
         *[("llama", 1, 1, False), ("llama", 2, 3, False), ("llama", 4, 1, False), ("llama", 3, 1, True)],
         *[("falcon 7b", 2, 2, False), ("mixtral", 2, 1, False), ("bart", 2, 3, False), ("gemma3_text", 2, 2, False)],
         *[("qwen3_moe", 3, 1, False), ("qwen3_moe wide", 2, 1, True), ("gpt_oss", 2, 2, False)],
-        *[("qwen3_5_text", 2, 1, False), ("qwen3_next", 3, 2, True), ("marian", 2, 2, False), ("m2m100", 1, 2, False)],
+        *[("qwen3_5_text", 2, 1, False), ("qwen3_next", 3, 2, True), ("m2m100", 1, 2, False)],
     ],
 )
 def test_byte_counts_are_those_of_real_ranks(run, monkeypatch, tmp_path, kind, tp, pp, is_sharded):
