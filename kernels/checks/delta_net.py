@@ -1,5 +1,6 @@
 """The cases of the gated delta net."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -19,7 +20,8 @@ def _delta_net(
     rates, biases = bench.random(value_heads).exp(), bench.random(value_heads) - 2
     net = DeltaNet(key_heads, value_heads, key_size, value_size, convolution, *map(kernels.new_vector, (rates, biases)))
     states = bench.unset(8, key_size * values + (taps - 1) * channels, dtype=torch.float32)
-    steps = (  # runs as (tokens, first position, state), and the states that are saved, by token
+    # Each step has runs as (tokens, first position, state), and by token the states that are saved.
+    steps: Sequence[tuple[list[tuple[int, int, int]], dict[int, int]]] = (
         ([(long, 0, 2), (1, 0, 0), (2, 0, 5)], {1: 1, long - 2: 3, long: 4}),
         ([(2, long, 2), (1, 2, 1), (4, long - 1, 3), (1, 1, 0)], {0: 6}),
         ([(1, long + 1, 6), (1, 1, 4), (1, 2, 5), (1, 0, 3), (1, long + 2, 2), (1, 2, 0)], {}),

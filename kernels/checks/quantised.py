@@ -85,9 +85,9 @@ def _experts(
             stacks.append(tuple(_filled(bench, each, format, own) for each, own in zip(empty, groups, strict=True)))
     slots = [token % 4 - 1 for token in range(1, tokens + 1)]
     results = mixture(bench, stacks, widths, Gating(2, range(1, 1 + len(groups))), 1 + len(groups), slots)
-    rows = bench.unset(2, len(groups[0]), dtype=torch.float32)
-    bench.kernels.embed(rows, stacks[0][-1], bench.ints([44, 0]), 0)
-    return [*results, rows]
+    read = bench.unset(2, len(groups[0]), dtype=torch.float32)
+    bench.kernels.embed(read, stacks[0][-1], bench.ints([44, 0]), 0)
+    return [*results, read]
 
 
 _INT4, _INT8 = WeightFormat("int4", "float16"), WeightFormat("int8", "float16")
