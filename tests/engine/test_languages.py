@@ -88,11 +88,11 @@ def test_languages_adapters_and_beams_mix_in_one_batch(make, name):
 
 
 @pytest.mark.parametrize("name", ["nllb", "marian"])
-def test_at_tp_2_and_pp_2_and_with_triton(make, name):
+def test_at_tp_2_and_pp_2_on_the_c_kernels_and_on_triton(make, name):
     model, adapter = make(name)
     with LLM(model, {"a": adapter}, tp=2, pp=2, launcher="threads") as llm:
         assert_translates(llm, model, adapter, name)
-    with LLM(model, {"a": adapter}, backend="triton") as llm:
+    with LLM(model, {"a": adapter}, tp=2, pp=2, launcher="threads", backend="triton") as llm:
         assert_translates(llm, model, adapter, name, [{"max_tokens": 3}] * 2)
 
 
