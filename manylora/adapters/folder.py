@@ -1,4 +1,4 @@
-"""A folder of adapters, each named by its entry. Nothing is listed or read before it is asked for."""
+"""A folder of adapters, each named by its entry. An entry is not read before it is asked for."""
 
 import os
 import time

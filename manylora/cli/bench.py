@@ -129,9 +129,7 @@ def _with_random_adapters(flags: BenchFlags, model: "Checkpoint", names: list[st
     dtype = choice("dtype", flags.dtype, ("auto", *DTYPES))
     model = model if dtype == "auto" else replace(model, dtype=dtype)
     if flags.cached_adapters is not None:
-        size = bytes_on_a_rank(
-            model, max(ranks[: len(names) or 1]), modules, integer("tp", flags.tp), integer("pp", flags.pp)
-        )
+        size = bytes_on_a_rank(model, max(ranks[: len(names) or 1]), modules, flags.options)
         flags = replace(flags, adapter_cache_bytes=integer("--cached-adapters", flags.cached_adapters) * size)
     with progress_bar("Writing adapters") as on_progress:
         write_random_loras(folder, model, names, ranks, modules, on_progress)

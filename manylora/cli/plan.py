@@ -66,7 +66,7 @@ def plan(
     revision: Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the hub.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every rank of every choice.")] = False,
 ) -> None:
-    """Compare the ways to lay a model over some GPUs, from its config alone."""
+    """Compare the ways to serve a model on some GPUs, from its config alone."""
     from manylora.formats.random_weights import model_to_size
     from manylora.tools.advice import size_deployment
     from manylora.tools.random_adapters import MAX_RANK
@@ -144,7 +144,11 @@ def _print_advice(sizing: "Sizing", command: "Callable[[Advice], str]") -> None:
     console = Console(highlight=False)
     if advice := sizing.best:
         choice = advice.choice
-        console.print(plain(f"\nChoose --dp {choice.dp} --tp {choice.tp} --pp {choice.pp}. {advice.reason}.", "bold"))
+        split = (
+            f"--dp {choice.dp} --tp {choice.tp} --pp {choice.pp}"
+            + " --fully-sharded-loras" * choice.fully_sharded_loras
+        )
+        console.print(plain(f"\nChoose {split}. {advice.reason}.", "bold"))
     else:
         console.print(plain(f"\nThis does not fit: {sizing.reason}.", "bold red"))
         if not (advice := sizing.instead):

@@ -15,6 +15,7 @@ from manylora.formats.stored import PeftState
 from manylora.model.layout import Layout
 from manylora.model.spec import ModelSpec, stack_of
 from manylora.protocol.fields import Fields
+from manylora.protocol.options import Options
 from manylora.storage.stacks import Stack
 from manylora.storage.tensors import LazyTensor, Noise
 from manylora.storage.writing import OnProgress, Progress
@@ -77,9 +78,9 @@ def random_changes(model: Checkpoint, rank: int, modules: Sequence[str]) -> Chan
     return Changes(vocab_size=model.spec.vocab_size, loras=tuple(loras), stacks=tuple(stacks))
 
 
-def bytes_on_a_rank(model: Checkpoint, lora_rank: int, modules: Sequence[str], tp: int, pp: int) -> int:
+def bytes_on_a_rank(model: Checkpoint, lora_rank: int, modules: Sequence[str], options: Options) -> int:
     """Returns the bytes of such an adapter on the TP and PP rank that holds the most of it."""
-    layouts = [Layout(model.spec, tp, pp, each) for each in range(tp * pp)]
+    layouts = [Layout.of(model.spec, options, each) for each in range(options.world_size)]
     return largest_slice(random_changes(model, lora_rank, modules), layouts, getattr(torch, model.dtype)).bytes
 
 

@@ -46,10 +46,11 @@ def test_vllms_spellings_set_our_options(parse):
         "m -tp 2 --pipeline_parallel_size=3 --max-num-seqs 7 --max_model_len 2k --max-num-batched-tokens=2K "
         "--dtype half --kv-cache-dtype fp8_e4m3 --kv-cache-memory-bytes 1G -q awq --no-enforce-eager -O3 "
         "--compilation-config.level 3 --gpu_memory_utilization 0.5 --max-body-bytes 1MiB --max-pending-bytes 1.5GB"
+        " --fully_sharded_loras"
     )
     sizes = {"max_model_len": 2000, "max_num_batched_tokens": 2048, "kv_cache_bytes": 2**30}
     assert seen.options == Options(
-        2, 3, "float16", "auto", 7, kv_cache_dtype="fp8", gpu_memory_utilization=0.5, **sizes
+        2, 3, "float16", "auto", 7, kv_cache_dtype="fp8", gpu_memory_utilization=0.5, fully_sharded_loras=True, **sizes
     )
     assert (seen.settings.max_body_bytes, seen.settings.max_pending_bytes) == (2**20, 1_500_000_000)
 
