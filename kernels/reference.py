@@ -171,7 +171,8 @@ class ReferenceKernels(DenseKernels):
             for part in range(parts)
         ]
         exchange = routing.exchange if linear.cut else None
-        sums = x.new_zeros(len(x), parts, exchange.width if exchange else max([0, *(tables.ranks[j[2]] for j in jobs)]))
+        highest = max((int(tables.ranks[cell]) for _, _, cell, _ in jobs), default=0)
+        sums = x.new_zeros(len(x), parts, exchange.width if exchange else highest)
         for places, part, cell, expert in jobs:
             if rank := int(tables.ranks[cell]):
                 memory, address = tables.memory[cell[2]], int(tables.pointers[cell][0])

@@ -21,6 +21,7 @@ from manylora.adapters.versions import version_of
 from manylora.errors import ManyLoraError
 from manylora.formats.detect import open_adapter, open_model
 from manylora.model.layout import Layout
+from manylora.protocol.options import Options
 from manylora.tools.random_adapters import bytes_on_a_rank, write_random_loras
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -321,7 +322,7 @@ def test_a_layers_experts_are_read_as_three_stacks(tmp_path, stacks_experts):
     assert version_of(replace(adapter, changes=changes)) == version_of(replace(adapter, changes=apart))
     size, planned = (
         largest_slice(changes, [Layout(model.spec, 1, 1, 0)], torch.float32).bytes,
-        bytes_on_a_rank(model, 3, [], 1, 1),
+        bytes_on_a_rank(model, 3, [], Options()),
     )
     assert planned - size == (2 * 12 * 3 * 48 * 4 if stacks_experts else 0)  # a stacked gate and up share their A
 
