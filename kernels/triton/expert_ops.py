@@ -41,8 +41,7 @@ class ExpertOps(TritonBase):
             num_warps=1,
         )
         counting = (before, totals, chosen, *chunks, tokens)
-        # Left to choose a limit on registers for itself, ptxas spills.
-        self.launch(kernels.count_choices, (held,), *counting, CHOICES=choices, BLOCK=512, maxnreg=64)
+        self.launch(kernels.count_choices, (held,), *counting, CHOICES=choices, BLOCK=512, num_warps=16)
         listing = (result.bounds, *expert_chunks, before, totals, *chunks, tokens)
         self.launch(kernels.list_chunks, (held,), *listing, BLOCK_E=power_of_2(held, 2), BLOCK=128)
         sorting = (out, result.places, x, chosen, before, result.bounds, order)
