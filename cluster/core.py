@@ -291,6 +291,8 @@ class Core:
         """Applies what the front end has found in a request's text."""
         if isinstance(word, messages.StopAnswer):
             if sequence := active.sequences.get(word.answer):
+                if self._speculator:
+                    self._speculator.drafter.remember(sequence)
                 active.finish(sequence)
                 self._remove_if_empty(sequence.group)
             return

@@ -53,9 +53,12 @@ class NgramDrafter:
 
 
 def _owner(sequence: Sequence) -> int:
-    """Answers are shared as prefixes are, within a tenant and a salt. An adapter's new version inherits them."""
-    group = sequence.group
-    return hash((group.owner.salt, group.adapter and group.adapter.name)) & _WORD
+    """Returns the key under which answers are shared: the tenant, the salt and the adapter's name.
+
+    A new version with another vocabulary gets another key, since it may have no embedding for the old one's tokens.
+    """
+    adapter = sequence.group.adapter
+    return hash((sequence.group.owner.salt, adapter and (adapter.name, adapter.vocab_size))) & _WORD
 
 
 class _History:

@@ -12,7 +12,7 @@ from manylora.cluster.scheduling.adapter_cache import CachedAdapter
 from manylora.cluster.scheduling.batch import Batch
 from manylora.cluster.scheduling.sequence import Sequence, SequenceGroup
 from manylora.protocol.commands import Sampling
-from manylora.protocol.messages import Beam, CheckStops, Generate, Masks, NeedMasks
+from manylora.protocol.messages import Beam, CheckStops, Draft, Generate, Masks, NeedMasks
 
 
 class Sample(NamedTuple):
@@ -67,7 +67,9 @@ class GeneratingRequest(CoreRequest):
     def set_masks(self, reply: Masks) -> None:
         for index, mask in reply.masks.items():
             if sequence := self.sequences.get(index):
-                sequence.mask, sequence.draft = mask, reply.drafts.get(index)
+                draft = reply.drafts.get(index)  # the grammar may have added the tokens that it forces
+                sequence.mask = mask
+                sequence.draft = draft and Draft(sequence.group.before_stop(draft.tokens), masks=draft.masks)
                 self._batch.rows.update(sequence)
 
     def finish(self, sequence: Sequence) -> None:

@@ -6,7 +6,6 @@ what plain decoding would give there, and a draft can change only the speed.
 
 import math
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -20,13 +19,14 @@ from manylora.protocol.messages import CoreConfig, Draft
 
 # Reading the weights takes about as long as computing this many tokens. The GPU's figure is a guess from its peaks.
 _CPU_FIXED_TOKENS, _GPU_FIXED_TOKENS = 8, 200
-_LEAST_ODDS, _MOST_ODDS = 0.3, 0.82  # that a drafted token is asked to have. Past the second, none is worth looking for
-_MEMORY = 0.9  # what is left of a row's record with each new guess
+_LEAST_ODDS = 0.3  # a token that is less likely to be right is never sent
+_MOST_ODDS = 0.82  # once a batch is so full that a token would need better odds, no drafts are looked up
+_DECAY = 0.9  # with each guessed token, a row's earlier ones count this much less
 
 
 class Guess(NamedTuple):
     tokens: tuple[int, ...]
-    evidence: float  # counts as so many right guesses, beside those that the sequence has had
+    evidence: float  # such as the match's length. The estimate of its odds counts this as so many right guesses
 
 
 class Drafter(Protocol):
@@ -34,7 +34,7 @@ class Drafter(Protocol):
         """Returns up to `limit` tokens that may come next."""
 
     def remember(self, sequence: Sequence) -> None:
-        """Is shown each answer that has reached its end."""
+        """Takes note of a finished answer, for later guesses."""
 
 
 @dataclass(slots=True)
@@ -49,11 +49,13 @@ class _Record:
 
 
 class Speculator:
+    """Gets drafts for the decoding rows, decides how much of each to send, and checks them against the outputs."""
+
     def __init__(self, config: CoreConfig, batch: Batch, drafter: Drafter) -> None:
         self._max_tokens = config.max_draft_tokens
         self._fixed_tokens = _GPU_FIXED_TOKENS if config.is_asynchronous else _CPU_FIXED_TOKENS
         self._batch = batch
-        self._drafter = drafter
+        self.drafter = drafter
         self._records = [_Record() for _ in range(config.max_rows)]
         self.drafted = self.accepted = 0
 
@@ -76,10 +78,10 @@ class Speculator:
         return counts
 
     def propose(self, going_on: Ints, ended: Ints) -> None:
-        """Gives new drafts to the rows that have just got tokens."""
+        """Gives new drafts to the rows that have just got tokens, and shows the drafter those that have ended."""
         table = self._batch.rows
         for sequence in table.sequences[ended].tolist():
-            self._drafter.remember(sequence)
+            self.drafter.remember(sequence)
         # A drafted token pays if its odds are better than the share of the step's time that goes to its rows' tokens.
         needed = max(_LEAST_ODDS, len(going_on) / (len(going_on) + self._fixed_tokens))
         is_open = needed <= _MOST_ODDS
@@ -91,11 +93,11 @@ class Speculator:
     def _draft(self, sequence: Sequence, needed: float) -> Draft | None:
         group, tokens, record = sequence.group, sequence.tokens, self._record(sequence)
         limit = min(self._max_tokens, group.max_length - len(tokens) - 1)
-        guess = self._drafter.guess(sequence, limit) if limit > 0 else Guess((), 0)
+        guess = self.drafter.guess(sequence, limit) if limit > 0 else Guess((), 0)
         record.guess, record.length = guess.tokens, len(tokens)
         odds = (record.right + guess.evidence) / (record.tried + guess.evidence + 2)
         worthwhile = guess.tokens[: int(math.log(needed) / math.log(odds))] if odds >= needed else ()
-        kept = tuple(takewhile(lambda token: token not in group.stop_token_ids, worthwhile))
+        kept = group.before_stop(worthwhile)
         return Draft(kept, limit) if kept or (group.has_grammar and limit > 0) else None
 
     def _record(self, sequence: Sequence) -> _Record:
@@ -103,8 +105,8 @@ class Speculator:
         if (record := self._records[sequence.row]).epoch != (epoch := self._batch.rows.epoch[sequence.row]):
             record = self._records[sequence.row] = _Record(int(epoch))
         for guessed, token in zip(record.guess, sequence.tokens[record.length :] if record.guess else (), strict=False):
-            record.right = _MEMORY * record.right + (guessed == token)
-            record.tried = _MEMORY * record.tried + 1
+            record.right = _DECAY * record.right + (guessed == token)
+            record.tried = _DECAY * record.tried + 1
             if guessed != token:
                 break
         return record

@@ -16,7 +16,7 @@ from manylora.protocol.session import Hello, code_version, read_hello
 from manylora.protocol.wire import Channel
 from manylora.worker.comm.network import Address, address_of, listen
 
-_ACCEPT_SECONDS = 10  # a core is told of connections only once they have been made
+_ACCEPT_SECONDS = 10  # short, since a core is told to accept connections only after they have been made
 _SILENCE_SECONDS = 10  # after which the core's node counts as lost
 
 

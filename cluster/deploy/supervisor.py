@@ -23,7 +23,7 @@ class Supervisor:
     """It has a thread of its own, since diagnosing a fault takes seconds, and starting a large model minutes."""
 
     def __init__(self, deployment: Deployment, has_others: Callable[[], bool], on_rest: Callable[[], None]) -> None:
-        """`has_others` says whether another replica can serve. Then this one rests when it has restarted too often."""
+        """After too many restarts it stops the engine. If `has_others`, it calls `on_rest` and waits instead."""
         self.deployment = deployment
         self._has_others = has_others
         self._on_rest = on_rest

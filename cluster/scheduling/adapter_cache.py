@@ -22,6 +22,7 @@ class CachedAdapter:
     name: str
     size: int
     changes: bytes
+    vocab_size: int = 0
     is_retired: bool = False  # no new request will name it
     is_permanent: bool = False  # the operator has pinned it, so it is not evicted to make room
     users: int = 0  # claims, whether they run or wait
@@ -54,7 +55,7 @@ class AdapterCache:
         self.commands: list[Prepare | Commit | Evict] = []  # to be sent before the next step
 
     def add(self, new: AddAdapter) -> None:
-        self.known.setdefault(new.id, CachedAdapter(new.id, new.name, new.size, new.changes))
+        self.known.setdefault(new.id, CachedAdapter(new.id, new.name, new.size, new.changes, new.vocab_size))
 
     def retire(self, adapter_id: int) -> None:
         adapter = self.known[adapter_id]

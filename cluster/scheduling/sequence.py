@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from manylora.cluster.scheduling.blocks import Tokens, chain_hash
 from manylora.cluster.scheduling.shares import Claim
@@ -34,6 +35,10 @@ class SequenceGroup(Claim):
         return chain_hash(
             (self.adapter.id if self.adapter else BASE).to_bytes(16) + self.owner.salt.ljust(16), self.source
         )
+
+    def before_stop(self, draft: tuple[int, ...]) -> tuple[int, ...]:
+        """Cuts a draft at its first stop token. The core looks for those only at the end of a step's new tokens."""
+        return tuple(takewhile(lambda token: token not in self.stop_token_ids, draft))
 
 
 @dataclass(eq=False, slots=True)

@@ -1,4 +1,4 @@
-"""The front end's side of the border: it passes requests to the replicas' cores, and hands out what comes back."""
+"""Passes the front end's requests to the replicas' cores, and hands their results to the callers."""
 
 import contextlib
 import math
@@ -48,11 +48,11 @@ class CoreClient:
         self._traces = queue.SimpleQueue[tuple[int, Traced]]()
         self.error: EngineError | None = None  # why the engine has stopped
         self.is_sleeping = False  # from an order to sleep until the ranks have woken
-        self._submitting = threading.Lock()  # so that no request follows that order
+        self._submitting = threading.Lock()  # so that no request is submitted after an order to sleep
         self._lock = threading.Lock()
         self.grammars = Grammars(self._send_masks, self._fail)
         self.replicas = [Replica(number, each, self) for number, each in enumerate(deployments)]
-        self._were_ready = [True] * len(self.replicas)
+        self._states = [replica.state for replica in self.replicas]  # as of each one's last report
         self._placements = Placements(self.replicas, self._report_end, self.grammars.forget)
         self._thread = threading.Thread(target=self._run, name="manylora-router", daemon=True)
         self._thread.start()
@@ -81,7 +81,7 @@ class CoreClient:
                 self.is_sleeping = self.is_sleeping or order.level > 0
             elif self.is_sleeping and not self.error:
                 raise AsleepError("the engine is asleep; call wake_up first")
-            # In this order `_run` misses none: the error is set before it ends the requests that it finds.
+            # Add first and check second: `_run` ends the open requests only after the error is set, so it misses none.
             self._open.update(requests)
             if self.error:
                 self.cancel(requests)
@@ -139,6 +139,7 @@ class CoreClient:
             replica.stop()
 
     def has_others(self, replica: Replica) -> bool:
+        """Whether another replica serves, or is still allowed to restart."""
         return any(other is not replica and not other.supervisor.is_resting for other in self.replicas)
 
     def rebalance(self) -> None:
@@ -148,16 +149,18 @@ class CoreClient:
         with self._lock:
             for message in report:
                 self._handle(replica, message)
-            was_ready, self._were_ready[replica.number] = self._were_ready[replica.number], replica.is_ready
-            if was_ready and replica.is_lost:
-                self._placements.lose_ranks(replica)
-            elif replica.is_ready and not was_ready:
-                self._placements.rebalance()
+            if self._states[replica.number] != replica.state:
+                self._states[replica.number] = replica.state
+                if replica.is_lost:
+                    self._placements.lose_ranks(replica)
+                elif replica.is_ready:
+                    self._placements.rebalance()
             wake(self._calls)  # only now, or they would contend with this thread for the interpreter
 
     def lose_core(self, replica: Replica) -> None:
         with self._lock:
-            adapters, self._were_ready[replica.number] = replica.replace_link(), False
+            adapters = replica.replace_link()
+            self._states[replica.number] = replica.state
             self._placements.lose_core(replica)
             for adapter in adapters:
                 adapter.is_resident &= self._placements.router.is_held(adapter.id)

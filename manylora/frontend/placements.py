@@ -10,7 +10,7 @@ from manylora.frontend.requests import Request, Sleeping
 from manylora.frontend.router import Demand, Router
 from manylora.protocol import messages
 
-_MAX_LOST_CORES = 3  # in a row under one request, with no token in between
+_MAX_LOSSES = 3  # a request with more `losses` fails when its core is lost
 
 
 @dataclass(eq=False, slots=True)
@@ -18,7 +18,7 @@ class Placement:
     request: Request
     replica: Replica
     demand: Demand
-    losses: int = 0  # of replicas that had it, since it last got a token
+    losses: int = 0  # how many replicas have failed while they had it, since its last token
 
 
 class Placements:
@@ -38,7 +38,8 @@ class Placements:
 
     def place(self, requests: Iterable[tuple[Request, int]]) -> None:
         """Sends off requests, each given with its count of losses. With no replica ready, they wait at a lost one."""
-        ready = self._ready() or [replica.number for replica in self._replicas if not replica.supervisor.is_resting]
+        usable = [replica for replica in self._replicas if not replica.supervisor.is_resting]
+        ready = self._ready() or [each.number for each in [each for each in usable if each.is_lost] or usable]
         placed = defaultdict[Replica, list[Request]](list)
         for request, losses in requests:
             among = (ready or [0]) if request.replica is None else [request.replica]
@@ -53,7 +54,7 @@ class Placements:
             if isinstance(order := own[0], Sleeping):
                 self._sleep_levels[replica.number] = order.level
                 replica.supervisor.is_paused &= order.level > 0
-                self._excuse(replica)
+                self._end_sleep_orders(replica)
 
     def remove(self, request_id: int) -> Placement | None:
         if placement := self.by_id.pop(request_id, None):
@@ -75,7 +76,7 @@ class Placements:
         One that has just come from another lost replica stays, since it may be the cause. Its core can find that out.
         """
         self.router.forget_replica(replica.number)
-        self._excuse(replica)
+        self._end_sleep_orders(replica)
         own = self._on(replica)
         for placement in own:
             placement.losses += 1
@@ -84,11 +85,11 @@ class Placements:
     def lose_core(self, replica: Replica) -> None:
         """Sends all of a replica's requests again, since no core has them now."""
         self.router.forget_replica(replica.number)
-        self._excuse(replica)
+        self._end_sleep_orders(replica)
         own = self._on(replica)
         for placement in own:
             placement.losses += 1
-            if placement.losses > _MAX_LOST_CORES:
+            if placement.losses > _MAX_LOSSES:
                 placement.request.error = ManyLoraError(f"replicas failed {placement.losses} times on this request")
         self._move(own)
         if level := self._sleep_levels[replica.number]:
@@ -115,8 +116,8 @@ class Placements:
                 placement.request.restart()
         self.place((each.request, each.losses) for each in placements if not each.request.error)
 
-    def _excuse(self, replica: Replica) -> None:
-        """Lets a caller who wants sleep or waking go on without a lost replica, which obeys once it is back."""
+    def _end_sleep_orders(self, replica: Replica) -> None:
+        """Ends a lost replica's orders to sleep or wake, so that the caller need not wait. It follows them later."""
         if replica.is_lost and len(self._replicas) > 1:
             for placement in self._on(replica):
                 if isinstance(placement.request, Sleeping):
@@ -127,7 +128,8 @@ class Placements:
         return [placement for placement in self.by_id.values() if placement.replica is replica]
 
     def _ready(self) -> list[int]:
-        return [replica.number for replica in self._replicas if replica.is_ready]
+        """Leaves out a replica that has been told to sleep, where a request would wait until the engine wakes."""
+        return [each.number for each in self._replicas if each.is_ready and not self._sleep_levels[each.number]]
 
 
 def _may_move(placement: Placement) -> bool:

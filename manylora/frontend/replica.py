@@ -82,7 +82,8 @@ class Replica:
         self._link = _Link(self._blank)
         self._shortage = ShortageLog()
         self._process: subprocess.Popen[bytes] | None = None
-        self.threads: list[threading.Thread] = []  # the present core's. The output thread is the first
+        self._core_thread: threading.Thread | None = None
+        self.threads: list[threading.Thread] = []  # for the present core: the output thread, the writer, and its own
 
     def start(self, *, core_in_own_process: bool) -> None:
         if not self._ray_core:
@@ -90,7 +91,9 @@ class Replica:
                 self._process, connection = start_child(loop.__name__)
             else:
                 connection, theirs = socket.socketpair()
-                threading.Thread(target=loop.serve, args=(theirs,), name="manylora-core", daemon=True).start()
+                self._core_thread = threading.Thread(
+                    target=loop.serve, args=(theirs,), name="manylora-core", daemon=True
+                )
             self._own_channel = Channel(connection)
         self.supervisor.start(self._attach, lambda cause: self.send(messages.Detach(cause)), self._front_end.stop)
 
@@ -102,12 +105,16 @@ class Replica:
         return self._link.adapters.get(adapter_id)
 
     @property
+    def state(self) -> str:
+        return self._link.stats.state
+
+    @property
     def is_ready(self) -> bool:
-        return self._link.stats.state == "ready"
+        return self.state == "ready"
 
     @property
     def is_lost(self) -> bool:
-        return self._link.stats.state == "recovering"
+        return self.state == "recovering"
 
     def stats(self) -> messages.Stats:
         supervisor, stats = self.supervisor, _with_totals(self._link.stats, self._earlier)
@@ -121,7 +128,7 @@ class Replica:
         return list(old.adapters.copy().values())
 
     def stop(self) -> None:
-        """Makes the core, the ranks and the threads end. It takes no lock."""
+        """Makes the core, the ranks and the threads end. It waits for nothing, so any thread may call it."""
         self.supervisor.stop()
         if channel := self._link.channel:
             channel.shut_down()
@@ -144,6 +151,7 @@ class Replica:
                 threading.Thread(target=job, args=(self._link, channel), name=name, daemon=True)
                 for name, job in jobs.items()
             ]
+            self.threads += [self._core_thread] if self._core_thread else []
             for thread in reversed(self.threads):
                 thread.start()
             if self._front_end.error:  # `stop` has missed this channel
@@ -182,7 +190,8 @@ class Replica:
             for adapter in new:
                 link.adapters[adapter.id] = adapter
                 changes = pack(adapter.contents.changes, self.supervisor.deployment.shipper.note)
-                yield messages.AddAdapter(adapter.id, adapter.name, self._front_end.bytes_of(adapter), changes)
+                size, vocab_size = self._front_end.bytes_of(adapter), adapter.contents.changes.vocab_size
+                yield messages.AddAdapter(adapter.id, adapter.name, size, changes, vocab_size)
             pinned = self._front_end.pinned_names
             yield from (messages.PinAdapter(adapter.id) for adapter in item.adapters if adapter.name in pinned)
             yield item.message

@@ -33,7 +33,7 @@ class Demand(NamedTuple):
 
 
 class Router:
-    """Sets of replicas are integers, with a bit for each."""
+    """Tracks each replica's load, adapters and prefixes. A set of replicas is an integer, with a bit for each."""
 
     def __init__(self, replicas: int, max_rows: int) -> None:
         self._max_rows = max_rows
@@ -86,7 +86,7 @@ class Router:
         self._adapters.pop(adapter, None)
 
     def forget_replica(self, replica: int) -> None:
-        """For a replica that has lost its memory."""
+        """Forgets which adapters and prefixes a replica held, once its ranks are lost."""
         for known in (self._adapters, self._prefixes):
             for key, holders in list(known.items()):
                 if holders == 1 << replica:

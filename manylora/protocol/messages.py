@@ -61,6 +61,7 @@ class AddAdapter:
     name: str  # for error messages
     size: int  # bytes, on the rank that holds most of it
     changes: bytes  # packed for the ranks; the core only passes it on
+    vocab_size: int = 0  # versions share their drafts only if this is the same
 
 
 @record()

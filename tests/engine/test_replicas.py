@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from batch_files import REQUESTS as LINES
@@ -11,6 +12,7 @@ from tiny import prompts, sampled
 
 from manylora import ManyLoraError, SamplingParams
 from manylora.cluster.deploy import ranks, supervisor
+from manylora.protocol.session import Failed
 from manylora.worker.runner import Runner
 
 POISON = 299
@@ -137,6 +139,17 @@ def test_an_adapter_that_is_replaced_while_a_replica_restarts(faults, zoo, llm):
     assert answers(results) == answers(llm.generate(inputs, sampled(), "five"))
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("faults", [{"speculative_config": {"method": "ngram"}}], indirect=True)
+def test_answers_with_drafts_go_on_elsewhere(faults, llm):
+    expected = answers(llm.generate(*REQUESTS))
+    assert answers(faults.llm.generate(*REQUESTS)) == expected  # so that both replicas have answers to draft from
+    faults.is_fatal = lambda _, plan: plan.segments[:, 3].max() > 2 and plan.masks and faults.steps.pop("lives", 0)
+    faults.steps["lives"] = 1
+    assert answers(faults.llm.generate(*REQUESTS)) == expected
+    assert faults.llm._engine.stats().replicas_ready == 1
+
+
 def test_a_request_that_kills_every_replica_fails_alone(faults, llm):
     faults.is_fatal = lambda _, plan: plan.tokens.tolist().count(POISON) > 2
     faults.may_restart.set()
@@ -170,6 +183,43 @@ def test_a_replica_that_restarts_while_the_engine_sleeps_goes_to_sleep_too(fault
     wait_until(lambda: [each.stats().state for each in faults.llm._engine._core.replicas] == ["sleeping"] * 2)
     faults.llm.wake_up()
     assert answers(faults.llm.generate(*REQUESTS)) == answers(llm.generate(*REQUESTS))
+
+
+@pytest.mark.parametrize("faults", [{"max_restarts": 0}], indirect=True)
+def test_waking_does_not_wait_for_a_replica_that_died_asleep(faults, llm):
+    faults.llm.sleep()
+    replica = faults.llm._engine._core.replicas[0]
+    replica.supervisor.deployment.ranks.interrupt(Failed("it died"))
+    wait_until(lambda: replica.supervisor.is_resting)
+    (waking := threading.Thread(target=faults.llm.wake_up, daemon=True)).start()
+    waking.join(20)
+    assert not waking.is_alive()
+    assert answers(faults.llm.generate(prompts(5, 6), sampled())) == answers(llm.generate(prompts(5, 6), sampled()))
+
+
+def test_a_request_does_not_move_to_a_replica_that_is_going_to_sleep(faults, llm):
+    core, may_go_on = faults.llm._engine._core, threading.Event()
+
+    def fails_once_sleep_is_ordered(replica, _):
+        if replica == 1:
+            assert may_go_on.wait(60)
+        elif faults.steps[0] == 1:
+            wait_until(lambda: all(core._placements._sleep_levels))
+        return (replica, faults.steps[0]) == (0, 1)
+
+    faults.is_fatal, inputs = fails_once_sleep_is_ordered, prompts(5, 6)
+    with ThreadPoolExecutor() as pool:
+        results = pool.submit(faults.llm.generate, inputs, sampled())
+        wait_until(lambda: faults.steps[0] and faults.steps[1])
+        sleeping = pool.submit(faults.llm.sleep)
+        wait_until(lambda: core._states[0] == "recovering")
+        with core._lock:
+            places = [each.replica.number for each in core._placements.by_id.values() if each.demand.rows]
+        may_go_on.set()
+        faults.may_restart.set()
+        sleeping.result()
+        assert answers(results.result()) == answers(llm.generate(inputs, sampled()))
+    assert places == [0, 1]
 
 
 @pytest.mark.parametrize("faults", [{"max_batch_size": 2}], indirect=True)

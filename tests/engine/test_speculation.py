@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import pytest
+import seq2seq
 from families import build
-from tiny import assert_matches, prompts, sampled
+from tiny import VOCAB, assert_matches, make_adapter, prompts, sampled
+from tool_use import MARKERS, QUESTION, TOOLS, make_tool_tokenizer
 
 from manylora import LLM, ManyLoraError, SamplingParams
 from manylora.cluster.decoding.ngrams import NgramDrafter
@@ -47,7 +49,8 @@ def foresee(monkeypatch):
         texts = [result.prompt_token_ids + output.token_ids for result in results for output in result.outputs]
 
         def guess(_, sequence, limit):
-            known = sequence.tokens.tolist()
+            source = sequence.group.source
+            known = (source + sequence.tokens[1:] if source else sequence.tokens).tolist()
             text = next((text for text in texts if text[: len(known)] == known), [])
             places = range(len(known), min(len(text), len(known) + limit))
             return Guess(tuple(text[place] ^ (place % period == 0) for place in places), 1000)
@@ -123,6 +126,50 @@ def test_windows_and_recurrent_states_roll_back(tmp_path, foresee, variant):
         assert_drafts_were_right_and_wrong(engine)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [("t5", {}), pytest.param("bart", {"tp": 2, "pp": 3}, marks=thorough)], ids=str
+)
+def test_the_same_bits_on_an_encoder_decoder_model(tmp_path, foresee, name, options):
+    model = seq2seq.make_model(tmp_path / name, name)
+    adapters = {"a": seq2seq.make_adapter(tmp_path / "a", model, target_modules="all-linear")}
+    forced = sampled(21, forced_bos_token_id=5, forced_eos_token_id=2)
+    params = [*PARAMS[:5], forced, PARAMS[-1]]
+    request = (list(map(seq2seq.unpadded, INPUTS)), params, [each and "a" for each in NAMES])
+    with LLM(model, adapters, launcher="threads", **options) as plain:
+        foresee(expected := plain.generate(*request))
+    with LLM(model, adapters, launcher="threads", speculative_config=NGRAM, **options) as engine:
+        assert outputs(engine.generate(*request)) == outputs(expected)
+        assert_drafts_were_right_and_wrong(engine)
+
+
+@thorough
+def test_the_same_tool_calls(zoo, foresee, tmp_path):
+    def calls(engine):
+        params = SamplingParams(n=4, seed=1, max_tokens=150, temperature=3, logprobs=0)
+        results = engine.chat(QUESTION, params, tools=TOOLS, tool_choice="required")
+        functions = [call["function"] for each in results[0].outputs for call in each.tool_calls or ()]
+        return results, functions, [(each.token_ids, each.logprobs) for each in results[0].outputs]
+
+    tokenizer = make_tool_tokenizer(tmp_path, MARKERS, special=True)
+    options = {"tokenizer": tokenizer, "tool_call_parser": "hermes", "reasoning_parser": "qwen3"}
+    with zoo.engine(**options) as plain:
+        results, *expected = calls(plain)
+    foresee(results)
+    with zoo.engine(speculative_config=NGRAM, **options) as engine:
+        assert expected[0]
+        assert list(calls(engine)[1:]) == expected
+        assert_drafts_were_right_and_wrong(engine)
+
+
+def test_a_stop_token_that_a_schema_forces_ends_the_cores_work_too(zoo, llm):
+    params = sampled(60, stop_token_ids=zoo.tokenizer.encode("_"), **PERSON)
+    with zoo.engine(speculative_config=NGRAM | {"num_speculative_tokens": 12}) as engine:
+        (request,) = engine._engine.generations(["abc"], params, None, streamed=False)
+        (call := engine._engine.call()).finish([request])
+    assert request.result().outputs == llm.generate("abc", params)[0].outputs
+    assert call.num_tokens == len(request.answers[0].token_ids) < 15
+
+
 def test_a_schemas_own_tokens_are_drafted(zoo, llm):
     params = sampled(60, **PERSON)
     with zoo.engine(speculative_config=NGRAM | {"prompt_lookup_min": 50}) as engine:
@@ -143,6 +190,26 @@ def test_earlier_answers_are_drafted_only_for_the_same_adapter_and_salt(zoo):
         first = accepted("a")
         assert accepted("b") == accepted("a", cache_salt="other") == first < 10
         assert accepted("a") > 40
+
+
+def test_an_answer_that_met_a_stop_string_is_drafted_later(zoo, llm):
+    endless = sampled(200, allowed_token_ids=list(range(64, 90)))
+    params = replace(endless, stop=llm.generate("abc", endless)[0].outputs[0].text[40:44])
+    with zoo.engine(speculative_config=NGRAM) as engine:
+        assert outputs(engine.generate("abc", params)) == outputs(engine.generate("abc", params))
+        assert engine._engine.stats().accepted_tokens > 25
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_no_token_is_drafted_that_only_an_earlier_version_had(zoo, tmp_path, monkeypatch):
+    wider = make_adapter(tmp_path / "a", zoo.model, trainable_token_indices=[301, 302], vocab_size=VOCAB + 2)
+    step, tokens = Runner.step, set()
+    with zoo.engine(adapters={"a": wider}, speculative_config=NGRAM) as engine:
+        engine.generate(INPUTS[:1], sampled(9, logit_bias={VOCAB: 100}, forced_bos_token_id=7), "a")
+        engine.add_adapter("a", zoo.adapters["one"])
+        monkeypatch.setattr(Runner, "step", lambda self, plan: tokens.update(plan.tokens.tolist()) or step(self, plan))
+        engine.generate(INPUTS[:1], sampled(9, forced_bos_token_id=7), "a")
+    assert max(tokens) < VOCAB
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,36 @@ def test_whoever_is_over_its_share_or_its_own_limit_is_refused_and_no_one_else(s
     assert refusals[:3] == [1, 0, 1]
 
 
+@pytest.mark.thorough
+def test_limits_hold_across_replicas(zoo, root, monkeypatch):
+    keys = {"metrics_key": "monitor", "tenants_file": root / "tenants.yaml"}
+    with zoo.engine(dp=2) as llm, serving(llm, **keys) as server, ThreadPoolExecutor() as pool:
+        with held_steps(monkeypatch) as asked:
+            sent = [pool.submit(complete, server, "small") for _ in range(2)]
+            wait_until(lambda: len(asked) == 2)  # so each replica has one
+            assert "may have 2" in complete(server, "small").text
+        assert [each.result().status_code for each in sent] == [200, 200]
+        prompts = [[1], [2]]  # one for each replica, and neither is over the rate by itself
+        assert complete(server, "metered", prompt=prompts, max_tokens=4).status_code == 200
+        assert complete(server, "metered").status_code == 429
+        assert metric(server.url, "replicas_ready", "monitor") == 2
+
+
+@pytest.mark.thorough
+def test_drafts_come_only_from_a_tenants_own_answers(zoo, root):
+    def accepted(key):
+        before = metric(server.url, "accepted_tokens_total", "monitor")
+        complete(server, key, model="shared", max_tokens=60, seed=1).raise_for_status()
+        return metric(server.url, "accepted_tokens_total", "monitor") - before
+
+    keys = {"metrics_key": "monitor", "tenants_file": root / "tenants.yaml"}
+    engine = zoo.engine(adapters=root / "adapters", speculative_config={"method": "ngram"})
+    with engine as llm, serving(llm, **keys) as server:
+        assert accepted("acme") == accepted("globex") < 10
+        assert metric(server.url, "drafted_tokens_total", "monitor") < 40 < accepted("acme")
+        assert metric(server.url, "drafted_tokens_total", "monitor") > 40
+
+
 def test_shares_of_a_full_queue_follow_the_weights():
     admission, accounts = Admission(100), [Account(name="a", weight=3), Account(name="b"), Account(name="c")]
     places = {account: [] for account in accounts}

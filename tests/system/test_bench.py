@@ -118,6 +118,19 @@ def test_against_a_server(bench, run, llm):
     assert (status, "no adapter named 'absent'" in messages) == (1, True)
 
 
+@pytest.mark.thorough
+def test_acceptance_is_reported_in_process_and_from_a_server(bench, run, zoo):
+    flags = ["--num-requests", 2, "--input-len", 20, "--output-len", 60, "--runs", 2]
+    ngram = '{"method": "ngram"}'
+    status, table, _ = run("bench", zoo.model, *flags, "--num-adapters", 1, "--speculative-config", ngram)
+    assert (status, "Drafts" in table) == (0, True)
+    with zoo.engine(speculative_config=ngram) as llm, serving(llm) as server:
+        cases = bench(server.url, *flags, "--adapter", "one")
+        stats = llm._engine.stats()
+    assert 0 < sum(case["accepted_tokens"] for case in cases) <= stats.accepted_tokens
+    assert all(case["accepted_tokens"] <= case["drafted_tokens"] for case in cases)
+
+
 def test_task_ids_choose_the_adapters(bench, run, zoo, dataset, tmp_path):
     for flags in (["--save-adapters", tmp_path / "tasks"], ["--adapters", tmp_path / "tasks"]):
         _, own = bench(zoo.model, "--dataset", dataset, "--runs", 1, *flags)
