@@ -168,7 +168,8 @@ if __name__ == "__main__":
         report = compile_model(kernels, LLAMA_3_70B, 8, rank=3, fully_sharded_loras=True)
     elif names[0] in FAMILIES:
         kernels = CompilingLayers(torch.bfloat16, capability)
-        report = compile_model(kernels, FAMILIES[names[0]], 1, max_num_batched_tokens=4096)
+        config = FAMILIES[names[0]] | {"vocab_size": 4096}  # or most of the time would go to ranking logits
+        report = compile_model(kernels, config, 1, max_num_batched_tokens=4096)
     else:
         report = compile_quantised(capability) if names == ["quantised"] else compile_cases(capability, names)
     json.dump(report, sys.stdout)
