@@ -180,7 +180,7 @@ class RequestMaker:
     ) -> Generation:
         if given is not None and not isinstance(given, SamplingParams):
             raise ManyLoraError(f"the sampling parameters are {show(given)}; expected a SamplingParams")
-        given, plan = given or _DEFAULTS, None
+        given, plan, is_chat = given or _DEFAULTS, None, isinstance(prompt, Conversation)
         vocab_size, has_encoder = self._vocab_size(adapter), self._start_token is not None
         longest, adds_special = self._max_length if has_encoder else self._max_length - 1, given.add_special_tokens
         if isinstance(prompt, Conversation):
@@ -200,8 +200,8 @@ class RequestMaker:
             raise ManyLoraError("prompt_logprobs is not supported in a stream, or for an encoder-decoder model")
         tokenizer = self.require_tokenizer(adapter) if params.stop or params.bad_words else self._tokenizer(adapter)
         ends, grammar = self._tokenizers.end_tokens(adapter.contents if adapter else None), None
-        if plan and plan.end_tokens:
-            ends = tuple(dict.fromkeys((*ends, *plan.end_tokens)))
+        if is_chat:
+            ends = tuple(dict.fromkeys((*ends, *self._turn_ends(plan, adapter))))
         constraint = shared.once((id(given), "constraint"), lambda: constraint_of(params))
         if constraint := plan.constrain(constraint) if plan else constraint:
             if params.ignore_eos:
@@ -225,6 +225,11 @@ class RequestMaker:
             bad_words=shared.once((id(given), tokenizer), lambda: _bad_words(params, tokenizer, vocab_size))
             + self._banned,
         )
+
+    def _turn_ends(self, plan: Plan | None, adapter: Registration | None) -> list[int]:
+        """The tokens that end an assistant's turn. Qwen3.5's configs may lack the one that its tokenizer names."""
+        tokens = (self.require_tokenizer(adapter).eos_token_id, *(plan.end_tokens if plan else ()))
+        return [token for token in tokens if token is not None and token < self._vocab_size(adapter)]
 
     def _plan(self, conversation: Conversation, prompt: str, adapter: Registration | None) -> Plan | None:
         """How a chat's answers are read, unless they are plain text."""

@@ -6,10 +6,10 @@ import pytest
 import torch
 from families import MULTIMODAL, config_of
 from safetensors.torch import load_file, save_file
-from tiny import CHAT_TEMPLATE, assert_serves, edit_json, edit_tensors, load_base, make_tokenizer, save_model
+from tiny import CHAT_TEMPLATE, EOS, assert_serves, edit_json, edit_tensors, load_base, make_tokenizer, save_model
 from transformers import GenerationConfig
 
-from manylora import LLM, ManyLoraError
+from manylora import LLM, ManyLoraError, SamplingParams
 from manylora.formats.detect import open_model
 
 pytestmark = pytest.mark.thorough
@@ -61,6 +61,16 @@ def test_end_tokens_and_the_template_come_from_either_level(tmp_path):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
     with LLM(model, launcher="threads") as llm, pytest.raises(ManyLoraError, match="image"):
         llm.chat([{"role": "user", "content": [image]}])
+
+
+def test_a_chat_ends_at_the_tokenizers_end_token_though_no_config_names_it(tmp_path):
+    model = save_model(tmp_path, config_of("qwen3_5"))
+    make_tokenizer(model)
+    assert EOS not in open_model(model).eos_token_ids
+    params = SamplingParams(max_tokens=3, logit_bias={EOS: 99})
+    with LLM(model, launcher="threads") as llm:
+        assert llm.chat([{"role": "user", "content": "a"}], params)[0].outputs[0].finish_reason == "stop"
+        assert llm.generate("a", params)[0].outputs[0].finish_reason == "length"
 
 
 def test_a_text_only_llama_has_no_use_for_a_vision_tower(tmp_path):
