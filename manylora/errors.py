@@ -42,8 +42,13 @@ class ManyLoraWarning(UserWarning):
 _is_muted = ContextVar("is_muted", default=False)
 
 
+def is_muted() -> bool:
+    """Whether this thread is inside `without_warnings`."""
+    return _is_muted.get()
+
+
 def warn(message: str) -> None:
-    if not _is_muted.get():
+    if not is_muted():
         warnings.warn(message, ManyLoraWarning, stacklevel=2)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from manylora.errors import some
+from manylora.errors import is_muted, some
 from manylora.formats import torchtune
 from manylora.formats.beside import can_matter, kind_of
 from manylora.formats.hf import reader as hf
@@ -36,8 +36,8 @@ def served_folder(path: Path) -> Path:
 def choose_checkpoint(path: Path) -> Path:
     """Like `served_folder`, but logs the choice, and any later checkpoint that was passed over."""
     with reading(path):
-        if (served := served_folder(path)) == path:
-            return path
+        if (served := served_folder(path)) == path or is_muted():
+            return served
         steps = {each.name: int(found["step"]) for each in path.iterdir() if (found := CHECKPOINT.fullmatch(each.name))}
     chosen = served.relative_to(path)
     later = sorted(name for name, step in steps.items() if step > steps.get(chosen.parts[0], step))
