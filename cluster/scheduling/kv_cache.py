@@ -31,7 +31,7 @@ class KVCache:
         self.blocks = BlockPool(config.num_blocks, config.max_idle_blocks)
         self.states = BlockPool(config.num_states, config.max_idle_states)
         self.windows = config.windows
-        self._suffixes = [bytes(table) for table in range(len(self.windows))]  # tell the tables' hashes apart
+        self._suffixes = [b"\0" * table for table in range(len(self.windows))]  # tell the tables' hashes apart
         self._step_tokens = config.max_step_tokens
         self._spare_states = config.num_states - config.max_rows
         self._saving: dict[bytes, int] = {}  # by hash: the states that the step being planned will fill

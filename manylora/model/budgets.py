@@ -80,9 +80,7 @@ class AdaptersAtHand:
     """The adapters that start-up knows of."""
 
     count: int = 0
-    sizes: tuple[
-        tuple[int, int], ...
-    ] = ()  # of all of them or of a sample: the bytes on the fullest rank, and the rank
+    sizes: tuple[tuple[int, int], ...] = ()  # of all or of a sample: the bytes on the fullest rank, and the LoRA rank
     all_resident: bool = False  # whether all should fit at once, and not only those of one batch
 
     def on_a_replica(self, options: Options) -> int:

@@ -266,8 +266,7 @@ class ModelSpec:
         return (self.end_modules() if layer is None else self.layer_modules(layer))[stack_of(name)]
 
     def has_bias(self, module: Module) -> bool:
-        is_norm = len(self.axes_of(module)) == 1
-        return module[1].partition(".")[0] in self.biased or (is_norm and self.centred_norms)
+        return module[1].partition(".")[0] in self.biased or (self.centred_norms and len(self.axes_of(module)) == 1)
 
     def end_modules(self) -> dict[str, Axes]:
         """Returns the modules outside the layers: embeddings, the norms before and after the layers, and the head."""

@@ -58,7 +58,9 @@ class ScaleGrid:
         values = self.values.read(stored, groups).float()
         if self.values.dtype == "uint8":
             values = torch.exp2(values - 127)
-        return (values / self.divisor)[_indices(rows) // self.height - stored.start]
+        if self.divisor != 1:
+            values = values / self.divisor
+        return values if self.height == 1 else values[_indices(rows) // self.height - stored.start]
 
 
 @record()

@@ -11,7 +11,17 @@ import torch
 from families import MULTIMODAL, NEWER, config_of, everywhere
 from quantisers import WEIGHTS, WRITERS, edit_settings, make_source, quantise, trained_on
 from safetensors.torch import load_file, save_file
-from tiny import assert_serves, edit_json, edit_tensors, load_base, make_adapter, save_model
+from tiny import (
+    TOLERANCE,
+    assert_serves,
+    edit_json,
+    edit_tensors,
+    expected_scores,
+    load_base,
+    make_adapter,
+    prompts,
+    save_model,
+)
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -101,6 +111,19 @@ def test_each_family_on_an_fp8_base(tmp_path, variant):
     model, dense = in_fp8(source, tmp_path, is_text_linear)
     assert open_model(model).quantisation == "FP8"
     assert_exact(model, dense, make_adapter(tmp_path / "adapter", source, **everywhere(source)), **SHARDED)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_a_delta_net_whose_narrow_projections_stay_floats(tmp_path, backend):
+    """As in Qwen3.5's FP8 checkpoints. One fused linear then has both codes and floats."""
+    source = save_model(tmp_path / "source", config_of("qwen3_5", num_hidden_layers=2))
+    narrow = ("in_proj_a.weight", "in_proj_b.weight")
+    model, dense = in_fp8(source, tmp_path, lambda name: is_text_linear(name) and not name.endswith(narrow))
+    assert {bool(source_of(open_model(model).tensors[0, f"delta_{part}", "weight"])) for part in "zb"} == {True, False}
+    adapter = trained_on(make_adapter(tmp_path / "adapter", source, **everywhere(source)), model, tmp_path / "a")
+    (prompt,) = prompts(9)
+    with LLM(model, {"a": adapter}, dtype="float32", launcher="threads", backend=backend) as llm:
+        assert llm.score([prompt], "a")[0] == pytest.approx(expected_scores(dense, adapter, prompt), abs=TOLERANCE)
 
 
 def stacked(source, folder):
