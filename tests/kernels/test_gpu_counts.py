@@ -173,8 +173,10 @@ def lora_work(monkeypatch, kernels):
         working.add((number, tl.program_id(0).handle.data.item()))
         tiles.add((tl.constexpr(rows).value, length.handle.data.item()))
 
-    monkeypatch.setattr(lora, "_shrink_tile", lambda job, depth, rows, *_: note(rows, job[2]))
-    monkeypatch.setattr(lora, "_expand_tiles", lambda job, sums, bias, kind, rows, *_: note(rows, sums[4]))
+    monkeypatch.setattr(lora, "_shrink_tile", lambda job, stride, depth, rows, *_: note(rows, job[2]))
+    monkeypatch.setattr(
+        lora, "_expand_tiles", lambda job, sums, bias, first, count, kind, rows, *_: note(rows, sums[4])
+    )
     for number, each in enumerate(launches):  # noqa: B007 (`note` reads it)
         TritonKernels.launch(kernels, each.kernel, each.grid, *each.arguments, **each.constants)
     return sum(math.prod(each.grid) for each in launches), len(working), tiles

@@ -91,7 +91,10 @@ def test_each_flag_that_is_not_needed_gets_one_line_of_the_log(parse):
 @pytest.mark.parametrize(
     ("line", "messages"),
     [
-        ("m --seed 1 --hf-token secret -dp 2", ["--seed is not", "--hf-token is not", "-dp is not supported except"]),
+        (
+            "m --seed 1 --hf-token secret --nnodes 2",
+            ["--seed is not", "--hf-token is not", "--nnodes is not supported"],
+        ),
         ("m --hf-overrides.rope_theta 5 --ssl-keyfile=k", ["--hf-overrides.rope_theta is not", "--ssl-keyfile"]),
         ("m --api-key secret secret2", ["--api-key takes one key"]),
         ("m --lora-modules secret", ["NAME=PATH"]),
@@ -135,7 +138,7 @@ def test_a_bad_size_is_refused(text):
 
 
 def test_plan_takes_units(run, zoo):
-    plan = ("plan", zoo.model, "--gpus=1", "--json")
+    plan = ("plan", zoo.model, "--gpus=1", "--num-adapters=2", "--json")
     with_units = run(*plan, "--adapter-cache-bytes=1MiB", "--max-model-len=0.2k")
     assert with_units[:2] == (0, run(*plan, "--adapter-cache-bytes=1048576", "--max-model-len=200")[1])
 
