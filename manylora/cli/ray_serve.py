@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from manylora.cli.engine import start_engine
 from manylora.cli.flags import with_flags
@@ -49,9 +48,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_ongoing_requests=4 * limits.max_pending
         + 64,  # Serve's queue knows no tenants, so the copy's must fill first
         health_check_period_s=2,
-        request_router_config=RequestRouterConfig(
-            request_router_class="manylora.server.ray_serve.routing:AdapterRouter"
-        ),
+        request_router_config={"request_router_class": "manylora.server.ray_serve.routing:AdapterRouter"},
         **common,
     ).bind(partial(_configure, words, flags.api_key is not None))
     ingress = serve.deployment(Ingress, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1 << 14, **common)

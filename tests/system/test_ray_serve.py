@@ -176,14 +176,14 @@ def test_the_application_serves_scales_and_comes_back(cluster, zoo, tmp_path_fac
         assert [each.result().json()["usage"]["completion_tokens"] for each in waiting] == [100] * 8
 
     # Each new adapter in the shared folder is served by one copy, and both copies have some.
-    homes, names = set(), (f"new-{index}" for index in range(40))
+    homes, names = {}, (f"new-{index}" for index in range(40))
     while len(homes) < 2:
         shutil.copytree(zoo.adapters["late"], f"{application['args']['adapters']}/{(name := next(names))}")
         assert_answers_like_peft(cluster, zoo, name, "late")
         assert [cluster.post(model=name, prompt="a", max_tokens=1).status_code for _ in range(4)] == [200] * 4
         ((home, count),) = cluster.by_copy("manylora_requests_total", adapter=name).items()
         assert count == 5
-        homes.add(home)
+        homes[home] = name
 
     # New flags replace the copies, which first finish their requests.
     application["args"] |= {"tp": 2, "allow_adapter_uploads": True}
@@ -191,13 +191,13 @@ def test_the_application_serves_scales_and_comes_back(cluster, zoo, tmp_path_fac
     old = cluster.processes(":Copy")
     with ThreadPoolExecutor() as pool:
         with suspended(cluster.processes("RankActor")):
-            draining = pool.submit(cluster.post, model="wide", **LONG)
-            cluster.wait_for(lambda: metric(url, "answers_pending", "admin") == 1)
+            draining = [pool.submit(cluster.post, model=name, **LONG) for name in homes.values()]
+            cluster.wait_for(lambda: cluster.by_copy("manylora_answers_pending") == Counter(homes.keys()))
             cluster.deploy()
-            cluster.wait_for(lambda: "STOPPING" in (copies := cluster.state()["copies"]) and "RUNNING" not in copies)
-        assert draining.result().json()["usage"]["completion_tokens"] == 100
-    assert_gone([process.pid for process in (*old, *first_ranks)])
+            cluster.wait_for(lambda: "STOPPING" in cluster.state()["copies"])
+        assert [each.result().json()["usage"]["completion_tokens"] for each in draining] == [100] * 2
     cluster.wait_for(lambda: cluster.state()["is_running"])
+    assert_gone([process.pid for process in (*old, *first_ranks)])
     upload(cluster, zoo)  # which a single copy takes
     assert_answers_like_peft(cluster, zoo, "uploaded", "late")
 
@@ -210,8 +210,8 @@ def test_the_application_serves_scales_and_comes_back(cluster, zoo, tmp_path_fac
         cluster.wait_for(lambda: metric(url, "answers_pending", "admin") == 1)
         copy.kill()
         assert lost.result().status_code == 503
+        assert [http.get(f"{url}/{path}").status_code for path in ("health", "health/live")] == [503, 200]
     assert_gone([process.pid for process in own])
-    assert [http.get(f"{url}/{path}").status_code for path in ("health", "health/live")] == [503, 200]
     assert_answers_like_peft(cluster, zoo, "wide", "wide", "acme")  # which waits for the new copy
     assert cluster.state()["groups"] == 1
 
