@@ -1,7 +1,5 @@
 """Runs the cases in turns, so that a machine whose speed drifts treats them alike, and works out the figures."""
 
-import itertools
-import secrets
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -48,10 +46,9 @@ class _Tally:
 class Bench:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._shifts = itertools.count(secrets.randbelow(target.vocab_size))  # a server remembers earlier benchmarks
 
     def run(self, requests: list[Request]) -> list[Timing]:
-        timings = self._target.run(unseen(requests, next(self._shifts), self._target.vocab_size))
+        timings = self._target.run(unseen(requests))
         for index, (request, timing) in enumerate(zip(requests, timings, strict=True)):
             if len(timing.tokens) != request.new_tokens:
                 raise ManyLoraError(f"request {index} got {len(timing.tokens)} tokens, and not {request.new_tokens}")

@@ -50,7 +50,9 @@ def _from_now(requests: list[Request]) -> list[Timing]:
 
 
 def _params(request: Request) -> SamplingParams:
-    return SamplingParams(max_tokens=request.new_tokens, temperature=0, ignore_eos=True, num_beams=1)
+    return SamplingParams(
+        max_tokens=request.new_tokens, temperature=0, ignore_eos=True, num_beams=1, cache_salt=request.cache_salt
+    )
 
 
 class Target(ABC):

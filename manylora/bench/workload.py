@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ class Request:
     new_tokens: int
     adapter: str | None = None
     arrival: float = 0  # seconds after the start
+    cache_salt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ def mixed(requests: list[Request], mix: str, names: Sequence[str], rng: random.R
     return Case(mix, len(names), [replace(each, adapter=name) for each, name in zip(requests, chosen, strict=True)])
 
 
-def unseen(requests: list[Request], shift: int, vocab_size: int) -> list[Request]:
-    """With other first tokens, so that the prefix cache has nothing from an earlier run. Shared prefixes stay so."""
-    return [replace(each, prompt=[(each.prompt[0] + shift) % vocab_size, *each.prompt[1:]]) for each in requests]
+def unseen(requests: list[Request]) -> list[Request]:
+    """Gives the requests one new salt, so that neither the prefix cache nor drafts draw on an earlier run."""
+    salt = secrets.token_hex(8)
+    return [replace(each, cache_salt=salt) for each in requests]

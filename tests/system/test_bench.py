@@ -119,16 +119,19 @@ def test_against_a_server(bench, run, llm):
 
 
 @pytest.mark.thorough
-def test_acceptance_is_reported_in_process_and_from_a_server(bench, run, zoo):
-    flags = ["--num-requests", 2, "--input-len", 20, "--output-len", 60, "--runs", 2]
-    ngram = '{"method": "ngram"}'
-    status, table, _ = run("bench", zoo.model, *flags, "--num-adapters", 1, "--speculative-config", ngram)
+def test_acceptance_is_reported_in_process_and_from_a_server(bench, run, zoo, dataset):
+    # One runs at a time, so the second request's answer is drafted from the first's.
+    dataset.write_text(json.dumps({"samples": [{"input_ids": [5, 6, 7], "output_len": 20}] * 2}))
+    flags, ngram = ["--dataset", dataset, "--mix", "identical"], '{"method": "ngram"}'
+    engine = ["--num-adapters", 1, "--max-batch-size", 1, "--speculative-config", ngram]
+    status, table, _ = run("bench", zoo.model, *flags, "--runs", 1, *engine)
     assert (status, "Drafts" in table) == (0, True)
-    with zoo.engine(speculative_config=ngram) as llm, serving(llm) as server:
-        cases = bench(server.url, *flags, "--adapter", "one")
+    with zoo.engine(max_batch_size=1, speculative_config=ngram) as llm, serving(llm) as server:
+        once, twice = (bench(server.url, *flags, "--runs", runs, "--adapter", "one") for runs in (1, 2))
         stats = llm._engine.stats()
-    assert 0 < sum(case["accepted_tokens"] for case in cases) <= stats.accepted_tokens
-    assert all(case["accepted_tokens"] <= case["drafted_tokens"] for case in cases)
+    for name in ("drafted_tokens", "accepted_tokens"):  # a run gets no help from the answers of the one before
+        assert [2 * case[name] for case in once] == [case[name] for case in twice]
+        assert sum(case[name] for case in once + twice) == getattr(stats, name) > 0
 
 
 def test_task_ids_choose_the_adapters(bench, run, zoo, dataset, tmp_path):
