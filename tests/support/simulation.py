@@ -195,7 +195,7 @@ class Simulation:
         self.now, self.ids = 0, itertools.count(1)
         self.core = Core(self.config, lambda: self.now)
         if drafts:
-            self.core._speculator._drafter = Oracle()
+            self.core._speculator.drafter = Oracle()
         self.open, self.finished, self.steps, self.stalls = {}, [], [], []
         self.submitted = []
         self.words = deque()  # from the front end, on their way to the core
