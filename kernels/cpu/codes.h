@@ -40,9 +40,17 @@ static void pack_row(const pack_codes_arguments *a, long row) {
     const long step = quad_bytes(c->codes), size = size_of(c->scale_type);
     const bool is_high = has_nibbles(c->codes) && lane >= LANES;
     char *panel = a->data + row / PANEL * c->panel_bytes, *to = panel + (lane - is_high * LANES) * QUAD;
-    for (long place = 0; place < c->quad_count * QUAD; place++)
-        if (c->columns[place] >= 0)
-            to[place / QUAD * step + place % QUAD] |= a->codes[given * a->depth + c->columns[place]] << 4 * is_high;
+    const uint8_t *codes = a->codes + given * a->depth;
+    const int32_t *columns = c->columns;
+    const bool is_in_order = c->is_in_order;
+    for (long quad = 0, count = c->quad_count; quad < count; quad++, to += step, columns += QUAD) {
+        uint32_t own = 0, packed; // a quad's four bytes at once
+        if (is_in_order) memcpy(&own, codes + quad * QUAD, QUAD);
+        else for (int i = 0; i < QUAD; i++) own |= (uint32_t)(columns[i] < 0 ? 0 : codes[columns[i]]) << 8 * i;
+        memcpy(&packed, to, QUAD);
+        packed |= own << 4 * is_high;
+        memcpy(to, &packed, QUAD);
+    }
     for (long group = 0; group < a->group_count; group++) {
         long from = given * a->group_count + group;
         memcpy(panel + c->scales_at + (group * PANEL + lane) * size, a->scales + from * size, size);
