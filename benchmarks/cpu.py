@@ -1,12 +1,13 @@
-"""Throughput on a CPU, beside llama.cpp and PEFT: python benchmarks/cpu.py [--runs N] [--plot FILE] [CASE...]
+"""Throughput on a CPU, beside llama.cpp, vLLM and PEFT: python benchmarks/cpu.py [--runs N] [--plot FILE] [CASE...]
 
 A case is ENGINE:WORKLOAD[:OPTION=VALUE...], such as manylora:distinct:pp=2 or llamacpp:single:quantization=Q4_0;
 engines.py and workloads.py list them. Each run has a new process, and the machine to itself. The cases take turns, so
-that a machine whose speed drifts treats them alike.
+that a machine whose speed drifts treats them alike. The option cores=N confines a case to so many.
 """
 
 import argparse
 import multiprocessing
+import os
 import shutil
 import statistics
 import sys
@@ -22,7 +23,7 @@ from workloads import WORKLOADS
 from manylora.bench.reports import plot
 
 PLOTTED = ("base", "one", "four", "distinct")
-TITLES = {"manylora": "manylora", "llamacpp": "llama.cpp", "peft": "PEFT"}
+TITLES = {"manylora": "manylora", "llamacpp": "llama.cpp", "vllm": "vLLM", "peft": "PEFT"}
 
 
 def _prepare(names, root):
@@ -35,6 +36,8 @@ def _measure(case, root, seed):
     engine, name, *settings = case.split(":")
     pairs = (setting.split("=") for setting in settings)
     options = {key: int(value) if value.isdecimal() else value for key, value in pairs}
+    if cores := options.pop("cores", None):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     with ENGINES[engine](workload := WORKLOADS[name], root, options) as answer:
         answer(workload.warm_up())
         requests, started = workload.draw(seed), time.perf_counter()

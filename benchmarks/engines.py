@@ -1,6 +1,7 @@
 """manylora and its peers behind one face: a context that yields a function from requests to their answers' tokens."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import time
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gguf
 import httpx
 import torch
-from workloads import AT_ONCE, SHAPES, download
+from workloads import AT_ONCE, KINDS, SHAPES, download
 
 from manylora import LLM, SamplingParams
 from manylora.formats.detect import open_adapter
@@ -73,17 +74,12 @@ def llamacpp(workload, root, options):
     adapters = [folder / name / "lora.gguf" for name in names]
     for file in [file for file in adapters if not file.exists()]:
         write_gguf(file, open_adapter(file.parent, model).changes.all_loras(), model.spec, "float16", Progress(1, None))
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        port = spare.getsockname()[1]
     places = min(AT_ONCE, workload.requests)
-    flags = {"model": base, "host": "127.0.0.1", "port": port, "threads": usable_cores(), "parallel": places}
+    flags = {"model": base, "threads": usable_cores(), "parallel": places}
     flags |= {"ctx-size": places * max(512, workload.prompt.stop + workload.answer.stop), "cache-ram": 0}
     flags |= {"threads-http": places + 2} | ({"lora": ",".join(map(str, adapters))} if names else {}) | options
-    command = ["llama-server", *(str(word) for name, value in flags.items() for word in (f"--{name}", value))]
-    http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
 
-    def ask(request):
+    def ask(http, request):
         chosen = [{"id": names.index(request.adapter), "scale": 1}] if names else []
         greedy = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "ignore_eos": True}
         body = {"prompt": request.prompt, "n_predict": request.new_tokens, "lora": chosen, "cache_prompt": False}
@@ -91,13 +87,50 @@ def llamacpp(workload, root, options):
             http.post("/completion", json=body | greedy | {"return_tokens": True}).raise_for_status().json()["tokens"]
         )
 
-    with (root / "llama.log").open("a") as log, ThreadPoolExecutor(places) as pool, http:
-        server = subprocess.Popen([*command, "--lora-init-without-apply"], stdout=log, stderr=log)
+    with _serving(["llama-server", "--lora-init-without-apply"], flags, ask, root / "llama.log") as answer:
+        yield answer
+
+
+@contextlib.contextmanager
+def vllm(workload, root, options):
+    """A CPU build of `vllm serve` from the PATH, in float32. It is given the adapters before the clock."""
+    if workload.shape:
+        raise SystemExit("vLLM runs only the 135M model")
+    folder, names = workload.adapter_folder(root), workload.names
+    flags = {"served-model-name": "base", "dtype": "float32", "max-num-seqs": AT_ONCE}
+    flags |= {"max-model-len": workload.prompt.stop + workload.answer.stop}
+    command = ["vllm", "serve", download(), "--enforce-eager"]
+    if names:
+        command += ["--enable-lora", "--lora-modules", *(f"{name}={folder / name}" for name in names)]
+        flags |= {"max-loras": min(AT_ONCE, len(names)), "max-cpu-loras": len(names)}
+        flags |= {"max-lora-rank": max(KINDS[workload.kind][0])}
+    variables = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    variables |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+
+    def ask(http, request):
+        body = {"model": request.adapter or "base", "prompt": request.prompt, "max_tokens": request.new_tokens}
+        body |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        return http.post("/v1/completions", json=body).raise_for_status().json()["choices"][0]["token_ids"]
+
+    with _serving(command, flags | options, ask, root / "vllm.log", variables) as answer:
+        yield answer
+
+
+@contextlib.contextmanager
+def _serving(command, flags, ask, log_file, variables=None):
+    """Runs a peer's server on loopback, and yields a function that asks it AT_ONCE requests at a time."""
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        flags = flags | {"host": "127.0.0.1", "port": spare.getsockname()[1]}
+    command = [*command, *(str(word) for name, value in flags.items() for word in (f"--{name}", value))]
+    http = httpx.Client(base_url=f"http://127.0.0.1:{flags['port']}", timeout=None, trust_env=False)
+    with log_file.open("a") as log, ThreadPoolExecutor(AT_ONCE) as pool, http:
+        server = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (variables or {}))
         try:
             while not _is_ready(http):
-                assert server.poll() is None, (root / "llama.log").read_text()[-2000:]
+                assert server.poll() is None, log_file.read_text()[-4000:]
                 time.sleep(0.2)
-            yield lambda requests: list(pool.map(ask, requests))
+            yield lambda requests: list(pool.map(lambda request: ask(http, request), requests))
         finally:
             server.terminate()
             server.wait()
@@ -151,4 +184,4 @@ def _write_base(file, model):
     writer.close()
 
 
-ENGINES = {engine.__name__: engine for engine in (manylora, llamacpp, peft)}
+ENGINES = {engine.__name__: engine for engine in (manylora, llamacpp, vllm, peft)}

@@ -74,6 +74,7 @@ WORKLOADS = {
     "one": Workload(adapters=1, kind="16"),
     "four": Workload(adapters=4),
     "distinct": Workload(adapters=32),
+    "double": Workload(64, 64),
     "dora": Workload(adapters=32, kind="dora"),
     "thousand": Workload(128, 1000, range(8, 129), range(8, 129), "small", "zipf"),
     "long": Workload(2, 2, range(2048, 2049)),

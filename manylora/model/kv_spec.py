@@ -17,6 +17,7 @@ from manylora.protocol.options import Options
 FP8_STORAGE = "uint8"  # bytes that stand for E4M3 floats, since torch and older GPUs have few ops on that type itself
 FP8_LARGEST = 448
 _MOST_TABLES = 8  # each costs the core some time in every step
+_SLIDING_SHARE = 0.25  # a guess at the part of a long sequence that a window holds. Only there does waste matter
 
 
 def _with_kv(spec: ModelSpec, layers: Iterable[int]) -> list[int]:
@@ -32,7 +33,9 @@ def table_windows(spec: ModelSpec) -> tuple[int, ...]:
         for depth in range(max(counts.values()), 0, -1)
     }
     allowed = (depth for depth, tables in choices.items() if len(tables) <= max(_MOST_TABLES, len(counts)))
-    return choices[min(allowed, key=lambda depth: depth * len(choices[depth]))]
+    return choices[
+        min(allowed, key=lambda depth: depth * sum(_SLIDING_SHARE if each else 1 for each in choices[depth]))
+    ]
 
 
 @dataclass(frozen=True)
