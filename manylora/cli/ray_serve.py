@@ -45,8 +45,8 @@ def build(args: dict[str, Any]) -> serve.Application:
     copies = serve.deployment(
         Copy,
         ray_actor_options={"num_cpus": 0.01},  # like a rank, which could not start if the copies held all the CPUs
-        max_ongoing_requests=4 * limits.max_pending
-        + 64,  # Serve's queue knows no tenants, so the copy's must fill first
+        # Serve's queue knows no tenants, so the copy's must fill first.
+        max_ongoing_requests=4 * limits.max_pending + 64,
         health_check_period_s=2,
         request_router_config={"request_router_class": "manylora.server.ray_serve.routing:AdapterRouter"},
         **common,

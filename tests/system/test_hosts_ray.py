@@ -101,6 +101,6 @@ def test_a_program_and_a_submitted_job_share_the_cluster_and_replicas_outlast_a_
             assert json.loads(program.stdout.readline()) == ["n1", "n2"]
             print(json.dumps([inputs, vars(params), adapters]), file=program.stdin, flush=True)
             expected = [result.outputs[0].token_ids for result in llm.generate(inputs, params, adapters)]
-            assert json.loads(program.stdout.readline()) == [expected, 1]
-            assert json.loads(program.stdout.readline()) == ["n1", "n1"]
+            printed = [json.loads(line) for line in program.stdout if line.startswith(("[[", '["'))]  # Ray prints too
+            assert printed == [[expected, 1], ["n1", "n1"]]
         assert program.returncode == 0
