@@ -24,7 +24,7 @@ def loading(root):
         for layout in ("stacked", "by expert"):
             write_random_loras(root / layout, model, ["a"], [16], [], stacks_experts=layout == "stacked")
             size, rates = (root / layout / "a" / "adapter_model.safetensors").stat().st_size / 1e6, []
-            for _ in range(7):
+            for _ in range(11):
                 started = time.perf_counter()
                 llm.add_adapter("a", root / layout / "a")
                 rates.append(size / (time.perf_counter() - started))

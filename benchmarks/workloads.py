@@ -38,6 +38,7 @@ class Workload:
     kind: str = "full"
     mix: str = "distinct"
     shape: str | None = None  # of random weights, in place of SmolLM2
+    warmed: int = AT_ONCE  # requests whose adapters are loaded before the clock
 
     def draw(self, seed):
         """A new seed changes only the prompts' tokens, so that no prefix cache helps."""
@@ -51,7 +52,7 @@ class Workload:
         return sorted({request.adapter for request in self.draw(0)} - {None}, key=int)
 
     def warm_up(self):
-        return [replace(request, prompt=request.prompt[:4], new_tokens=2) for request in self.draw(-1)[:AT_ONCE]]
+        return [replace(request, prompt=request.prompt[:4], new_tokens=2) for request in self.draw(-1)[: self.warmed]]
 
     def model(self, root):
         if not self.shape:
@@ -74,7 +75,7 @@ WORKLOADS = {
     "one": Workload(adapters=1, kind="16"),
     "four": Workload(adapters=4),
     "distinct": Workload(adapters=32),
-    "double": Workload(64, 64),
+    "double": Workload(64, 64, warmed=64),
     "dora": Workload(adapters=32, kind="dora"),
     "thousand": Workload(128, 1000, range(8, 129), range(8, 129), "small", "zipf"),
     "long": Workload(2, 2, range(2048, 2049)),

@@ -34,6 +34,7 @@ from manylora.model.budgets import AdaptersAtHand
 from manylora.model.layout import Layout
 from manylora.model.spec import STACK_DEPTH, ModelSpec
 from manylora.protocol.fields import number
+from manylora.protocol.processes import collector_paused
 from manylora.protocol.uploads import config_as_json
 from manylora.storage.files import Source
 from manylora.storage.remote import Copy, fetch_url
@@ -149,7 +150,7 @@ class Registry:
         return self._open(name, source, copy)
 
     def _open(self, name: str, source: Source | Adapter, copy: Copy | None) -> Registration:
-        with _about(name, copy):
+        with _about(name, copy), collector_paused():
             contents = source if isinstance(source, Adapter) else self._binder.open(source)
             contents = replace(contents, changes=with_stacks(contents.changes, self._model.spec.num_experts))
             version = version_of(contents)

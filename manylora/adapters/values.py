@@ -58,8 +58,7 @@ def _read_stack(stack: Stack, dtype: torch.dtype, experts: range, *spans: range 
 def read_experts(own: ExpertChanges, experts: range, dtype: torch.dtype, span: range, *, is_b: bool) -> Tensor:
     """Returns A or the transposed B as [expert, rank, span]: the stacks' rows, each expert's own, and then zeros."""
     spans = (span, None) if is_b else (None, span)
-    parts = [_read_stack(stack.b if is_b else stack.a, dtype, experts, *spans) for stack in own.stacks]
-    parts = [part.mT if is_b else part for part in parts]
+    parts = [_read_stack(stack.b.transposed() if is_b else stack.a, dtype, experts, None, span) for stack in own.stacks]
     if own.loras:
         parts.append(torch.zeros(len(experts), own.highest_rank, len(span), dtype=dtype))
         for expert in own.loras.keys() & experts:

@@ -20,6 +20,8 @@ from manylora.storage.tensors import LazyTensor
 _BUFFER_BYTES = 4 << 20
 _PIECES_AHEAD = 2
 
+_Data = bytes | memoryview
+
 
 def digest_of(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
@@ -67,19 +69,19 @@ def _experts(stack: StackedLora) -> list[int]:
     return sorted(range(len(stack.a.offsets)), key=str)
 
 
-def _update_beside(update: Callable[[bytes], None], pieces: Iterator[bytes]) -> None:
+def _update_beside(update: Callable[[_Data], None], pieces: Iterator[list[_Data]]) -> None:
     """Hashes on a second thread while this one reads ahead. For an adapter on experts, each is half of the work."""
     with ThreadPoolExecutor(1, "manylora-digest") as hasher:
-        pending = deque[Future[None]]()
+        pending = deque[Future[object]]()
         for piece in pieces:
-            pending.append(hasher.submit(update, piece))
+            pending.append(hasher.submit(deque, map(update, piece), 0))
             if len(pending) > _PIECES_AHEAD:
                 pending.popleft().result()
         for each in pending:
             each.result()
 
 
-def _with_stacks(tensors: list[LazyTensor | StackedLora]) -> Iterator[bytes]:
+def _with_stacks(tensors: list[LazyTensor | StackedLora]) -> Iterator[list[_Data]]:
     """Yields the tensors' bytes, and for a stack those of each expert's A and B."""
 
     @functools.lru_cache(2)  # gate and up may have one A
@@ -88,10 +90,10 @@ def _with_stacks(tensors: list[LazyTensor | StackedLora]) -> Iterator[bytes]:
 
     for _, run in groupby(tensors, type):
         alike = list(run)
-        yield from map(bytes, _values([each for each in alike if isinstance(each, LazyTensor)]))
+        yield from ([bytes(data)] for data in _values([each for each in alike if isinstance(each, LazyTensor)]))
         for stack in (each for each in alike if isinstance(each, StackedLora)):
             factors = read(stack.a), read(stack.b)
-            yield b"".join(factor[expert].data for expert in _experts(stack) for factor in factors)
+            yield [factor[expert].data for expert in _experts(stack) for factor in factors]
 
 
 def _values(tensors: list[LazyTensor]) -> Iterator[memoryview]:

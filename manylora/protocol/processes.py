@@ -16,9 +16,9 @@ T = TypeVar("T")
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Pauses the garbage collector, which would walk the objects of a large import again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """Pauses the garbage collector, which would walk the objects of a large import or adapter again and again."""
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:

@@ -32,6 +32,9 @@ class Stack:
             return None
         return cls(first, tuple(each.offset for each in matrices), tuple(each.name for each in matrices))
 
+    def transposed(self) -> "Stack":
+        return replace(self, first=self.first.transposed())
+
     def item(self, index: int) -> LazyTensor:
         return replace(
             self.first, name=self.names[index] if self.names else self.first.name, offset=self.offsets[index]
@@ -56,7 +59,11 @@ class Stack:
 
 
 def _separated(values: Tensor) -> Tensor:
-    """Copies matrices whose elements alternate. torch transposes two axes several times faster than it does three."""
+    """Copies matrices whose elements alternate, so that their rows are contiguous.
+
+    torch transposes two axes several times faster than it does three.
+    """
+    count, rows, columns = values.shape
     if values.stride(1) < values.stride(2):
-        return _separated(values.mT).mT
+        return values.permute(2, 1, 0).flatten(1).T.contiguous().view(rows, count, columns).transpose(0, 1)
     return values.flatten(1).contiguous().view(values.shape)
