@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 
@@ -69,19 +69,24 @@ def _experts(stack: StackedLora) -> list[int]:
     return sorted(range(len(stack.a.offsets)), key=str)
 
 
-def _update_beside(update: Callable[[_Data], None], pieces: Iterator[list[_Data]]) -> None:
+def _update_beside(update: Callable[[_Data], None], pieces: Iterator[Sequence[_Data]]) -> None:
     """Hashes on a second thread while this one reads ahead. For an adapter on experts, each is half of the work."""
+
+    def update_with(piece: Sequence[_Data]) -> None:
+        for data in piece:
+            update(data)
+
     with ThreadPoolExecutor(1, "manylora-digest") as hasher:
-        pending = deque[Future[object]]()
+        pending = deque[Future[None]]()
         for piece in pieces:
-            pending.append(hasher.submit(deque, map(update, piece), 0))
+            pending.append(hasher.submit(update_with, piece))
             if len(pending) > _PIECES_AHEAD:
                 pending.popleft().result()
         for each in pending:
             each.result()
 
 
-def _with_stacks(tensors: list[LazyTensor | StackedLora]) -> Iterator[list[_Data]]:
+def _with_stacks(tensors: list[LazyTensor | StackedLora]) -> Iterator[Sequence[_Data]]:
     """Yields the tensors' bytes, and for a stack those of each expert's A and B."""
 
     @functools.lru_cache(2)  # gate and up may have one A
