@@ -105,7 +105,8 @@ static void plan_fetches(const linear_arguments *a, member *me, upcoming *u, fet
 
 static void run_fetched_jobs(const linear_arguments *a, upcoming *u) {
     long kept = u->next[0] < u->end[0] || u->next[1] < u->end[1];
-    for (long i = 0; i < u->count - kept; i++) run_job(&u->jobs[i], a->x, a->w.depth, a->w.type, a->lora.delta_stride);
+    for (long i = 0; i < u->count - kept; i++)
+        start_job(&u->jobs[i], a->x, a->w.depth, a->w.type, a->lora.delta_stride);
     if (kept) u->jobs[0] = u->jobs[u->count - 1];
     u->count = kept;
 }
@@ -200,7 +201,7 @@ static void add_lora(const linear_arguments *a, member *me, upcoming *u) {
     lora_job job;
     EACH_TASK(index, me, job_count(&a->lora))
         if (find_job(&a->lora, index, a->w.depth, a->w.type, &job))
-            add_deltas(&job, a->out, a->width, a->bias, a->lora.delta_stride);
+            finish_job(&job, (base_product){a->out, a->width, a->bias}, a->w.type, a->lora.delta_stride);
 }
 
 // Returns where one of `shares` equal shares of the rows starts.

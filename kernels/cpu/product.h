@@ -34,25 +34,23 @@ INLINE void prefetch(const char *address) { __builtin_prefetch(address, 0, 2); }
 // Whether a panel's word holds columns j and j + LANES, which makes widening a shift and a mask.
 INLINE bool shares_words(long type) { return type == BFLOAT16 && !INTERLEAVES; }
 
-INLINE void tile_step(int rows, int vectors, int type, bool packed, vec sums[][4], const float *x, long x_stride,
+INLINE void tile_step(int rows, int vectors, int type, bool packed, vec sums[][8], const float *x, long x_stride,
                       const char *w) {
-    vec weights[4];
+    vec weights[8];
     if (packed && shares_words(type)) {
         uvec words = (uvec)load(w);
         weights[0] = (vec)(words << 16), weights[1] = (vec)(words & 0xffff0000u);
     } else {
         UNROLLED for (int v = 0; v < vectors; v++) weights[v] = widen_in_row(type, w, v);
     }
-#if defined(X86) // or GCC may load float32 weights again for every row
-    UNROLLED for (int v = 0; type == FLOAT32 && v < vectors; v++) __asm__("" : "+v"(weights[v]));
-#endif
+    UNROLLED for (int v = 0; type == FLOAT32 && v < vectors; v++) weights[v] = held(weights[v]);
     UNROLLED for (int row = 0; row < rows; row++) {
         vec factor = splat(x[row * x_stride]);
         UNROLLED for (int v = 0; v < vectors; v++) sums[row][v] = mul_add(factor, weights[v], sums[row][v]);
     }
 }
 
-INLINE void packed_steps(int rows, int type, vec sums[][4], const product *p) {
+INLINE void packed_steps(int rows, int type, vec sums[][8], const product *p) {
     const long step = PANEL * size_of(type), pace = p->pace;
     const float *x = p->x;
     const char *w = p->w, *trickle = p->trickle;
@@ -69,7 +67,7 @@ INLINE void packed_steps(int rows, int type, vec sums[][4], const product *p) {
     }
 }
 
-INLINE void plain_steps(int rows, int vectors, int type, vec sums[][4], const product *p, long column) {
+INLINE void plain_steps(int rows, int vectors, int type, vec sums[][8], const product *p, long column) {
     const long w_stride = p->w_stride, x_stride = p->x_stride;
     for (long k = 0, run = p->blocks ? BLOCK : p->depth; k < p->depth; k += run) {
         const char *w = (p->blocks ? p->blocks[k / BLOCK] : p->w) + column * size_of(type);
@@ -80,7 +78,7 @@ INLINE void plain_steps(int rows, int vectors, int type, vec sums[][4], const pr
 
 // The first four arguments are constants wherever this is inlined, which puts the sums in registers.
 INLINE void tile(int rows, int vectors, int type, bool packed, const product *p, long column) {
-    vec sums[TILE_ROWS][4];
+    vec sums[TILE_ROWS][8];
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++)
             sums[row][v] = p->start ? load_in_row(type, p->start + row * p->start_stride + column, v) : splat(0);
@@ -103,8 +101,10 @@ INLINE void tile(int rows, int vectors, int type, bool packed, const product *p,
 #define UP_TO_9(body) UP_TO_6(body) CASE(ROWS, 7, body) CASE(ROWS, 8, body) CASE(ROWS, 9, body)
 #define WITH_ROWS(rows, body) \
     switch (rows) { UP_TO_9(body) CASE(ROWS, 10, body) CASE(ROWS, 11, body) CASE(ROWS, 12, body) }
+#define WITH_HALF_THE_ROWS(rows, body) switch (rows) { UP_TO_6(body) }
 #else
 #define WITH_ROWS(rows, body) switch (rows) { UP_TO_6(body) }
+#define WITH_HALF_THE_ROWS(rows, body) switch (rows) { UP_TO_3(body) }
 #endif
 
 // Multiplies by one panel of a packed weight, which is [depth][PANEL].
@@ -114,7 +114,9 @@ static __attribute__((noinline)) void multiply_panel(const product *p, long rows
 
 INLINE void strips(int rows, int type, const product *p, long width) {
     long column = 0;
-    if (rows <= TILE_ROWS / 2) // few rows need more columns to hide the latency of a multiply-add
+    if (rows == 1) // few rows need more columns to hide the latency of a multiply-add
+        for (; column + 8 * LANES <= width; column += 8 * LANES) tile(rows, 8, type, false, p, column);
+    if (rows <= TILE_ROWS / 2)
         for (; column + 4 * LANES <= width; column += 4 * LANES) tile(rows, 4, type, false, p, column);
     for (; column + 2 * LANES <= width; column += 2 * LANES) tile(rows, 2, type, false, p, column);
     if (PANEL > ROW_ALIGNMENT && column < width) tile(rows, 1, type, false, p, column);

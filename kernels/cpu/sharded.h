@@ -50,6 +50,6 @@ void expand_sharded(const sharded_arguments *a, member *me) {
             memset(job.deltas + row * r->delta_stride, 0, a->first_output * sizeof(float));
             memset(job.deltas + row * r->delta_stride + end, 0, (job.width - end) * sizeof(float));
         }
-        add_deltas(&job, a->out, r->bounds[r->parts], a->bias, r->delta_stride);
+        add_deltas(&job, (base_product){a->out, r->bounds[r->parts], a->bias}, r->delta_stride);
     }
 }

@@ -77,6 +77,14 @@ INLINE vec load(const void *from) {
     return v;
 }
 
+// Returns v, from a register. GCC would otherwise load it again for each multiply-add that uses it.
+INLINE vec held(vec v) {
+#if defined(X86)
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
+
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
 
 // Loads and stores at the end of a row, where only `count` floats exist and that may be fewer than a vector.
@@ -178,6 +186,9 @@ INLINE vec widen(long type, const char *from) {
     const ivec places = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
                          0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
     if (type == BFLOAT16) return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), (__m256i)places);
+#elif defined(__AVX512BW__) // one shuffle, in place of a shuffle and a shift
+    const __m512i places = (__m512i)(count_from(0) << 16), words = _mm512_castsi256_si512(halves);
+    if (type == BFLOAT16) return (vec)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, places, words);
 #endif
     return type == FLOAT16 ? (vec)X86(cvtph_ps)(halves) : (vec)((uvec)X86(cvtepu16_epi32)(halves) << 16);
 #else
@@ -222,12 +233,30 @@ INLINE vec load_in_row(long type, const float *row, int v) { return load(row + v
 INLINE void store_in_row(long type, float *row, int v, vec sums) { store(row + v * LANES, sums); }
 #endif
 
+typedef float vec4 __attribute__((vector_size(16)));
+
+INLINE vec4 sum_of_fours(vec v) {
+    vec4 fours[LANES / 4];
+    memcpy(fours, &v, sizeof v);
+    UNROLLED for (int i = 1; i < LANES / 4; i++) fours[0] += fours[i];
+    return fours[0];
+}
+
 INLINE float sum_of(vec v) {
-    typedef float quad __attribute__((vector_size(16)));
-    quad quads[LANES / 4];
-    memcpy(quads, &v, sizeof v);
-    UNROLLED for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
-    return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+    const vec4 four = sum_of_fours(v);
+    return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+// Stores the sum of each of four vectors. They share their shuffles, and so round otherwise than in sum_of.
+INLINE void store_four_sums(float *to, const vec *v) {
+#if defined(X86)
+    const vec ab = X86(unpacklo_ps)(v[0], v[1]) + X86(unpackhi_ps)(v[0], v[1]);
+    const vec cd = X86(unpacklo_ps)(v[2], v[3]) + X86(unpackhi_ps)(v[2], v[3]);
+    const vec4 sums = sum_of_fours(X86(shuffle_ps)(ab, cd, 0x44) + X86(shuffle_ps)(ab, cd, 0xee));
+    memcpy(to, &sums, sizeof sums);
+#else
+    UNROLLED for (int i = 0; i < 4; i++) to[i] = sum_of(v[i]);
+#endif
 }
 
 INLINE float max_of(vec v) {

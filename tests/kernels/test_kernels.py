@@ -1,13 +1,16 @@
 """One suite for every back end, on the same tables: the cases of kernels/checks/."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from manylora.kernels.checks import CASES, check
+from manylora.kernels.checks.bench import CELL, RANKS, Bench
 from manylora.kernels.checks.quantised import ROUNDED_INPUTS
 from manylora.kernels.cpu.backend import CpuKernels
 from manylora.kernels.cpu.build import load_library
-from manylora.kernels.interface import Attention, Batch, StepShape
+from manylora.kernels.interface import Attention, Batch, Linear, StepShape
 from manylora.kernels.ranking import largest, largest_values
 from manylora.kernels.reference import ReferenceKernels
 from manylora.kernels.select import select_kernels
@@ -15,9 +18,13 @@ from manylora.kernels.stream import Stream
 
 pytestmark = pytest.mark.long
 CPU = torch.device("cpu")
+OTHER_CPUS = ["4 lanes", "16 lanes"] + ["AVX2 lanes"] * (torch.backends.cpu.get_cpu_capability() == "AVX512")
+C_BACKENDS = ["cpu", *(pytest.param(each, marks=pytest.mark.thorough) for each in OTHER_CPUS)]
 
 
 def make_kernels(backend, dtype):
+    if backend == "AVX2 lanes":
+        return CpuKernels(load_library("-march=haswell"), dtype, threads=2)
     if backend.endswith("lanes"):  # the code that other CPUs run, through plain C
         return CpuKernels(load_library(f"-O1 -DPORTABLE_LANES={backend.split()[0]}"), dtype, threads=2)
     return select_kernels(backend, CPU, dtype, 2)[0]
@@ -25,6 +32,7 @@ def make_kernels(backend, dtype):
 
 BACKENDS = [("cpu", dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
 BACKENDS += [("4 lanes", torch.float16), ("16 lanes", torch.bfloat16), ("triton", torch.float16)]
+BACKENDS += [(each, torch.bfloat16) for each in OTHER_CPUS[2:]]
 
 
 SLOW_TO_INTERPRET = ("many tokens", "FP8 and", "Llama 3", "soft cap", "long window", "sinks", "scaled", "delta net")
@@ -52,11 +60,27 @@ def test_against_the_reference(backend, dtype, case):
 
 
 @pytest.mark.parametrize("case", ROUNDED_INPUTS)
-@pytest.mark.parametrize(
-    "backend", ["cpu", *(pytest.param(f"{lanes} lanes", marks=pytest.mark.thorough) for lanes in (4, 16))]
-)
+@pytest.mark.parametrize("backend", C_BACKENDS)
 def test_rounded_inputs_against_the_reference(backend, case):
     check(make_kernels(backend, torch.bfloat16), ROUNDED_INPUTS[case])
+
+
+@pytest.mark.parametrize("slot", range(len(RANKS)))
+@pytest.mark.parametrize("backend", C_BACKENDS)
+def test_a_rows_lora_has_the_same_bits_beside_any_number_of_rows(backend, slot):
+    """The C kernels choose their tiles, and when to expand, by the number of rows."""
+    kernels, widths = make_kernels(backend, torch.bfloat16), [300, 40, 147]
+    bench = Bench(kernels, torch.float32, torch.Generator().manual_seed(slot))
+    routing, x = bench.routing([slot] * 30, 101, widths), bench.activations(30, 101)
+    linear = Linear(bench.weights(1, 487, 101)[0], kernels.new_bias(bench.random(487)), (0, 300, 340, 487), CELL)
+    whole, plain = bench.unset(30, 487), bench.unset(30, 487)
+    kernels.linear(whole, x, linear, routing)
+    kernels.linear(plain, x, linear, None)
+    assert not torch.equal(whole, plain)
+    for rows in range(1, 14):
+        out, chunks = bench.unset(rows, 487), bench.ints([[0, rows, slot, 0]])
+        kernels.linear(out, x[:rows], linear, replace(routing, chunks=chunks))
+        assert torch.equal(out, whole[:rows]), rows
 
 
 @pytest.mark.parametrize("threads", [1, 5])
