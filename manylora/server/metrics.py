@@ -118,8 +118,8 @@ class Metrics(Collector):
             ("requests_running", "Requests in the batch", stats.running),
             ("kv_blocks", "Blocks in the KV cache", stats.kv_blocks),
             ("kv_blocks_used", "Blocks that requests hold", stats.kv_blocks_used),
-            ("adapter_cache_bytes", "Room for adapters on a rank", stats.adapter_bytes),
-            ("adapter_cache_used_bytes", "Adapters' memory on a rank", stats.adapter_bytes_used),
+            ("adapter_cache_bytes", "Room for adapters on one rank of each replica", stats.adapter_bytes),
+            ("adapter_cache_used_bytes", "Adapters' memory on one rank of each replica", stats.adapter_bytes_used),
         ):
             yield GaugeMetricFamily(f"manylora_{name}", text, value)
         for name, text, value in (
