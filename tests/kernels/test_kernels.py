@@ -9,7 +9,7 @@ from manylora.kernels.checks import CASES, check
 from manylora.kernels.checks.bench import CELL, RANKS, Bench
 from manylora.kernels.checks.quantised import ROUNDED_INPUTS
 from manylora.kernels.cpu.backend import CpuKernels
-from manylora.kernels.cpu.build import load_library
+from manylora.kernels.cpu.build import _NATIVE, load_library
 from manylora.kernels.interface import Attention, Batch, Linear, StepShape
 from manylora.kernels.ranking import largest, largest_values
 from manylora.kernels.reference import ReferenceKernels
@@ -26,7 +26,7 @@ def make_kernels(backend, dtype):
     if backend == "AVX2 lanes":
         return CpuKernels(load_library("-march=haswell"), dtype, threads=2)
     if backend.endswith("lanes"):  # the code that other CPUs run, through plain C
-        return CpuKernels(load_library(f"-O1 -DPORTABLE_LANES={backend.split()[0]}"), dtype, threads=2)
+        return CpuKernels(load_library(f"-O1 {_NATIVE} -DPORTABLE_LANES={backend.split()[0]}"), dtype, threads=2)
     return select_kernels(backend, CPU, dtype, 2)[0]
 
 
