@@ -1,5 +1,6 @@
 """Adapters from other programs are served as they are, and give PEFT's log-probabilities."""
 
+import enum
 import re
 
 import foreign
@@ -157,6 +158,14 @@ def test_nemo(serves, llama, lora, tmp_path, fused, storage, mode):
     serves(source, lora)
     serves(convert(source, tmp_path / "trtllm", "trtllm").path, lora)
     assert_same_in_peft(llama, convert(source, tmp_path / "peft", "peft").path, lora)
+
+
+def test_a_nemo_index_whose_enums_were_pickled_by_name_as_in_python_3_11_2(serves, lora, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(enum.Enum, "__reduce_ex__", lambda member, _: (getattr, (type(member), member.name)))
+        files = foreign.torch_dist_files(foreign.nemo_lora_state(lora, fused=True), tmp_path / "chunks")
+    assert b"getattr" in files["model_weights/.metadata"]
+    serves(foreign.write_nemo(tmp_path / "adapter", NEMO_LORA, files), lora)
 
 
 def test_nemo_to_a_fused_trtllm_module_on_request(serves, lora, tmp_path):

@@ -19,7 +19,10 @@ from manylora.storage.tensors import FLOAT_TYPES, LazyTensor
 _ZARR_TYPES = {"<f8": "float64", "<f4": "float32", "<f2": "float16", "bfloat16": "bfloat16", "<V2": "bfloat16"}
 _ZARR_TYPES["|V2"] = "bfloat16"
 _POINTER_BYTES = 256
-_RECORDS = re.compile(r"(torch\.distributed|megatron\.core|pathlib)\..*|torch\.(serialization\._get_layout|[a-z_0-9]+)")
+_RECORDS = re.compile(
+    r"(torch\.distributed|megatron\.core|pathlib)\..*|torch\.(serialization\._get_layout|[a-z_0-9]+)"
+    r"|builtins\.getattr"  # early releases of Python 3.11 pickle an enum's member with it
+)
 
 
 @dataclass(frozen=True)
