@@ -152,8 +152,13 @@ def test_errors_hold_no_paths_and_the_log_has_them(server, root, caplog):
     caplog.set_level("INFO", "manylora")
     for response in (complete(server, "acme", model="acme-broken"), load(server, "acme", "acme-new", "acme-broken")):
         assert re.search(r"': acme-broken/adapter_config.json is not valid JSON", response.json()["error"]["message"])
-    wait_until(lambda: sum(str(root) in record.fields.get("error", "") for record in caplog.records) == 2)
-    assert {record.fields["tenant"] for record in caplog.records} == {"acme"}
+
+    def tenants_logged():  # a line follows its response, so the test before may still add its own
+        lines = [record.fields for record in caplog.records]
+        return [line["tenant"] for line in lines if f"{root}/adapters/acme-broken" in line.get("error", "")]
+
+    wait_until(lambda: len(tenants_logged()) == 2)
+    assert tenants_logged() == ["acme", "acme"]
     for text, expected in (
         ('File "/usr/lib/python3/x.py", line 3', 'File "x.py", line 3'),
         (f"{root}/adapters holds no adapter", "the server's folder holds no adapter"),
