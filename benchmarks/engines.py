@@ -99,7 +99,7 @@ def vllm(workload, root, options):
     folder, names = workload.adapter_folder(root), workload.names
     flags = {"served-model-name": "base", "dtype": "float32", "max-num-seqs": AT_ONCE}
     flags |= {"max-model-len": workload.prompt.stop + workload.answer.stop}
-    command = ["vllm", "serve", download(), "--enforce-eager"]
+    command = ["vllm", "serve", download()]
     if names:
         command += ["--enable-lora", "--lora-modules", *(f"{name}={folder / name}" for name in names)]
         flags |= {"max-loras": min(AT_ONCE, len(names)), "max-cpu-loras": len(names)}
