@@ -40,8 +40,7 @@ class Compiling(StubKernels):
         assert_launchable(kernel, grid)
         compiled = kernel.warmup(*arguments, grid=grid, **constants, enable_fp_fusion=True)
         variants[compiled.hash] = compiled, constants
-        if kernel.__name__ == "pick":
-            arguments[0].zero_()
+        stub_gpu.zero_indices(kernel, arguments)
 
 
 class CompilingQuantised(Compiling):

@@ -49,6 +49,13 @@ def assert_launchable(kernel, grid):
     assert all(0 < size <= most for size, most in zip(grid, LARGEST_GRID, strict=False)), (kernel.__name__, grid)
 
 
+def zero_indices(kernel, arguments):
+    """Zeroes the outputs that Python goes on to use as indices, since a kernel that never ran leaves anything there."""
+    for output in arguments[: {"pick": 1, "list_chunks": 3}.get(kernel.__name__, 0)]:
+        if output is not None:
+            output.zero_()
+
+
 class StubKernels(TritonKernels):
     """Lists its launches, and counts its recordings and their replays."""
 
@@ -62,8 +69,7 @@ class StubKernels(TritonKernels):
     def launch(self, kernel, grid, *arguments, **constants):
         assert_launchable(kernel, grid)
         self.launches.append(SimpleNamespace(kernel=kernel, grid=grid, arguments=arguments, constants=constants))
-        if kernel.__name__ == "pick":  # Python goes on to use its output as indices
-            arguments[0].zero_()
+        zero_indices(kernel, arguments)
 
     def _multiply_floats(self, *arguments):
         pass
