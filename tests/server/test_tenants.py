@@ -153,7 +153,7 @@ def test_errors_hold_no_paths_and_the_log_has_them(server, root, caplog):
     for response in (complete(server, "acme", model="acme-broken"), load(server, "acme", "acme-new", "acme-broken")):
         assert re.search(r"': acme-broken/adapter_config.json is not valid JSON", response.json()["error"]["message"])
 
-    def tenants_logged():  # a line follows its response, so the test before may still add its own
+    def tenants_logged():  # a request is logged after its response, so the previous test's line may arrive here too
         lines = [record.fields for record in caplog.records]
         return [line["tenant"] for line in lines if f"{root}/adapters/acme-broken" in line.get("error", "")]
 

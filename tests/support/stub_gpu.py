@@ -50,8 +50,9 @@ def assert_launchable(kernel, grid):
 
 
 def zero_indices(kernel, arguments):
-    """Zeroes the outputs that Python goes on to use as indices, since a kernel that never ran leaves anything there."""
-    for output in arguments[: {"pick": 1, "list_chunks": 3}.get(kernel.__name__, 0)]:
+    """Zeroes the outputs that Python goes on to use as indices. The kernel never ran, so they are uninitialised."""
+    num_outputs = {"pick": 1, "list_chunks": 3}.get(kernel.__name__, 0)  # they lead the arguments
+    for output in arguments[:num_outputs]:
         if output is not None:
             output.zero_()
 
